@@ -1,0 +1,30 @@
+# Each target sets up .venv first. TORCH chooses the build, as in: TORCH=torch==2.13.0 make test
+TORCH ?= torch>=2.11
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/ready-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
+
+.PHONY: test lint demo benchmark
+
+test: $(READY)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(READY)
+	$(BIN)/python -m examples.train_language_model $(ARGS)
+
+benchmark: $(READY)
+	$(BIN)/pip install --quiet --editable '.[peers]'
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	rm -f $(VENV)/ready-*
+	touch $@

@@ -1,0 +1,72 @@
+"""Time the losses beside their floor, eager PyTorch, torch.compile, Liger-Kernel and cut-cross-entropy."""
+
+import argparse
+import json
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from .cases import SUITES, USES, Case
+from .contenders import CONTENDERS
+from .measure import measure
+from .report import plot, table
+
+
+def shape(text: str) -> list[int]:
+    sizes = text.split("x")
+    if len(sizes) not in (2, 3) or not all(size.isdecimal() and int(size) > 0 for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected TOKENSxHIDDENxVOCABULARY or TOKENSxVOCABULARY, got {text!r}")
+    return [int(size) for size in sizes]
+
+
+def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case]]:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--match", default="", help="only the cases whose title contains this")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--rounds", type=int, default=5, help="timings that each median is taken of")
+    parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="folder for the JSON and the plot")
+    own = parser.add_argument_group("your own shape, instead of the suites")
+    own.add_argument("--shape", type=shape, help="TOKENSxHIDDENxVOCABULARY, or TOKENSxVOCABULARY for logits")
+    own.add_argument("--use", choices=["mean", *USES], default="mean")
+    own.add_argument("--ignored", type=float, default=0.0, help="share of the targets that are ignored")
+    own.add_argument("--softcap", type=float)
+    own.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    args = parser.parse_args(argv)
+    if not 0 <= args.ignored < 1:
+        parser.error("--ignored must be at least 0 and below 1")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if args.shape is None:
+        cases = [case for suite in args.suite for case in SUITES[suite] if args.match in case.title]
+        if not cases:
+            parser.error(f"no case's title contains {args.match!r}")
+        return args, cases
+    hidden = args.shape[1] if len(args.shape) == 3 else None
+    if hidden is None and args.use not in ("mean", "per-token"):
+        parser.error(f"--use {args.use} needs a hidden size in --shape")
+    name, dtype = "x".join(map(str, args.shape)), getattr(torch, args.dtype)
+    return args, [Case(name, args.shape[0], hidden, args.shape[-1], None, args.use, args.ignored, args.softcap, dtype)]
+
+
+def main(argv: list[str] | None = None) -> None:
+    args, cases = parse(argv)
+    if not torch.cuda.is_available():
+        sys.exit("The benchmark needs a CUDA GPU, and PyTorch finds none.")
+    args.out.mkdir(parents=True, exist_ok=True)
+    card = torch.cuda.get_device_name()
+    machine = {"card": card, "torch": torch.__version__, "triton": version("triton")}
+    results = []
+    for number, case in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {case.title}", file=sys.stderr, flush=True)
+        results.append(measure(case, args.contenders, args.rounds))
+        print(table(results[-1]), flush=True)
+        (args.out / "results.json").write_text(json.dumps({**machine, "results": results}, indent=1))
+    plot(results, card, args.out / "results.png")
+    print(f"Wrote results.json and results.png to {args.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""What is measured, and the ratio to the floor that each case aims for."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    tokens: int
+    hidden: int | None  # None for cross entropy on logits
+    classes: int
+    target: float | None = None
+    use: str = "mean"
+    ignored: float = 0.0
+    softcap: float | None = None
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def title(self) -> str:
+        return self.name if self.use == "mean" else f"{self.name}, {self.use}"
+
+    @property
+    def workspace_bytes(self) -> int:
+        return 2**27 if self.use == "128MiB" else 2**30
+
+
+LINEAR = [
+    Case("llama3-8b", 16384, 4096, 128256, 1.04),
+    Case("qwen3-0.6b", 16384, 1024, 151936, 1.10),
+    Case("gemma2-2b", 8192, 2304, 256000, 1.12, softcap=30.0),
+    Case("gpt2", 16384, 768, 50257, 1.20),
+    Case("sft", 16384, 2048, 128256, 1.25, ignored=0.7),
+]
+
+# The target of each further use of the linear shapes, and its target on gpt2.
+USES = {"128MiB": (1.60, 1.90), "per-token": (1.45, 1.60), "frozen": (1.15, 1.30), "no-grad": (1.20, 1.35)}
+
+LOGITS = [
+    Case(f"{tokens}x{classes}", tokens, None, classes, target)
+    for tokens, classes, target in [
+        (8192, 128256, 1.06),
+        (16384, 50257, 1.20),
+        (16384, 32000, 1.08),
+        (4096, 262144, 1.08),
+        (262144, 1000, 1.25),
+        (64, 262144, 2.0),
+    ]
+]
+
+SUITES = {
+    "linear": LINEAR,
+    "uses": [
+        replace(case, use=use, target=targets[case.name == "gpt2"]) for use, targets in USES.items() for case in LINEAR
+    ],
+    "logits": LOGITS,
+}

@@ -1,0 +1,158 @@
+"""Each way to take one step of a case: forward, and backward if the case has one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torch_fused_losses as tfl
+
+from .cases import Case
+
+Step = Callable[[], tuple[Tensor, ...]]  # returns the loss, then the gradients
+LossFunction = Callable[..., Tensor]
+
+
+@dataclass
+class Inputs:
+    operands: tuple[Tensor, ...]  # the logits, or the hidden states and the weight
+    target: Tensor
+    upstream: Tensor
+
+
+def make_inputs(case: Case) -> Inputs:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        operands: tuple[Tensor, ...]
+        if case.hidden is None:
+            operands = (torch.randn(case.tokens, case.classes, dtype=case.dtype).requires_grad_(),)
+        else:
+            weight = torch.randn(case.classes, case.hidden).mul_(2 / case.hidden**0.5).to(case.dtype)
+            operands = (
+                torch.randn(case.tokens, case.hidden, dtype=case.dtype).requires_grad_(case.use != "no-grad"),
+                weight.requires_grad_(case.use not in ("frozen", "no-grad")),
+            )
+        target = torch.randint(case.classes, (case.tokens,))
+        target[torch.randperm(case.tokens)[: round(case.ignored * case.tokens)]] = -100
+        return Inputs(operands, target, torch.randn(case.tokens) if case.use == "per-token" else torch.ones(()))
+
+
+def reduction(case: Case) -> str:
+    return "none" if case.use in ("per-token", "no-grad") else "mean"
+
+
+def as_step(function: LossFunction, inputs: Inputs) -> Step:
+    wanted = [operand for operand in inputs.operands if operand.requires_grad]
+
+    def step() -> tuple[Tensor, ...]:
+        loss = function(*inputs.operands, inputs.target)
+        return (loss.detach(), *(torch.autograd.grad(loss, wanted, inputs.upstream) if wanted else ()))
+
+    return step
+
+
+def formula(case: Case, reduce: str | None = None) -> LossFunction:
+    def loss(*arguments: Tensor) -> Tensor:
+        *operands, target = arguments
+        logits = operands[0] if case.hidden is None else F.linear(*operands)
+        if case.softcap is not None:
+            logits = case.softcap * torch.tanh(logits / case.softcap)
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        value = F.cross_entropy(logits, target, reduction=reduce or reduction(case))
+        if case.use != "no-grad":
+            return value
+        entropy = logits.logsumexp(1) - (logits.softmax(1) * logits).sum(1)
+        return torch.stack([-value, entropy * (target >= 0)], 1)
+
+    return loss
+
+
+def ours(case: Case) -> LossFunction:
+    def on_logits(logits: Tensor, target: Tensor) -> Tensor:
+        return tfl.cross_entropy(logits, target, softcap=case.softcap, reduction=reduction(case))
+
+    def fused(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        return tfl.linear_cross_entropy(
+            hidden, weight, target, softcap=case.softcap, reduction=reduction(case), workspace_bytes=case.workspace_bytes
+        )
+
+    def statistics(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        _, stats = tfl.linear_cross_entropy_with_stats(hidden, weight, target, softcap=case.softcap, entropy=True)
+        assert stats.log_prob is not None and stats.entropy is not None
+        return torch.stack([stats.log_prob, stats.entropy], 1)
+
+    return on_logits if case.hidden is None else statistics if case.use == "no-grad" else fused
+
+
+def liger(case: Case) -> LossFunction:
+    from liger_kernel.transformers import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
+
+    if case.hidden is None:
+        return LigerCrossEntropyLoss(softcap=case.softcap, reduction=reduction(case))
+    fused = LigerFusedLinearCrossEntropyLoss(softcap=case.softcap, reduction=reduction(case))
+    return lambda hidden, weight, target: fused(weight, hidden, target)
+
+
+def cce(case: Case) -> LossFunction:
+    from cut_cross_entropy import linear_cross_entropy
+
+    return lambda *arguments: linear_cross_entropy(*arguments, softcap=case.softcap, reduction=reduction(case))
+
+
+CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
+    "ours": ours,
+    "ours-compiled": lambda case: torch.compile(ours(case), fullgraph=True, dynamic=False),
+    "eager": formula,
+    "compile": lambda case: torch.compile(formula(case), dynamic=False),
+    "liger": liger,
+    "cce": cce,
+}
+
+
+def applies(name: str, case: Case) -> bool:
+    if name == "cce" and case.hidden is None:
+        return False
+    return not (name in ("liger", "cce") and case.use == "no-grad")  # neither gives the entropy
+
+
+def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
+    """A step that does only what no method can avoid, and the factor on its time."""
+    if case.hidden is None:
+        source = inputs.operands[0].detach()
+        out = torch.empty_like(source)
+        # An elementwise kernel, because a device-to-device memcpy of some sizes runs well below the bandwidth.
+        return lambda: (torch.neg(source, out=out),), 1.5
+
+    hidden = inputs.operands[0].detach()[inputs.target >= 0]
+    weight = F.pad(inputs.operands[1].detach(), (0, 0, 0, -case.classes % 128))
+    logits = hidden.new_empty(len(hidden), len(weight))
+    products = [(hidden, weight.T, logits)]
+    if inputs.operands[0].requires_grad:
+        products.append((logits, weight, torch.empty_like(hidden)))
+    if inputs.operands[1].requires_grad:
+        products.append((logits.T, hidden, torch.empty_like(weight)))
+    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in products), 1.0
+
+
+def exact(case: Case, inputs: Inputs) -> tuple[Tensor, ...]:
+    """What a step should return, in float64, a few rows at a time."""
+    first, *rest = inputs.operands
+    weights = [weight.detach().double().requires_grad_(weight.requires_grad) for weight in rest]
+    upstream = inputs.upstream.double().expand(case.tokens)
+    if reduction(case) == "mean":
+        upstream = upstream / (inputs.target >= 0).sum()
+    values, gradient = [], torch.empty_like(first, dtype=torch.float64)
+    size = max(1, 2**27 // case.classes)
+    for start in range(0, case.tokens, size):
+        rows = slice(start, start + size)
+        part = first[rows].detach().double().requires_grad_(first.requires_grad)
+        value = formula(case, "none")(part, *weights, inputs.target[rows])
+        values.append(value.detach())
+        if first.requires_grad:
+            value.backward(upstream[rows])
+            assert part.grad is not None
+            gradient[rows] = part.grad
+    loss = (torch.cat(values) * upstream).sum() if reduction(case) == "mean" else torch.cat(values)
+    return loss, *([gradient] if first.requires_grad else []), *(w.grad for w in weights if w.grad is not None)

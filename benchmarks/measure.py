@@ -1,0 +1,103 @@
+"""Time, peak memory and error of one case's contenders."""
+
+import math
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .cases import Case
+from .contenders import CONTENDERS, Step, applies, as_step, exact, floor, make_inputs
+
+# Below this floor the host's speed decides an eager call, so CUDA-graph replays are timed as well.
+HOST_BOUND_MS = 0.5
+
+
+def progress(message: str) -> None:
+    print(f"  {message}", file=sys.stderr, flush=True)
+
+
+def _time(step: Step, calls: int, warm_up: int) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(warm_up):
+        step()
+    start.record()
+    for _ in range(calls):
+        step()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / calls
+
+
+def race(steps: dict[str, Step], rounds: int, burst_ms: float = 100) -> dict[str, float]:
+    """Median milliseconds. Contenders take turns, and each warms up first, so that it sets its own clock speed."""
+    calls = {name: math.ceil(burst_ms / _time(step, 1, 1)) for name, step in steps.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for turn in range(rounds):
+        for name in list(steps)[:: -1 if turn % 2 else 1]:
+            times[name].append(_time(steps[name], calls[name], calls[name]))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def peak_mib(step: Step) -> float:
+    """Above what was allocated before, the gradients included."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def relative_error(value: Tensor, wanted: Tensor) -> float:
+    pairs = zip(value.flatten().split(2**26), wanted.flatten().split(2**26), strict=True)
+    return (torch.stack([(a - b).norm() for a, b in pairs]).norm() / wanted.norm()).item()
+
+
+def replayed(step: Step) -> Step:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = step()
+
+    def replay() -> tuple[Tensor, ...]:
+        graph.replay()
+        return outputs
+
+    return replay
+
+
+def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
+    torch.compiler.reset()
+    torch.cuda.empty_cache()
+    inputs = make_inputs(case)
+    wanted = exact(case, inputs)
+    steps: dict[str, Step] = {}
+    results: dict[str, dict[str, Any]] = {}
+    for name in (name for name in names if applies(name, case)):
+        progress(f"preparing {name}")
+        own = inputs
+        if name == "liger" and case.hidden is None:  # it overwrites the logits
+            own = replace(inputs, operands=(inputs.operands[0].detach().clone().requires_grad_(),))
+        try:
+            step = as_step(CONTENDERS[name](case), own)
+            errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
+            results[name] = {"loss_error": errors[0], "gradient_error": max(errors[1:], default=None)}
+            results[name]["peak_mib"], steps[name] = peak_mib(step), step
+        except (ImportError, torch.OutOfMemoryError) as error:
+            results[name] = {"skipped": "not installed" if isinstance(error, ImportError) else "out of memory"}
+    del wanted
+
+    progress("timing")
+    floor_step, factor = floor(case, inputs)
+    if _time(floor_step, 10, 1) * factor < HOST_BOUND_MS:
+        floor_step = replayed(floor_step)
+        if "ours" in steps:
+            steps["ours-replayed"], results["ours-replayed"] = replayed(steps["ours"]), dict(results["ours"])
+    times = race({"floor": floor_step, **steps}, rounds)
+    floor_ms = times.pop("floor") * factor
+    for name, ms in times.items():
+        results[name] |= {"ms": ms, "ratio": ms / floor_ms}
+    description = {**vars(case), "dtype": str(case.dtype), "title": case.title}
+    return {**description, "floor_ms": floor_ms, "contenders": results}

@@ -1,0 +1,56 @@
+"""Results as text and as a plot."""
+
+from pathlib import Path
+from typing import Any
+
+COLOURS = {
+    "ours": "#c2410c",
+    "ours-compiled": "#fb923c",
+    "ours-replayed": "#7c2d12",
+    "eager": "#9ca3af",
+    "compile": "#2563eb",
+    "liger": "#059669",
+    "cce": "#7c3aed",
+}
+
+
+def table(result: dict[str, Any]) -> str:
+    target = "" if result["target"] is None else f", target {result['target']:.2f}x"
+    lines = [
+        f"{result['title']}: floor {result['floor_ms']:.3f} ms{target}",
+        f"  {'':14}{'ms':>9}{'x floor':>9}{'peak MiB':>10}{'loss error':>12}{'gradient error':>16}",
+    ]
+    for name, row in result["contenders"].items():
+        if "skipped" in row:
+            lines.append(f"  {name:14}  {row['skipped']}")
+            continue
+        gradient = "" if row["gradient_error"] is None else f"{row['gradient_error']:.1e}"
+        figures = f"{row['ms']:9.3f}{row['ratio']:9.3f}{row['peak_mib']:10.0f}{row['loss_error']:12.1e}{gradient:>16}"
+        lines.append(f"  {name:14}{figures}")
+    return "\n".join(lines)
+
+
+def plot(results: list[dict[str, Any]], card: str, path: Path) -> None:
+    """One row of bars for each case: time on the left, memory on the right."""
+    from matplotlib.figure import Figure
+
+    names = [name for name in COLOURS if any("ms" in result["contenders"].get(name, {}) for result in results)]
+    figure = Figure(figsize=(11, 1.4 + len(results) * (0.2 + 0.17 * len(names))), layout="constrained")
+    time, memory = figure.subplots(1, 2, sharey=True)
+    height = 0.85 / max(len(names), 1)
+    for slot, name in enumerate(names):
+        rows = {y: r["contenders"][name] for y, r in enumerate(results) if "ms" in r["contenders"].get(name, {})}
+        places = [y + (slot - (len(names) - 1) / 2) * height for y in rows]
+        for axes, key, style in ((time, "ratio", "%.2f"), (memory, "peak_mib", "%.0f")):
+            bars = axes.barh(places, [row[key] for row in rows.values()], height, color=COLOURS[name], label=name)
+            axes.bar_label(bars, fmt=style, padding=2, fontsize=8)
+    time.axvline(1, color="black", linewidth=0.8, linestyle=":")
+    time.set_yticks(range(len(results)), [result["title"] for result in results])
+    time.invert_yaxis()
+    time.set_xlabel("time, as a multiple of the floor")
+    memory.set_xlabel("peak MiB above the inputs, gradients included")
+    for axes in (time, memory):
+        axes.margins(x=0.1, y=0.02)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*time.get_legend_handles_labels(), loc="outside upper center", ncols=len(names), title=card, frameon=False)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,92 @@
+"""Compiles the kernels that the ops launch for a named chip, on any machine, without running them.
+
+Usage: python tests/ahead_of_time.py CAPABILITY. Prints one JSON line for each compiled kernel.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from cases import OPTIONS, arguments, loss
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import torch_fused_losses as tfl
+from torch_fused_losses._kernels import plans
+from torch_fused_losses._ops import shared
+
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.target = GPUTarget("cuda", capability, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def compile_instead_of_running(capability):
+    """Returns a dict that fills with the kernels compiled."""
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    JITFunction.run = compile_only
+    torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel runs, so nothing else would fill an index
+    shared.KERNEL_DEVICE = "cpu"
+    plans.chip_of = lambda device: plans.Chip(132, SHARED_KIB[capability] * 1024, capability >= 90)
+    return compiled
+
+
+def step(dtype, options, **sizes):
+    loss(**arguments("cpu", dtype, **sizes, **OPTIONS[options])).sum().backward()
+
+
+def with_stats():
+    made = arguments("cpu", torch.bfloat16, width=512, hidden=256, bias=True, **OPTIONS["smoothing"])
+    tfl.linear_cross_entropy_with_stats(**made, entropy=True, argmax=True)
+
+
+CALLS = {
+    "aligned logits": lambda: step(torch.bfloat16, "mean", width=8200),
+    "ragged logits": lambda: step(torch.bfloat16, "mean", width=8201),
+    "logits with every option": lambda: step(torch.float32, "weighted probabilities", width=100),
+    "early gradients": lambda: step(torch.bfloat16, "softcap", width=1001, hidden=256),
+    "several chunks": lambda: step(torch.bfloat16, "mean", rows=(1700,), width=1001, hidden=2048, workspace_bytes=3200000),
+    "recomputed gradients": lambda: step(torch.float16, "none", width=1001, hidden=256),
+    "statistics": with_stats,
+    "odd hidden size": lambda: step(torch.bfloat16, "mean", width=1001, hidden=129),
+    "float32": lambda: step(torch.float32, "everything", width=1001, hidden=256),
+    "probabilities": lambda: step(torch.bfloat16, "probabilities", width=1001, hidden=256),
+}
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "vector_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)", ptx)),
+        "tensor_cores": "mma" in ptx,
+    }
+
+
+if __name__ == "__main__":
+    compiled = compile_instead_of_running(int(sys.argv[1]))
+    for name, call in CALLS.items():
+        compiled.clear()
+        call()
+        for kernel in compiled.values():
+            print(json.dumps({"call": name, **describe(kernel)}), flush=True)

@@ -1,0 +1,78 @@
+"""Runs the real kernels on CPU tensors, and makes Triton's interpreter compute what a GPU would."""
+
+import dataclasses
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from torch_fused_losses._kernels import plans, tiles
+from torch_fused_losses._ops import shared
+
+# Few multiprocessors, so that small inputs already make programs loop over tiles.
+HOPPER = plans.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_descriptors=True)
+ADA = plans.Chip(multiprocessors=3, shared_bytes=99 * 1024, has_descriptors=False)
+
+
+def _widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle.data.astype(np.float32)
+    return (handle.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+
+
+def _cast(original):
+    def cast(self, source, to, *rest):
+        if source.dtype.scalar == tl.bfloat16 and to.scalar == tl.float32:
+            return interpreter.TensorHandle(_widened(source), tl.float32)
+        if source.dtype.scalar == tl.float32 and to.scalar == tl.bfloat16:
+            rounded = torch.from_numpy(source.data.copy()).bfloat16()
+            return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+        return original(self, source, to, *rest)
+
+    return cast
+
+
+def _binary_op(original):
+    def binary_op(self, left, right, op):
+        result = original(self, left, right, op)
+        # Comparisons otherwise keep their operands' type, and a broadcast turns them back into it.
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    return binary_op
+
+
+def _dot(self, a, b, total, *_):
+    return interpreter.TensorHandle(_widened(a) @ _widened(b) + total.data, tl.float32)
+
+
+def _descriptor_add(self, kind, descriptor, value, indices):
+    old = self.create_descriptor_load(descriptor, indices, None, None)
+    self.create_descriptor_store(descriptor, interpreter.TensorHandle(old.data + value.data, value.dtype), indices)
+
+
+def _tanh(x, exact):
+    return tl.tensor(interpreter.TensorHandle(np.tanh(x.handle.data), tl.float32), x.type)
+
+
+def _patch_tensor(original):
+    def patch(tensor, scope):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return patch
+
+
+def use(monkeypatch, chip=HOPPER):
+    builder = interpreter.InterpreterBuilder
+    monkeypatch.setattr(builder, "cast_impl", _cast(builder.cast_impl))
+    monkeypatch.setattr(builder, "binary_op", _binary_op(builder.binary_op))
+    monkeypatch.setattr(builder, "create_dot", _dot)
+    monkeypatch.setattr(builder, "create_descriptor_reduce", _descriptor_add, raising=False)
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor(interpreter._patch_lang_tensor))
+    precisions = (*interpreter.interpreter_builder.options.allowed_dot_input_precisions, "bf16x6")
+    options = dataclasses.replace(interpreter.interpreter_builder.options, allowed_dot_input_precisions=precisions)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+    monkeypatch.setattr(tiles, "tanh", _tanh)
+    monkeypatch.setattr(shared, "KERNEL_DEVICE", "cpu")
+    monkeypatch.setattr(plans, "chip_of", lambda device: chip)

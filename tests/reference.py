@@ -1,0 +1,107 @@
+"""The unfused formulas, sharing no code with the package, and the comparison against them."""
+
+import torch
+import torch.nn.functional as F
+
+
+def cross_entropy(
+    input, target, weight=None, *, dim=1, reduction="mean", label_smoothing=0.0, sample_weight=None, z_loss=0.0,
+    normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, vocab_size=None, overwrite_input=False,
+):  # fmt: skip
+    dim = 0 if input.dim() == 1 else dim
+    z = transformed(input.movedim(dim, -1), logit_scale, softcap, vocab_size)
+    shape, classes = z.shape[:-1], z.shape[-1]
+    z = z.reshape(-1, classes)
+    weight = None if weight is None else weight[:classes].to(z.dtype)
+    if target.is_floating_point():
+        target = target.movedim(dim, -1)[..., :classes].reshape(-1, classes).to(z.dtype)
+        live = share = torch.ones(len(z), dtype=z.dtype, device=z.device)
+    else:
+        target = target.reshape(-1).long()
+        live = (target != ignore_index).to(z.dtype)
+        share = live if weight is None else live * weight[target.clamp(0, classes - 1)]
+    rows = F.cross_entropy(z, target, weight, reduction="none", ignore_index=ignore_index, label_smoothing=label_smoothing)
+    if z_loss:
+        rows = rows + z_loss * live * z.logsumexp(1).square()
+    if sample_weight is not None:
+        rows, share = rows * sample_weight.reshape(-1), share * sample_weight.reshape(-1)
+    if reduction == "none":
+        return rows.view(shape)
+    return rows.sum() if reduction == "sum" else rows.sum() / (share.sum() if normalizer is None else normalizer)
+
+
+def transformed(logits, logit_scale=1.0, softcap=None, vocab_size=None):
+    """Like a careful eager program, this takes the loss of 16-bit logits in float32."""
+    z = logits[..., :vocab_size].to(torch.promote_types(logits.dtype, torch.float32)) * logit_scale
+    return z if softcap is None else softcap * torch.tanh(z / softcap)
+
+
+def linear_cross_entropy(input, linear_weight, target, *, linear_bias=None, weight=None, workspace_bytes=None, **options):
+    return cross_entropy(F.linear(input, linear_weight, linear_bias), target, weight, dim=-1, **options)
+
+
+def results(function, arguments, upstream=None, dtype=None):
+    """The output and the gradient of every argument that requires one, by name. `dtype` converts the floats first."""
+
+    def leaf(value):
+        if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
+            return value
+        return value.detach().to(dtype or value.dtype).requires_grad_(value.requires_grad)
+
+    arguments = {name: leaf(value) for name, value in arguments.items()}
+    wanted = {name: value for name, value in arguments.items() if getattr(value, "requires_grad", False)}
+    output = function(**arguments)
+    gradients = ()
+    if wanted:
+        upstream = torch.ones_like(output) if upstream is None else upstream.to(output.dtype)
+        gradients = torch.autograd.grad(output, list(wanted.values()), upstream)
+    return {"output": output.detach(), **dict(zip(wanted, gradients, strict=True))}
+
+
+def relative_error(value, exact):
+    difference = (value.double() - exact).norm().item()
+    return difference and difference / max(exact.norm().item(), 1e-300)
+
+
+def assert_as_accurate(name, ours, eager, exact, dtype):
+    """Within twice eager's error of float64, or a few roundings to `dtype` if that is more."""
+    assert ours.shape == exact.shape, name
+    # Sums of float32 terms that cancel, such as a scalar's gradient, need more room than one rounding to 16 bits.
+    floor = torch.finfo(dtype).eps * {2: 1, 4: 8, 8: 64}[dtype.itemsize]
+    error, allowed = relative_error(ours, exact), max(2 * relative_error(eager, exact), floor)
+    assert error <= allowed, f"{name}: relative error {error:.3g} exceeds {allowed:.3g}"
+
+
+def _non_target_entries(arguments):
+    """The gradient entries that no target touches. They are tiny, so a norm over everything would hide them."""
+    target, input = arguments["target"], arguments["input"]
+    if target.is_floating_point():
+        return {}
+    if "linear_weight" in arguments:
+        unused = ~torch.isin(torch.arange(len(arguments["linear_weight"]), device=target.device), target.long())
+        return {"linear_weight": unused, "linear_bias": unused}
+    dim = 0 if input.dim() == 1 else arguments.get("dim", 1)
+    columns = torch.arange(input.shape[dim], device=target.device)
+    return {"input": (columns != target[..., None]).movedim(-1, dim)}
+
+
+def assert_matches(function, arguments):
+    """Compare a loss and all its gradients with the formula, under a random upstream gradient."""
+    formula = linear_cross_entropy if "linear_weight" in arguments else cross_entropy
+    with torch.no_grad():
+        upstream = torch.randn_like(formula(**arguments))
+    if upstream.dim():
+        upstream.view(-1)[:1] = 0
+    exact = results(formula, arguments, upstream, torch.float64)
+    eager = results(formula, arguments, upstream)
+    ours = results(function, arguments, upstream)
+    dtype = arguments["input"].dtype
+    for name in exact:
+        assert ours[name].dtype == eager[name].dtype, name
+        # The loss on logits in memory is all float32; with a linear layer, eager's own logits are rounded.
+        precision = ours[name].dtype if formula is cross_entropy else dtype
+        assert_as_accurate(name, ours[name], eager[name], exact[name], precision)
+    for name, entries in _non_target_entries(arguments).items():
+        if name in exact:
+            assert_as_accurate(f"non-target {name}", *(r[name][entries] for r in (ours, eager, exact)), dtype)
+    return ours

@@ -1,0 +1,12 @@
+"""Fused loss layers for PyTorch that compile into one graph and replay as a CUDA graph.
+
+Importing the package registers `torch.ops.fused_losses.*`.
+"""
+
+from . import nn
+from ._ops.torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
+from .functional import TokenStats, cross_entropy, linear_cross_entropy, linear_cross_entropy_with_stats
+
+__all__ = ["TokenStats", "cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats", "nn"]
+
+_key_compile_cache_on_sources()

@@ -1,0 +1,1 @@
+"""Triton kernels and their launch plans. No autograd and no validation."""

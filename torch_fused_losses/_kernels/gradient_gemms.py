@@ -1,0 +1,81 @@
+"""From a block of logit gradients to those of the head's input, weight and bias."""
+
+import triton
+import triton.language as tl
+
+from .gemm import TILE, live_rows, product, tile_position, write_tile
+
+
+@triton.jit
+def count_splits(row_tiles, column_tiles, steps, capacity):
+    """Into how many parts to cut the inner dimension so that the tiles fill whole waves.
+
+    Decided here because only the device knows how many tokens are live.
+    """
+    splits = 1 + tl.arange(0, 32)
+    waves = tl.cdiv(row_tiles * column_tiles * splits, tl.num_programs(0))
+    cost = waves * (tl.cdiv(steps, splits) + 8)  # an epilogue takes about as long as eight steps
+    return 1 + tl.argmin(tl.where(splits * row_tiles * TILE <= capacity, cost, 2**31 - 1), 0)
+
+
+@triton.jit(do_not_specialize=["first", "sum_row", "sum_capacity", "block_classes"])
+def input_gradient(
+    gradient, head, sums, count, split_count,
+    first, capacity, sum_row, sum_capacity, first_class, block_classes, widest_block, width, ADD: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Write or add `gradient @ head` to the fp32 `sums`, which hold the splits one below another from `sum_row` on."""
+    row_tiles, column_tiles = tl.cdiv(live_rows(count, first, capacity), TILE), tl.cdiv(width, COLUMNS)
+    splits = count_splits(row_tiles, column_tiles, tl.cdiv(widest_block, DEPTH), sum_capacity)
+    tl.store(split_count, splits, tl.program_id(0) == 0)
+    steps = tl.cdiv(tl.cdiv(block_classes, DEPTH), splits)
+    tiles = row_tiles * column_tiles
+    for tile in tl.range(tl.program_id(0), tiles * splits, tl.num_programs(0), flatten=True):
+        split = tile // tiles
+        row_tile, column_tile = tile_position(tile % tiles, row_tiles, column_tiles, GROUP)
+        row, column, start = row_tile * TILE, column_tile * COLUMNS, split * steps * DEPTH
+        total = product(
+            gradient, head, row, column, start, first_class + start, steps, False, False, COLUMNS, DEPTH, PRECISION
+        )
+        write_tile(sums, sum_row + split * row_tiles * TILE + row, column, total, PIECES, ADD)
+
+
+@triton.jit(do_not_specialize=["first", "block_classes", "top_classes"])
+def weight_gradient(
+    gradient, hidden, top, bottom, count, first, capacity, block_classes, top_classes, width, ADD: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Write or add `gradient.T @ hidden` to a matrix whose first `top_classes` rows are `top`, and the rest `bottom`."""
+    steps = tl.cdiv(live_rows(count, first, capacity), DEPTH)
+    row_tiles, column_tiles = tl.cdiv(block_classes, TILE), tl.cdiv(width, COLUMNS)
+    tiles = row_tiles * column_tiles
+    if ADD:
+        tiles = tl.where(steps > 0, tiles, 0)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
+        row, column = row_tile * TILE, column_tile * COLUMNS
+        total = product(gradient, hidden, row, column, 0, first, steps, True, False, COLUMNS, DEPTH, PRECISION)
+        out, out_row = bottom, row - top_classes
+        if top is not None:
+            if row < top_classes:
+                out, out_row = top, row
+        write_tile(out, out_row, column, total, PIECES, ADD)
+
+
+@triton.jit(do_not_specialize=["first", "block_classes"])
+def bias_gradient(
+    gradient, factors, sums, count, first, capacity, stride, block_classes,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Add the columns of `gradient`, each row times its factor, to the fp32 `sums`."""
+    rows = live_rows(count, first, capacity)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for top in range(0, rows, ROWS):
+        local = top + tl.arange(0, ROWS)[:, None]
+        # The stride is padded to whole blocks; what lies past the last class is read and never stored.
+        tile = tl.load(gradient + local.to(tl.int64) * stride + columns[None, :], local < rows, other=0.0).to(tl.float32)
+        if factors is not None:
+            tile *= tl.load(factors + first + local, local < rows, other=0.0)
+        total += tile
+    tl.atomic_add(sums + columns, tl.sum(total, 0), columns < block_classes, sem="relaxed")

@@ -1,0 +1,144 @@
+"""The GEMM that makes logits, with two epilogues. Neither writes a logit to memory.
+
+Tokens are compacted, and a launch covers the live ones among the `capacity` positions from `first` on.
+"""
+
+import triton
+import triton.language as tl
+
+from .fields import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
+from .gemm import TILE, live_rows, product, tile_position, write_tile
+from .tiles import argmax_key, exp, load_coefficients, logit_gradient, shift_for, spread, through_cap, transform
+
+# How far a logit may stand above its row's shift: exp(44) is 2**63, which leaves half of bf16's exponent range
+# for the sum over classes and for its reciprocal.
+HEADROOM = tl.constexpr(44.0)
+
+
+@triton.jit
+def raw_logits(
+    hidden, head, bias, position, column, width, classes,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    raw = product(hidden, head, position, column, 0, 0, tl.cdiv(width, DEPTH), False, True, COLUMNS, DEPTH, PRECISION)
+    if bias is not None:
+        columns = column + tl.arange(0, COLUMNS)
+        raw += tl.load(bias + columns, columns < classes, other=0.0).to(tl.float32)[None, :]
+    return raw
+
+
+@triton.jit
+def spread_sums(z, probabilities, at, live, weight, column, classes, smoothing):
+    """Each row's sums of `q` and of `q * z`."""
+    columns = column + tl.arange(0, z.shape[1])
+    if probabilities is None:
+        # Kept a vector, since a second tile would not fit the registers.
+        q = spread(None, 0, weight, columns, columns < classes, classes, smoothing)
+        mass, dot = tl.zeros((TILE,), tl.float32) + tl.sum(q), tl.sum(z * q[None, :], 1)
+    else:
+        mask = live[:, None] & (columns < classes)[None, :]
+        q = spread(probabilities, at[:, None], weight, columns[None, :], mask, classes, smoothing)
+        mass, dot = tl.sum(q, 1), tl.sum(z * q, 1)
+    return mass, dot
+
+
+@triton.jit(do_not_specialize=["first"])
+def logit_statistics(
+    hidden, head, bias, targets, probabilities, weight, scale, count, partials,
+    exponentials, shifts, raised_shifts, retry_count,
+    first, capacity, width, classes, probability_stride, softcap, smoothing,
+    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Write each tile's partial statistics and, given `exponentials`, `exp(z - shifts)` times the cap's slope.
+
+    A shift that proves too low is raised in `raised_shifts`, and `retry_count` becomes `count`: a second launch
+    with those two repeats the chunk, and otherwise finds no live token.
+    """
+    rows = live_rows(count, first, capacity)
+    row_tiles, column_tiles = tl.cdiv(rows, TILE), tl.cdiv(classes, COLUMNS)
+    field = tl.cast(capacity, tl.int64) * column_tiles
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
+        row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
+        row, column = row_tile * TILE, column_tile * COLUMNS
+        raw = raw_logits(hidden, head, bias, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION)
+
+        # Loaded first, so that they arrive while the last products run.
+        local = row + tl.arange(0, TILE)
+        target = tl.load(targets + first + local)
+        if exponentials is not None:
+            shift = tl.load(shifts + first + local)
+        lane = tl.arange(0, COLUMNS)[None, :]
+        z = transform(raw, scale, softcap, EXACT)
+        if SPREAD:
+            mass, dot = spread_sums(
+                z, probabilities, (first + local).to(tl.int64) * probability_stride, local < rows, weight, column,
+                classes, smoothing,
+            )  # fmt: skip
+        z = tl.where(lane != (target - column)[:, None], z, -float("inf"))
+        # A branch on the product itself would stop the main loop from overlapping its steps.
+        if column_tile == column_tiles - 1:
+            z = tl.where(lane < classes - column, z, -float("inf"))
+        key = argmax_key(z) if WITH_ARGMAX else z
+        peak = tl.max(key, 1)
+        if exponentials is None:
+            shift = shift_for(peak)
+
+        out = partials + tl.cast(capacity, tl.int64) * column_tile + local
+        if WITH_ARGMAX:
+            best = column + tl.min(tl.where(key == peak[:, None], lane, COLUMNS), 1)
+            tl.store(out + ARGMAX * field, best.to(tl.float32, bitcast=True))
+        centred = z - shift[:, None]
+        if SPREAD:
+            tl.store(out + MASS * field, mass)
+            tl.store(out + DOT * field, dot - mass * shift)
+        e = exp(centred)
+        total = tl.sum(e, 1)
+        if WITH_ENTROPY:
+            tl.store(out + MOMENT * field, tl.sum(e * tl.maximum(centred, -1e30), 1))
+        if exponentials is not None:
+            if softcap is not None:
+                e = through_cap(e, tl.maximum(z, -tl.cast(softcap, tl.float32)), softcap)
+            write_tile(exponentials, row, column, e, PIECES, False)
+        tl.store(out + TOTAL * field, total)
+        if exponentials is None or WITH_ARGMAX:
+            tl.store(out + PEAK * field, peak)
+        if retry_count is not None:
+            too_high = peak - shift > HEADROOM
+            tl.atomic_max(raised_shifts + first + local, peak, too_high, sem="relaxed")
+            tl.store(retry_count + tl.zeros_like(local), first + rows, too_high)
+
+
+@triton.jit(do_not_specialize=["first", "tokens"])
+def logit_gradients(
+    hidden, head, bias, targets, probabilities, weight, scale, count, rows, factors,
+    out, probability_gradient, scale_partials,
+    first, capacity, tokens, first_class, block_classes, width, classes, probability_stride, softcap, smoothing,
+    SPREAD: tl.constexpr, EXACT: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Rebuild the logits of `block_classes` classes and write their gradient. `rows` and `factors` are compacted."""
+    live_count = live_rows(count, first, capacity)
+    row_tiles, column_tiles = tl.cdiv(live_count, TILE), tl.cdiv(block_classes, COLUMNS)
+    of_scale = tl.zeros((TILE,), tl.float32)
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
+        row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
+        row, column = row_tile * TILE, first_class + column_tile * COLUMNS
+        raw = raw_logits(hidden, head, bias, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION)
+
+        local = row + tl.arange(0, TILE)
+        live, position = local < live_count, first + local
+        factor = tl.load(factors + position, live, other=0.0)
+        coefficients = load_coefficients(rows, tokens, position, live, tl.load(targets + position), factor)
+        columns = column + tl.arange(0, COLUMNS)[None, :]
+        gradient, tile_of_scale = logit_gradient(
+            coefficients, raw, columns, live[:, None] & (columns < classes), probabilities,
+            position.to(tl.int64)[:, None] * probability_stride, weight, scale, probability_gradient,
+            classes, softcap, smoothing, SPREAD, EXACT,
+        )  # fmt: skip
+        if scale_partials is not None:
+            of_scale += tile_of_scale
+        write_tile(out, row, column_tile * COLUMNS, gradient, PIECES, False)
+    if scale_partials is not None:
+        mine = scale_partials + tl.program_id(0)
+        tl.atomic_add(mine, tl.sum(of_scale), sem="relaxed")

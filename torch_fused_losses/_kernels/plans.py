@@ -1,0 +1,161 @@
+"""Launch plans: pure functions of shape, dtype and chip. Token counts may be symbolic and are never branched on
+by the plans of kernels that Inductor inlines."""
+
+import functools
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+from .._loss import Loss
+
+TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
+SPLIT_WAVES = 8
+VECTOR = 8  # elements to which rows are aligned: 16 bytes of the narrowest dtype
+
+
+class Chip(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # what one program may use
+    has_descriptors: bool  # the copy engine behind tensor descriptors, from Hopper on
+
+
+@functools.cache
+def chip_of(device: torch.device) -> Chip:
+    card = torch.cuda.get_device_properties(device)
+    return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+
+
+class Partial(IntEnum):
+    """The fields of the ``(fields, splits, N)`` table of partial statistics.
+
+    A split covers some of a row's classes, with ``c = z - shift``. The first four fields leave out the target id,
+    so that a confident row's ``1 - p`` is a sum and not a difference.
+    """
+
+    TOTAL = 0  # sum of exp(c)
+    PEAK = 1  # maximum of z
+    MOMENT = 2  # sum of c * exp(c)
+    ARGMAX = 3  # where PEAK is, as the bits of an int32
+    MASS = 4  # sum of q, the label's spread part
+    DOT = 5  # sum of q * c
+
+
+def partial_fields(loss: Loss, extras: bool = False) -> int:
+    return 1 + (Partial.DOT if loss.is_spread else Partial.ARGMAX if extras else Partial.PEAK).value
+
+
+def cdiv(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def round_up(a: int, b: int) -> int:
+    return cdiv(a, b) * b
+
+
+def covering_power_of_two(size: int, least: int, most: int) -> int:
+    # Comparisons leave a symbolic size symbolic, within a range.
+    block = least
+    while block < most and block < size:
+        block *= 2
+    return block
+
+
+class RowTiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def row_tiling(width: int, classes_adjacent: bool) -> RowTiling:
+    if not classes_adjacent:
+        columns = covering_power_of_two(width, 2, 32)
+        return RowTiling(2048 // columns, columns, 4)
+    # One warp a program needs no barrier for its reductions.
+    columns = covering_power_of_two(width, 16, 1024)
+    return RowTiling(1024 // columns, columns, 1)
+
+
+def most_row_splits(width: int, tiling: RowTiling) -> int:
+    return cdiv(width, 4 * tiling.columns)
+
+
+def row_splits(row_blocks: int, width: int, tiling: RowTiling, chip: Chip) -> int:
+    """How many programs share a row, so that the chip is full and its last wave short."""
+    wanted = SPLIT_WAVES * 32 * chip.multiprocessors // (tiling.warps * row_blocks)
+    return torch.sym_max(1, torch.sym_min(wanted, most_row_splits(width, tiling)))
+
+
+def objective_tiling(most_splits: int) -> tuple[int, int]:
+    """The rows and splits that the objective's kernel reads at a time."""
+    splits = covering_power_of_two(most_splits, 1, 128)
+    return min(TILE_ROWS, 2048 // splits), splits
+
+
+class GemmTiling(NamedTuple):
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    resident: int  # programs on each multiprocessor
+    group: int  # row tiles that neighbouring programs share, for the L2 cache
+    pieces: int  # the epilogue stores a tile in this many parts, to save shared memory
+
+
+class Tilings(NamedTuple):
+    logits: GemmTiling
+    input: GemmTiling
+    weight: GemmTiling
+
+
+def gemm_tilings(chip: Chip, itemsize: int, hidden: int, heavy_epilogue: bool) -> Tilings:
+    """`heavy_epilogue` says that the logits' epilogue holds a second tile in registers."""
+    roomy = chip.shared_bytes >= 200 * 1024
+    if itemsize == 4:
+        return Tilings(*[GemmTiling(128 if roomy else 64, 32, 8, 3 if roomy else 2, 1, 8, 4)] * 3)
+    if not roomy:
+        return Tilings(*[GemmTiling(128, 64 if chip.shared_bytes > 128 * 1024 else 32, 8, 3, 1, 8, 4)] * 3)
+    wide = GemmTiling(256, 64, 8, 4, 1, 16, 4)
+    # A short product leaves the epilogue a large share, which a second program on the multiprocessor hides.
+    paired = GemmTiling(128, 64, 4, 3, 2, 16, 2)
+    light = GemmTiling(128, 64, 8, 3, 1, 16, 4)
+    gradient = wide._replace(group=8) if hidden > 128 else light
+    return Tilings(light if heavy_epilogue else paired if hidden <= 1536 else wide, gradient, gradient)
+
+
+def split_capacity(tokens: int, hidden: int, tiling: GemmTiling, chip: Chip) -> int:
+    """Rows of the fp32 buffer in which the input gradient is summed: the tokens, or enough to split a small
+    product along the classes into a few full waves."""
+    waves = 4 * chip.multiprocessors * tiling.resident // cdiv(hidden, tiling.columns) * TILE_ROWS
+    return max(tokens, min(waves, 32 * tokens))
+
+
+def token_chunk(tokens: int, bytes_per_token: int, workspace_bytes: int) -> int:
+    """The most tokens, in whole tiles and at least one, that fit the workspace."""
+    fitting = workspace_bytes // bytes_per_token // TILE_ROWS * TILE_ROWS
+    return max(TILE_ROWS, min(fitting, round_up(tokens, TILE_ROWS)))
+
+
+def recompute_chunk(
+    tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tiling: GemmTiling, chip: Chip
+) -> tuple[int, int]:
+    """The (tokens, classes) block of logit gradients that backward rebuilds at a time."""
+    unit = 256  # a whole number of tiles in each of the three GEMMs
+    classes = round_up(classes, unit)
+    # Each block adds to the whole input gradient, which costs too much if blocks get narrow.
+    narrowest = min(classes, 2048, max(unit, workspace_bytes // (1024 * itemsize) // unit * unit))
+    rows = token_chunk(tokens, narrowest * itemsize, workspace_bytes)
+    sums = 0 if rows >= tokens or itemsize == 4 else hidden
+    widest = max(unit, workspace_bytes // ((rows + sums) * itemsize) // unit * unit)
+    if widest >= classes:
+        return rows, classes
+
+    def waves(width: int) -> int:
+        tiles = width // TILE_ROWS * cdiv(hidden, tiling.columns)
+        return cdiv(tiles, chip.multiprocessors * tiling.resident)
+
+    def cost(width: int) -> float:
+        # Waves of the weight gradient's GEMM, and about a fifth of one for each block's launches.
+        return classes // width * waves(width) + waves(classes % width) + 0.2 * cdiv(classes, width)
+
+    return rows, min(range(widest, widest // 2, -unit), key=cost)

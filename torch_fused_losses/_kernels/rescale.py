@@ -1,0 +1,26 @@
+"""Backward of the schedule that computes gradients during forward: one scaled copy of each."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._loss import Launch
+from .plans import cdiv
+
+
+@triton.jit(do_not_specialize=["rows"])
+def scaled_copy(source, upstream, divisor, out, rows, width, PER_ROW: tl.constexpr, BLOCK: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < tl.cast(rows, tl.int64) * width
+    values = tl.load(source + at, inside).to(tl.float32)
+    factor = (tl.load(upstream + at // width, inside) if PER_ROW else tl.load(upstream)) / tl.load(divisor)
+    # With every token ignored the factor is infinite, and the gradient still zero.
+    tl.store(out + at, tl.where(values == 0.0, 0.0, values * factor), inside)
+
+
+def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor, launch: Launch) -> None:
+    rows, width = gradient.shape if gradient.dim() == 2 else (1, gradient.shape[0])
+    block = 2048
+    launch(scaled_copy)[(cdiv(rows * width, block),)](
+        gradient, upstream, divisor, out, rows, width, upstream.dim() > 0, block
+    )

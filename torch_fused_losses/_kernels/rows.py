@@ -1,0 +1,162 @@
+"""Kernels over logits that are in memory: one pass for the statistics, one for the gradient.
+
+Logits are (outer, inner, width) with any strides. Where classes are adjacent, a row is read as a body of aligned
+vectors and, if rows are ragged, up to seven elements at each end.
+"""
+
+import triton
+import triton.language as tl
+
+from .fields import DOT, MASS, PEAK, TOTAL
+from .tiles import exp, load_coefficients, load_ids, logit_gradient, shift_for, spread, transform
+
+
+@triton.jit
+def locate_rows(block, inner, ROWS: tl.constexpr):
+    """A program's rows, which share one outer index: that index, their inner ones, and their flat ones."""
+    blocks = tl.cdiv(inner, ROWS)
+    outer = (block // blocks).to(tl.int64)
+    index = (block % blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    return outer, index, outer * inner + index
+
+
+@triton.jit
+def row_body(base, length, LAYOUT: tl.constexpr):
+    """The offset, first column and length of each row's body, in forms that show the compiler their alignment."""
+    start = base
+    head = tl.zeros(base.shape, tl.int32)
+    body = head + tl.cast(length, tl.int32)
+    if LAYOUT != "strided":
+        start = (base + 7) // 8 * 8
+        if LAYOUT == "ragged":
+            head = tl.minimum((start - base).to(tl.int32), body)
+        body = (body - head) // 8 * 8
+    return start, head, body
+
+
+@triton.jit
+def row_ends(head, body, length):
+    """The columns before and after the body, and which of them exist."""
+    lane = tl.arange(0, 16)[None, :]
+    columns = tl.where(lane < 8, lane, (head + body)[:, None] + lane - 8)
+    return columns, tl.where(lane < 8, lane < head[:, None], columns < length)
+
+
+@triton.jit
+def absorb(
+    state, raw, columns, mask, is_other, probabilities, at, weight, scale, classes, softcap, smoothing,
+    SPREAD: tl.constexpr,
+):  # fmt: skip
+    """Add a tile to the running statistics."""
+    peak, total, mass, dot = state
+    z = transform(raw.to(tl.float32), scale, softcap, raw.dtype == tl.float32)
+    others = tl.where(mask & is_other, z, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(others, 1))
+    shift = shift_for(new_peak)
+    total = total * exp(peak - shift) + tl.sum(exp(others - shift[:, None]), 1)
+    if SPREAD:
+        q = spread(probabilities, at, weight, columns, mask, classes, smoothing)
+        dot += mass * (shift_for(peak) - shift) + tl.sum(q * (z - shift[:, None]), 1)
+        mass += tl.sum(q, 1)
+    return new_peak, total, mass, dot
+
+
+@triton.jit(do_not_specialize=["inner", "tokens"])
+def row_statistics(
+    logits, ids, probabilities, weight, scale, partials, target_logits,
+    inner, tokens, outer_stride, inner_stride, class_stride, width, classes, ignore_index, softcap, smoothing,
+    SPREAD: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Grid: (row blocks, splits). The splits of a row take turns at its tiles."""
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    outer, index, row = locate_rows(tl.program_id(0), inner, ROWS)
+    present = index < inner
+    target, live = load_ids(ids, row, present, ignore_index, classes)
+    base = outer * outer_stride + index * inner_stride
+    start, head, body = row_body(base, classes, LAYOUT)
+    at = (row * width)[:, None]
+
+    zeros = tl.zeros((ROWS,), tl.float32)
+    state = (zeros - float("inf"), zeros, zeros, zeros)
+    if LAYOUT == "ragged":
+        ends, exist = row_ends(head, body, classes)
+        exist = exist & live[:, None] & (split == 0)
+        at_ends = tl.load(logits + base[:, None] + ends, exist, other=0.0)
+        state = absorb(
+            state, at_ends, ends, exist, ends != target[:, None], probabilities, at, weight, scale, classes, softcap,
+            smoothing, SPREAD,
+        )  # fmt: skip
+    for first in range(split * COLUMNS, classes, splits * COLUMNS):
+        lane = first + tl.arange(0, COLUMNS)[None, :]
+        mask = (lane < body[:, None]) & live[:, None]
+        raw = tl.load(logits + start[:, None] + lane.to(tl.int64) * class_stride, mask, other=0.0)
+        state = absorb(
+            state, raw, head[:, None] + lane, mask, lane != (target - head)[:, None], probabilities, at, weight, scale,
+            classes, softcap, smoothing, SPREAD,
+        )  # fmt: skip
+
+    peak, total, mass, dot = state
+    field = tl.cast(tokens, tl.int64) * splits
+    out = partials + tl.cast(tokens, tl.int64) * split + row
+    tl.store(out + TOTAL * field, total, present)
+    tl.store(out + PEAK * field, peak, present)
+    if SPREAD:
+        tl.store(out + MASS * field, mass, present)
+        tl.store(out + DOT * field, dot, present)
+    if split == 0:
+        chosen = tl.load(logits + base + target.to(tl.int64) * class_stride, target >= 0, other=0.0)
+        chosen_z = transform(chosen.to(tl.float32), scale, softcap, chosen.dtype == tl.float32)
+        tl.store(target_logits + row, chosen_z, present)
+
+
+@triton.jit(do_not_specialize=["inner", "tokens"])
+def row_gradient(
+    logits, ids, probabilities, weight, scale, rows, upstream, divisor, out, probability_gradient, scale_partials,
+    inner, tokens, outer_stride, inner_stride, class_stride, out_outer_stride, out_inner_stride, out_class_stride,
+    width, classes, ignore_index, softcap, smoothing,
+    SPREAD: tl.constexpr, PER_ROW: tl.constexpr, LAYOUT: tl.constexpr, ALIKE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Grid: (row blocks x column blocks,). `ALIKE` says that `out` has the logits' strides; it may be the logits."""
+    column_blocks = tl.cdiv(width, COLUMNS)
+    first = tl.program_id(0) % column_blocks * COLUMNS
+    outer, index, row = locate_rows(tl.program_id(0) // column_blocks, inner, ROWS)
+    present = index < inner
+    base = outer * outer_stride + index * inner_stride
+    start, head, body = row_body(base, width, LAYOUT)
+    lane = first + tl.arange(0, COLUMNS)[None, :]
+    inside = (lane < body[:, None]) & present[:, None]
+    # Read before the target is known: waiting to skip ignored rows would slow all the others.
+    raw = tl.load(logits + start[:, None] + lane.to(tl.int64) * class_stride, inside, other=0.0)
+
+    target, live = load_ids(ids, row, present, ignore_index, classes)
+    factor = (tl.load(upstream + row, present, other=0.0) if PER_ROW else tl.load(upstream)) / tl.load(divisor)
+    coefficients = load_coefficients(rows, tokens, row, present, target, factor)
+    at = (row * width)[:, None]
+    if ALIKE:
+        out_base, out_start = base, start
+    else:
+        out_base = outer * out_outer_stride + index * out_inner_stride
+        out_start = out_base + head.to(tl.int64) * out_class_stride
+
+    columns = head[:, None] + lane
+    gradient, of_scale = logit_gradient(
+        coefficients, raw.to(tl.float32), columns, inside & live[:, None] & (columns < classes), probabilities, at,
+        weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, raw.dtype == tl.float32,
+    )  # fmt: skip
+    tl.store(out + out_start[:, None] + lane.to(tl.int64) * out_class_stride, gradient, inside)
+    if LAYOUT == "ragged":
+        if first == 0:
+            ends, exist = row_ends(head, body, width)
+            exist &= present[:, None]
+            at_ends = tl.load(logits + base[:, None] + ends, exist, other=0.0).to(tl.float32)
+            end_gradient, ends_of_scale = logit_gradient(
+                coefficients, at_ends, ends, exist & live[:, None] & (ends < classes), probabilities, at,
+                weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, raw.dtype == tl.float32,
+            )  # fmt: skip
+            # Several threads may read one element of so small a tile, and one of them is about to overwrite it.
+            tl.debug_barrier()
+            tl.store(out + out_base[:, None] + ends.to(tl.int64) * out_class_stride, end_gradient, exist)
+            of_scale += ends_of_scale
+    if scale_partials is not None:
+        tl.store(scale_partials + tl.program_id(0), tl.sum(of_scale))

@@ -1,0 +1,110 @@
+"""What the layers hand one another: the loss that was asked for, and what forward keeps of each row."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# Turns a kernel into what is launched: itself, or under torch.compile a node of the graph.
+Launch = Callable[[Any], Any]
+
+
+def directly(kernel: Any) -> Any:
+    return kernel
+
+
+class Loss(NamedTuple):
+    """A checked request. Every op takes these fields as its last arguments, in this order."""
+
+    target: Tensor  # class ids shaped like the rows, or probabilities shaped like the logits
+    weight: Tensor | None
+    sample_weight: Tensor | None
+    logit_scale: Tensor | None
+    softcap: float | None
+    ignore_index: int
+    classes: int  # columns past this are padding
+    label_smoothing: float
+    z_loss: float
+    reduction: str
+
+    @property
+    def ids(self) -> Tensor | None:
+        return None if self.target.is_floating_point() else self.target
+
+    @property
+    def probabilities(self) -> Tensor | None:
+        return self.target if self.target.is_floating_point() else None
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether classes other than the target id get a share of the label."""
+        return self.label_smoothing > 0 or self.target.is_floating_point()
+
+    def contiguous(self) -> "Loss":
+        target, weight, sample_weight = (t if t is None else t.contiguous() for t in self[:3])
+        return Loss(target, weight, sample_weight, *self[3:])  # type: ignore[arg-type]
+
+
+LOSS_SCHEMA = (
+    "Tensor target, Tensor? weight, Tensor? sample_weight, Tensor? logit_scale, float? softcap, "
+    "SymInt ignore_index, SymInt classes, float label_smoothing, float z_loss, str reduction"
+)
+
+
+class Row(IntEnum):
+    """The fields of the ``(len(Row), N)`` table that forward fills. An ignored row is all zeros.
+
+    With ``q`` the label's spread part, a row's gradient is ``RATE * exp(z - SHIFT) - SAMPLE_WEIGHT * q`` at every
+    class but the target id, and ``TARGET_GRADIENT`` there.
+    """
+
+    SHIFT = 0
+    RATE = 1
+    TARGET_GRADIENT = 2
+    SAMPLE_WEIGHT = 3
+    LOG_SUM = 4  # log-sum-exp less SHIFT: adding the two early would lose the loss of huge logits
+    LOSS = 5  # before the sample weight
+    CLASS_WEIGHT = 6
+    LOG_PROB = 7
+    ENTROPY = 8
+
+
+class Forward(NamedTuple):
+    """What a forward pass returns."""
+
+    value: Tensor  # the loss: 0-d, or (N,) when unreduced
+    divisor: Tensor  # what the sum was divided by; 1 unless the reduction is the mean
+    rows: Tensor
+
+    @staticmethod
+    def empty(like: Tensor, tokens: int, reduction: str) -> "Forward":
+        dtype = statistics_dtype(like)
+        return Forward(
+            like.new_empty((tokens,) if reduction == "none" else (), dtype=dtype),
+            like.new_empty((), dtype=dtype),
+            like.new_empty((len(Row), tokens), dtype=dtype),
+        )
+
+
+class Head(NamedTuple):
+    """The linear ops' operands: ``logits = input @ weight.T + bias``."""
+
+    input: Tensor
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Gradients(NamedTuple):
+    """Buffers for a pass to fill; ``None`` where the gradient is not wanted."""
+
+    input: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    target: Tensor | None = None
+    logit_scale: Tensor | None = None
+
+
+def statistics_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32

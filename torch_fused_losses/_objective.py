@@ -1,0 +1,79 @@
+"""Row statistics to loss, in PyTorch. `_kernels/objective.py` holds the same formulas for the GPU."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._loss import Forward, Loss, Row
+
+
+class Statistics(NamedTuple):
+    """Sums over a row's classes of ``c = z - shift``, with ``q`` the label's spread part."""
+
+    shift: Tensor
+    chosen: Tensor  # c at the target id; -inf for probability targets
+    others: Tensor  # sum of exp(c), the target id left out
+    moment: Tensor | None  # sum of c * exp(c) likewise, if the entropy is wanted
+    mass: Tensor  # sum of q
+    dot: Tensor  # sum of q * c
+
+
+def describe_rows(statistics: Statistics, loss: Loss) -> Tensor:
+    """The `Row` table, for a `loss` whose target and sample weights are those of these rows."""
+    shift, chosen, others, moment, mass, dot = statistics
+    own = chosen.exp()
+    total = others + own
+    log_sum = torch.where(chosen == 0, others.log1p(), total.log())
+    zeros, ones = torch.zeros_like(shift), torch.ones_like(shift)
+
+    value, class_weight, hard, log_prob = zeros, ones, zeros, zeros
+    if loss.ids is not None:
+        if loss.weight is not None:
+            class_weight = loss.weight[loss.ids.long().clamp(0, loss.classes - 1)].to(shift.dtype)
+        hard = class_weight * (1 - loss.label_smoothing)
+        log_prob = chosen - log_sum
+        value = value - hard * log_prob
+    if loss.is_spread:
+        value = value + (mass * log_sum - dot)
+    soft = mass
+    if loss.z_loss:
+        lse = shift + log_sum
+        value = value + loss.z_loss * lse * lse
+        soft = soft + 2 * loss.z_loss * lse
+
+    own_spread = class_weight * (loss.label_smoothing / loss.classes)
+    share = ones if loss.sample_weight is None else loss.sample_weight.to(shift.dtype)
+    fields = {
+        Row.SHIFT: shift,
+        Row.RATE: share * (hard + soft) / total,
+        Row.TARGET_GRADIENT: share * ((soft * own - hard * others) / total - own_spread),
+        Row.SAMPLE_WEIGHT: share,
+        Row.LOG_SUM: log_sum,
+        Row.LOSS: value,
+        Row.CLASS_WEIGHT: class_weight,
+        Row.LOG_PROB: log_prob,
+        Row.ENTROPY: zeros if moment is None else log_sum - (moment + own * chosen.clamp(min=-1e30)) / total,
+    }
+    return torch.stack([fields[field] for field in Row]).where(live_rows(loss), 0)
+
+
+def live_rows(loss: Loss) -> Tensor:
+    if loss.ids is None:
+        return loss.target.new_ones(loss.target.shape[:-1], dtype=torch.bool)
+    return loss.ids.long() != loss.ignore_index
+
+
+def reduce_rows(rows: Tensor, reduction: str) -> Forward:
+    losses = rows[Row.SAMPLE_WEIGHT] * rows[Row.LOSS]
+    divisor = (rows[Row.SAMPLE_WEIGHT] * rows[Row.CLASS_WEIGHT]).sum() if reduction == "mean" else rows.new_ones(())
+    return Forward(losses if reduction == "none" else losses.sum() / divisor, divisor, rows)
+
+
+def sample_weight_gradient(rows: Tensor, upstream: Tensor, divisor: Tensor, loss: Loss) -> Tensor:
+    assert loss.sample_weight is not None
+    gradient = rows[Row.LOSS]
+    if loss.reduction == "mean":
+        gradient = (gradient - reduce_rows(rows, "mean").value * rows[Row.CLASS_WEIGHT]) / divisor
+    gradient = (upstream * gradient).view(loss.sample_weight.shape)
+    return gradient.where(live_rows(loss), 0).to(loss.sample_weight.dtype)

@@ -1,0 +1,89 @@
+"""`_cross_entropy`: logits of two or three dimensions, classes last."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._loss import LOSS_SCHEMA, Forward, Gradients, Launch, Loss
+from .._plain import logits as plain
+from .definition import op
+from .shared import Saved, option_gradients, or_empty, runs_kernels, save
+
+_BACKWARD_SCHEMA = f"Tensor rows, Tensor upstream, Tensor divisor, bool of_target, bool of_scale, {LOSS_SCHEMA}"
+
+
+@op("_cross_entropy", f"(Tensor logits, bool overwrite, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
+def cross_entropy(launch: Launch, logits: Tensor, overwrite: bool, *options: Any) -> tuple[Tensor, ...]:
+    loss = Loss(*options).contiguous()
+    if not runs_kernels(logits):
+        return tuple(plain.forward(logits, loss))
+    from .._kernels import logits as kernels
+
+    return tuple(kernels.forward(logits, loss, launch))
+
+
+@cross_entropy.definition.register_fake
+def _(logits: Tensor, overwrite: bool, *options: Any) -> tuple[Tensor, ...]:
+    tokens = logits.shape[0] if logits.dim() == 2 else logits.shape[0] * logits.shape[1]
+    return tuple(Forward.empty(logits, tokens, Loss(*options).reduction))
+
+
+def _write_gradient(
+    launch: Launch | None, into: Tensor, logits: Tensor, rows: Tensor, upstream: Tensor, divisor: Tensor,
+    of_target: bool, of_scale: bool, *options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Without `launch`, this only allocates the outputs."""
+    loss = Loss(*options)
+    out = Gradients(into, **option_gradients(logits, loss, of_target, of_scale))
+    if launch is not None and runs_kernels(logits):
+        from .._kernels import logits as kernels
+
+        kernels.backward(logits, loss.contiguous(), rows, upstream.contiguous(), divisor, out, launch)
+    elif launch is not None:
+        plain.backward(logits, loss, rows, upstream, divisor, out)
+    return or_empty(logits, out.target, out.logit_scale)
+
+
+@op("_cross_entropy_backward", f"(Tensor logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
+def _backward(launch: Launch, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    gradient = torch.empty_like(logits)
+    return gradient, *_write_gradient(launch, gradient, logits, *arguments)
+
+
+@_backward.definition.register_fake
+def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return torch.empty_like(logits), *_write_gradient(None, logits, logits, *arguments)
+
+
+@op("_cross_entropy_backward_", f"(Tensor(a!) logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor)", inline=True)
+def _backward_in_place(launch: Launch, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return _write_gradient(launch, logits, logits, *arguments)
+
+
+@_backward_in_place.definition.register_fake
+def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return _write_gradient(None, logits, logits, *arguments)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    logits, ctx.overwrite, *options = inputs
+    save(ctx, Loss(*options), output, logits)
+
+
+def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if upstream is None:
+        return (None,) * len(ctx.needs_input_grad)
+    saved = Saved(ctx)
+    (logits,), of_logits = saved.tensors, ctx.needs_input_grad[0]
+    arguments = saved.rows, upstream, saved.divisor, saved.of_target, saved.of_scale, *saved.loss
+    gradient = target = scale = None
+    if ctx.overwrite and of_logits:
+        gradient = logits.detach()
+        target, scale = _backward_in_place(gradient, *arguments)
+    elif of_logits or saved.of_target or saved.of_scale:
+        gradient, target, scale = _backward(logits, *arguments)
+    return gradient if of_logits else None, None, *saved.loss_gradients(upstream, target, scale)
+
+
+cross_entropy.register_autograd(_differentiate, _setup)

@@ -1,0 +1,53 @@
+"""How an op is defined and called."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._loss import directly
+from . import torch_internals
+
+
+class Op:
+    """A `torch.library.custom_op` named `fused_losses::<name>`. Its body takes a `Launch`, then the op's arguments.
+
+    The dispatcher costs several times what a small loss does, so a call that nothing observes goes around it and
+    runs the same body and autograd formula.
+    """
+
+    def __init__(self, name: str, schema: str, inline: bool, body: Callable[..., Any]) -> None:
+        self._body = body
+        self._function: Any = None
+        self._mutates = mutated = re.findall(r"^\(Tensor\(a!\) (\w+)", schema)
+        self.definition = torch.library.custom_op(f"fused_losses::{name}", self._run, mutates_args=mutated, schema=schema)
+        if inline:
+            torch_internals.inline_when_compiled(self.definition, body)
+
+    def _run(self, *args: Any) -> Any:
+        with torch.cuda.device(args[0].get_device()):
+            return self._body(directly, *args)
+
+    def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
+        def forward(ctx: Any, *args: Any) -> Any:
+            output = self._run(*args)
+            setup_context(ctx, args, output)
+            return output
+
+        self.definition.register_autograd(backward, setup_context=setup_context)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._function = type(self._body.__name__, (torch.autograd.Function,), methods)
+
+    def __call__(self, *args: Any) -> Any:
+        if torch_internals.is_observed(args):
+            return self.definition(*args)
+        if self._mutates:
+            torch.autograd.graph.increment_version(args[0])
+        return self._run(*args) if self._function is None else self._function.apply(*args)
+
+
+def op(name: str, schema: str, *, inline: bool) -> Callable[[Callable[..., Any]], Op]:
+    """`inline` makes the body's kernel launches part of Inductor's code. Only the first argument may be mutated."""
+    return partial(Op, name, schema, inline)

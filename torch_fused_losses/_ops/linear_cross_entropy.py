@@ -1,0 +1,164 @@
+"""`_linear_cross_entropy`: an (N, D) input. Its chunk loops stay opaque, since Inductor would keep every chunk alive."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._loss import LOSS_SCHEMA, Forward, Gradients, Head, Launch, Loss
+from .._plain import linear as plain
+from .definition import op
+from .shared import Saved, option_gradients, or_empty, runs_kernels, save
+
+_HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
+
+
+def early_gradients(head: Head, loss: Loss, workspace_bytes: int) -> list[bool]:
+    """Which of the head's gradients forward computes. If none, backward rebuilds the logits instead.
+
+    The token count plays no part, so one compiled graph serves them all.
+    """
+    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in head]
+    of_parameters = wanted[1] or wanted[2]
+    # Each chunk reads the weight twice, and reads and writes its gradient: short chunks would wait for memory.
+    shortest_chunk = (3072 if wanted[1] else 1024) // head.input.itemsize
+    possible = (
+        head.input.dtype != torch.float16  # unscaled gradients would underflow
+        and loss.ids is not None
+        and not (loss.reduction == "none" and of_parameters)  # the sum over rows needs their upstream gradients
+        and not (loss.logit_scale is not None and loss.logit_scale.requires_grad)
+        and not (loss.softcap is not None and loss.label_smoothing > 0)
+        and workspace_bytes >= shortest_chunk * loss.classes * head.input.itemsize
+    )
+    return wanted if possible else [False] * 3
+
+
+def _schedules(input: Tensor) -> ModuleType:
+    if not runs_kernels(input):
+        return plain
+    from .._kernels import linear
+
+    return linear
+
+
+def _buffers(head: Head, wanted: Sequence[bool], classes: int) -> list[Tensor | None]:
+    buffers = [t.new_empty(t.shape) if t is not None and want else None for t, want in zip(head, wanted, strict=True)]
+    for by_class in buffers[1:]:
+        if by_class is not None and classes < by_class.shape[0]:
+            by_class[classes:].zero_()
+    return buffers
+
+
+def _argmax_buffer(input: Tensor, wanted: bool) -> Tensor | None:
+    return input.new_empty(input.shape[0], dtype=torch.int64) if wanted else None
+
+
+def _contiguous(head: Head) -> Head:
+    return head if head.bias is None else head._replace(bias=head.bias.contiguous())
+
+
+@op(
+    "_linear_cross_entropy",
+    f"({_HEAD_SCHEMA}, bool[] early, bool entropy, bool argmax, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 7)})",
+    inline=False,
+)
+def linear_cross_entropy(
+    _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, early: list[bool], entropy: bool,
+    argmax: bool, *options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Returns a `Forward`, the argmax, and the three gradients of the summed loss."""
+    head, best = _contiguous(Head(input, weight, bias)), _argmax_buffer(input, argmax)
+    loss, schedules = Loss(*options).contiguous(), _schedules(input)
+    gradients = _buffers(head, early, loss.classes)
+    arguments = head, loss, entropy, best, workspace_bytes
+    if any(early):
+        forward = schedules.forward_with_gradients(*arguments, Gradients(*gradients))
+    else:
+        forward = schedules.forward(*arguments)
+    return *forward, *or_empty(input, best, *gradients)
+
+
+@linear_cross_entropy.definition.register_fake
+def _(
+    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, early: list[bool], entropy: bool,
+    argmax: bool, *options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    loss = Loss(*options)
+    gradients = _buffers(Head(input, weight, bias), early, loss.classes)
+    forward = Forward.empty(input, input.shape[0], loss.reduction)
+    return *forward, *or_empty(input, _argmax_buffer(input, argmax), *gradients)
+
+
+def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
+    return Gradients(*_buffers(head, wanted[:3], loss.classes), **option_gradients(head.input, loss, *wanted[3:]))
+
+
+@op(
+    "_linear_cross_entropy_backward",
+    f"({_HEAD_SCHEMA}, Tensor rows, Tensor upstream, Tensor divisor, bool[] wanted, {LOSS_SCHEMA})"
+    f" -> ({', '.join(['Tensor'] * 5)})",
+    inline=False,
+)
+def _backward(
+    _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, rows: Tensor, upstream: Tensor,
+    divisor: Tensor, wanted: list[bool], *options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    head, loss = _contiguous(Head(input, weight, bias)), Loss(*options).contiguous()
+    out = _gradients(head, loss, wanted)
+    _schedules(input).backward(head, loss, rows, upstream, divisor, workspace_bytes, out)
+    return or_empty(input, *out)
+
+
+@_backward.definition.register_fake
+def _(
+    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, rows: Tensor, upstream: Tensor,
+    divisor: Tensor, wanted: list[bool], *options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    return or_empty(input, *_gradients(Head(input, weight, bias), Loss(*options), wanted))
+
+
+@op("_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor) -> Tensor", inline=True)
+def _rescale(launch: Launch, gradient: Tensor, upstream: Tensor, divisor: Tensor) -> Tensor:
+    """Out of place, so that backward can run again."""
+    out = torch.empty_like(gradient)
+    if runs_kernels(gradient):
+        from .._kernels.rescale import rescale
+
+        rescale(gradient, upstream.contiguous(), divisor, out, launch)
+    else:
+        plain.rescale(gradient, upstream, divisor, out)
+    return out
+
+
+@_rescale.definition.register_fake
+def _(gradient: Tensor, upstream: Tensor, divisor: Tensor) -> Tensor:
+    return torch.empty_like(gradient)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.workspace_bytes, ctx.early = inputs[3:5]
+    save(ctx, Loss(*inputs[7:]), output, *(output[4:] if any(ctx.early) else inputs[:3]))
+
+
+def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if upstream is None:
+        return (None,) * len(ctx.needs_input_grad)
+    saved = Saved(ctx)
+    wanted = [*ctx.needs_input_grad[:3], saved.of_target, saved.of_scale]
+    gradients: Sequence[Tensor | None] = [None] * 5
+    if any(ctx.early):
+        if any(want and not have for want, have in zip(wanted, [*ctx.early, False, False], strict=True)):
+            raise RuntimeError(
+                "linear_cross_entropy was traced with fewer inputs requiring gradients than it has now: trace it again"
+            )
+        scaled = [_rescale(t, upstream, saved.divisor) if w else None for t, w in zip(saved.tensors, wanted[:3], strict=True)]
+        gradients = [*scaled, None, None]
+    elif any(wanted):
+        gradients = _backward(*saved.tensors, ctx.workspace_bytes, saved.rows, upstream, saved.divisor, wanted, *saved.loss)
+    *of_head, target, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
+    return *of_head, None, None, None, None, *saved.loss_gradients(upstream, target, scale)
+
+
+linear_cross_entropy.register_autograd(_differentiate, _setup)

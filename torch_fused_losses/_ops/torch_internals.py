@@ -1,0 +1,53 @@
+"""Every use of a private part of PyTorch. `tests/test_compile.py` and `tests/test_ops.py` pin each of them."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.library import CustomOpDef, wrap_triton
+
+from .shared import runs_kernels
+
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+def is_observed(arguments: Iterable[Any]) -> bool:
+    """Whether a tracer, a dispatch mode or a tensor subclass needs to see an op's call."""
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    return any(a.is_meta if type(a) in _ORDINARY else True for a in arguments if isinstance(a, Tensor))
+
+
+def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any]) -> None:
+    """Have torch.compile trace `body`'s kernel launches in place of a call to `op`.
+
+    `torch.library.triton_op` uses the same hook, but cannot leave the op opaque for tensors that do not go to Triton.
+    """
+
+    @op.register_torch_dispatch(FunctionalTensorMode)
+    def _(mode: Any, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        first = args[0]
+        # A size that depends on data may be zero, which only the opaque op can find out.
+        opaque = torch.compiler.is_exporting() or has_free_unbacked_symbols(first.shape)
+        if opaque or not (first.is_cuda and runs_kernels(first)):
+            return mode.__torch_dispatch__(overload, types, args, kwargs)
+        with mode:
+            return body(wrap_triton, *args)
+
+
+def key_compile_cache_on_sources() -> None:
+    """Compile caches know an op only by its name, and would serve an earlier version's gradient after an upgrade."""
+    digest = hashlib.sha256()
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    config = torch._inductor.config
+    config.unsafe_marked_cacheable_functions = {
+        **config.unsafe_marked_cacheable_functions,
+        "torch_fused_losses": digest.hexdigest(),
+    }

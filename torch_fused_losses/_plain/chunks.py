@@ -1,0 +1,111 @@
+"""The loss and its gradient on a chunk of rows of logits."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._loss import Gradients, Loss, Row, statistics_dtype
+from .._objective import Statistics, describe_rows, live_rows
+
+_TEMPORARIES = 6  # the most copies of a chunk that are alive at once
+
+
+def check_ids(loss: Loss) -> None:
+    if loss.ids is None:
+        return
+    ids = loss.ids.long()
+    invalid = ((ids < 0) | (ids >= loss.classes)) & live_rows(loss)
+    if not ids.is_cpu:
+        torch._assert_async(~invalid.any(), "torch_fused_losses: a target is neither a class id nor ignore_index")
+    elif invalid.any():
+        raise IndexError(
+            f"target {ids[invalid][0].item()} is out of bounds: it must be in [0, {loss.classes}) "
+            f"or equal ignore_index ({loss.ignore_index})"
+        )
+
+
+def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Tensor, Loss]]:
+    """Flat row numbers and the loss on those rows. Ignored rows are skipped where that needs no wait for a device."""
+    live = live_rows(loss).flatten()
+    tokens = live.nonzero()[:, 0] if live.is_cpu else torch.arange(len(live), device=live.device)
+    target = loss.target.flatten(0, -1 if loss.probabilities is None else -2)
+    size = max(1, workspace_bytes // (_TEMPORARIES * loss.classes * statistics_dtype(like).itemsize))
+    for first in range(0, len(tokens), size):
+        index = tokens[first : first + size]
+        sample_weight = None if loss.sample_weight is None else loss.sample_weight.flatten()[index]
+        yield index, loss._replace(target=target[index], sample_weight=sample_weight)
+
+
+def _transform(raw: Tensor, loss: Loss) -> Tensor:
+    z = raw.to(statistics_dtype(raw))
+    if loss.logit_scale is not None:
+        z = z * loss.logit_scale
+    if loss.softcap is not None:
+        z = (z / loss.softcap).tanh_().mul_(loss.softcap)
+    return z
+
+
+def _columns(ids: Tensor, classes: int) -> Tensor:
+    return ids.long().clamp(0, classes - 1)[:, None]
+
+
+def _spread(loss: Loss, like: Tensor) -> Tensor:
+    """The class-weighted share of the label that smoothing and probability targets put on each class."""
+    q = torch.full_like(like, loss.label_smoothing / loss.classes)
+    if loss.probabilities is not None:
+        q.add_(loss.probabilities[:, : loss.classes], alpha=1 - loss.label_smoothing)
+    return q if loss.weight is None else q.mul_(loss.weight[: loss.classes])
+
+
+def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
+    """The `Row` table of logits without padding."""
+    z = _transform(raw, loss)
+    peak = z.amax(1)
+    shift = peak.where(peak != -torch.inf, 0)
+    centred = z - shift[:, None]
+    del z
+    mass = dot = torch.zeros_like(shift)
+    if loss.is_spread:
+        q = _spread(loss, centred)
+        mass = q.sum(1)
+        dot = q.mul_(centred).sum(1)
+        del q
+    chosen = torch.full_like(shift, -torch.inf)
+    if loss.ids is not None:
+        columns = _columns(loss.ids, loss.classes)
+        chosen = centred.gather(1, columns)[:, 0]
+        centred.scatter_(1, columns, -torch.inf)
+    e = centred.exp() if entropy else centred.exp_()
+    moment = centred.clamp_(min=-1e30).mul_(e).sum(1) if entropy else None
+    return describe_rows(Statistics(shift, chosen, e.sum(1), moment, mass, dot), loss)
+
+
+def argmax(raw: Tensor, loss: Loss) -> Tensor:
+    return _transform(raw, loss).argmax(1).where(live_rows(loss), 0)
+
+
+def gradient(raw: Tensor, loss: Loss, rows: Tensor, factors: Tensor, index: Tensor, out: Gradients) -> Tensor:
+    """The gradient of logits without padding. Also adds this chunk to the target's and the scale's in `out`."""
+    rate, at_target, share = (rows[f, :, None] * factors[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT))
+    z = _transform(raw, loss)
+    result = z - rows[Row.SHIFT, :, None]
+    if out.target is not None:
+        surprise = (rows[Row.LOG_SUM, :, None] - result).mul_(share * (1 - loss.label_smoothing))
+        if loss.weight is not None:
+            surprise *= loss.weight[: loss.classes]
+        out.target.flatten(0, -2)[index, : loss.classes] = surprise.to(out.target.dtype)
+        del surprise
+    result.exp_().mul_(rate)
+    if loss.is_spread:
+        result.addcmul_(_spread(loss, result), share, value=-1)
+    if loss.ids is not None:
+        result.scatter_(1, _columns(loss.ids, loss.classes), at_target)
+    if loss.softcap is not None:
+        result *= z.div_(loss.softcap).square_().neg_().add_(1)
+    if not raw.is_cpu:
+        result.masked_fill_(~live_rows(loss)[:, None], 0)
+    if out.logit_scale is not None:
+        # A masked logit would give 0 * -inf.
+        out.logit_scale.add_((result * raw).masked_fill_(result == 0, 0).sum())
+    return result if loss.logit_scale is None else result.mul_(loss.logit_scale)

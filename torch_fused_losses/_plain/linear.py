@@ -1,0 +1,82 @@
+"""Linear + cross entropy, a chunk of tokens at a time."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._loss import Forward, Gradients, Head, Loss, Row, statistics_dtype
+from .._objective import live_rows, reduce_rows
+from . import chunks
+
+
+def _logit_chunks(head: Head, loss: Loss, workspace_bytes: int) -> Iterator[tuple[Tensor, Loss, Tensor, Tensor]]:
+    bias = None if head.bias is None else head.bias[: loss.classes]
+    for index, part in chunks.chunks(loss, head.input, workspace_bytes):
+        hidden = head.input[index].where(live_rows(part)[:, None], 0)
+        yield index, part, hidden, F.linear(hidden, head.weight[: loss.classes], bias)
+
+
+class _Sums:
+    """The head's gradients, summed over chunks in at least fp32."""
+
+    def __init__(self, head: Head, classes: int, out: Gradients) -> None:
+        self.head_weight, self.classes, self.out = head.weight[:classes], classes, out
+        self.weight, self.bias = (None if t is None else t.zero_().to(statistics_dtype(t)) for t in (out.weight, out.bias))
+        if out.input is not None:
+            out.input.zero_()
+
+    def add(self, index: Tensor, hidden: Tensor, gradient: Tensor) -> None:
+        if self.out.input is not None:
+            self.out.input[index] = gradient.to(hidden.dtype) @ self.head_weight
+        if self.weight is not None:
+            self.weight[: self.classes].addmm_(gradient.T, hidden.to(gradient.dtype))
+        if self.bias is not None:
+            self.bias[: self.classes] += gradient.sum(0)
+
+    def finish(self) -> None:
+        for out, total in ((self.out.weight, self.weight), (self.out.bias, self.bias)):
+            if out is not None and total is not None:
+                out.copy_(total)
+
+
+def forward(head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int) -> Forward:
+    return forward_with_gradients(head, loss, entropy, argmax, workspace_bytes, Gradients())
+
+
+def forward_with_gradients(
+    head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, out: Gradients
+) -> Forward:
+    chunks.check_ids(loss)
+    rows = head.input.new_zeros((len(Row), len(head.input)), dtype=statistics_dtype(head.input))
+    if argmax is not None:
+        argmax.zero_()
+    sums = _Sums(head, loss.classes, out)
+    with torch.autocast(head.input.device.type, enabled=False):
+        for index, part, hidden, raw in _logit_chunks(head, loss, workspace_bytes):
+            rows[:, index] = described = chunks.describe(raw, part, entropy)
+            if argmax is not None:
+                argmax[index] = chunks.argmax(raw, part)
+            if any(gradient is not None for gradient in out):
+                sums.add(index, hidden, chunks.gradient(raw, part, described, rows.new_ones(len(index)), index, out))
+    sums.finish()
+    return reduce_rows(rows, loss.reduction)
+
+
+def backward(
+    head: Head, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, workspace_bytes: int, out: Gradients
+) -> None:
+    factors = (upstream / divisor).expand(rows.shape[1])
+    sums = _Sums(head, loss.classes, out)
+    with torch.autocast(head.input.device.type, enabled=False):
+        for index, part, hidden, raw in _logit_chunks(head, loss, workspace_bytes):
+            sums.add(index, hidden, chunks.gradient(raw, part, rows[:, index], factors[index], index, out))
+    sums.finish()
+
+
+def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
+    factor = upstream / divisor
+    torch.mul(gradient, factor[:, None] if factor.dim() else factor, out=out)
+    # With every token ignored the factor is infinite, and the gradient still zero.
+    out.masked_fill_(gradient == 0, 0)

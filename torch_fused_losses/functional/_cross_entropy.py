@@ -1,0 +1,129 @@
+"""Cross entropy on logits."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from .._ops.cross_entropy import cross_entropy as cross_entropy_op
+from . import _options
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    dim: int = 1,
+    overwrite_input: bool = False,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    sample_weight: Tensor | None = None,
+    z_loss: float = 0.0,
+    normalizer: float | Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float | Tensor = 1.0,
+    softcap: float | None = None,
+    vocab_size: int | None = None,
+) -> Tensor:
+    """`torch.nn.functional.cross_entropy` in two passes over the logits, with a float32 result.
+
+    Args:
+        input: Logits, with the classes along `dim` (dimension 0 of a vector).
+        target: Class ids, shaped like `input` without `dim`, or probabilities shaped like `input`.
+        weight: One weight per class.
+        dim: The class dimension. Pass -1 for `(batch, time, vocabulary)`.
+        overwrite_input: Let backward write the gradient over `input`, which nothing may read afterwards.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of the label that is spread evenly over the classes.
+        sample_weight: Multiplies each row's loss and its share of the mean's divisor.
+        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row.
+        normalizer: Replaces the mean's divisor.
+        ignore_index: Rows with this target give zero and no gradient.
+        logit_scale: Multiplies the logits. A 0-d tensor may be learned.
+        softcap: Turns the scaled logits `z` into `softcap * tanh(z / softcap)`.
+        vocab_size: The true number of classes. Later columns are padding.
+    """
+    options: dict[str, Any] = dict(
+        dim=dim, overwrite_input=overwrite_input,
+        reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
+        normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
+        vocab_size=vocab_size,
+    )  # fmt: skip
+    if torch.compiler.is_compiling():
+        return torch.ops.fused_losses.cross_entropy(input, target, weight, **_options.op_options(options))
+    return _cross_entropy(input, target, weight, **options)
+
+
+def _class_dimension(input: Tensor, dim: int) -> int:
+    if input.dim() == 0:
+        raise ValueError("input must have a class dimension, got a 0-d tensor")
+    dim = _options.check_integer("dim", dim)
+    if input.dim() == 1 and dim == 1:
+        return 0
+    if not -input.dim() <= dim < input.dim():
+        raise ValueError(f"dim must name one of input's {input.dim()} dimensions, got {dim}")
+    return dim % input.dim()
+
+
+def _check_target_shape(input: Tensor, target: Tensor, dim: int, row_shape: tuple[int, ...]) -> None:
+    if target.shape == (input.shape if target.is_floating_point() else row_shape):
+        return
+    got = f"got {tuple(target.shape)}"
+    if target.is_floating_point():
+        raise ValueError(
+            f"a floating-point target holds probabilities and must have input's shape {tuple(input.shape)}, {got}; "
+            "for class ids pass target.long()"
+        )
+    hint = "; pass dim=-1 if the classes come last" if target.shape == input.shape[:-1] else ""
+    raise ValueError(
+        f"target must have shape {row_shape} for input {tuple(input.shape)} with classes in dim {dim}, {got}{hint}"
+    )
+
+
+def _check_no_overlap(input: Tensor) -> None:
+    extent = 1
+    for stride, size in sorted((stride, size) for stride, size in zip(input.stride(), input.shape, strict=True) if size > 1):
+        if stride < extent and input.numel() > 0:
+            raise ValueError("overwrite_input needs an input whose elements do not share memory; this one is expanded")
+        extent = stride * size
+
+
+def _kernel_row_shape(logits: Tensor) -> tuple[int, ...]:
+    """One row dimension if that needs no copy, else two: enough for `logits[:, :-1]` and for images."""
+    rows = logits.shape[:-1]
+    if len(rows) < 2 or guard_or_false(logits.stride(0) == math.prod(rows[1:]) * logits.stride(-2)):
+        return (math.prod(rows),)
+    return rows[0], math.prod(rows[1:])
+
+
+def _cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, dim: int = 1, overwrite_input: bool = False,
+    **options: Any,
+) -> Tensor:  # fmt: skip
+    _options.check_tensor("input", input)
+    _options.check_target(target, input)
+    dim = _class_dimension(input, dim)
+    row_shape = (*input.shape[:dim], *input.shape[dim + 1 :])
+    _check_target_shape(input, target, dim, row_shape)
+    if overwrite_input:
+        _check_no_overlap(input)
+    if dim != input.dim() - 1:
+        input = input.movedim(dim, -1)
+        target = target.movedim(dim, -1) if target.is_floating_point() else target
+    loss = _options.checked_loss(input, row_shape, input.shape[-1], target, weight, **options)
+    if input.dim() != 2:
+        shape = _kernel_row_shape(input)
+        input, loss = input.reshape(*shape, input.shape[-1]), _options.reshape_rows(loss, shape)
+    value, _, _ = cross_entropy_op(input, overwrite_input, *loss)
+    return _options.finish(value, loss, row_shape, options.get("normalizer"))
+
+
+_options.public_op(
+    "cross_entropy",
+    "(Tensor input, Tensor target, Tensor? weight=None, *, int dim=1, bool overwrite_input=False, "
+    f"{_options.OPTIONS_SCHEMA}) -> Tensor",
+    _cross_entropy,
+)

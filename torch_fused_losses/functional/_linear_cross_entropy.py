@@ -1,0 +1,193 @@
+"""Cross entropy fused with the output layer."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._loss import Head, Row
+from .._ops.linear_cross_entropy import early_gradients
+from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy_op
+from . import _options
+
+_WORKSPACE_BYTES = 2**30
+
+
+class TokenStats(NamedTuple):
+    """Per-token statistics of the scaled and capped logits. Ignored tokens give zeros."""
+
+    log_prob: Tensor | None  # of the target id; None for probability targets
+    lse: Tensor
+    entropy: Tensor | None
+    argmax: Tensor | None
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    workspace_bytes: int = _WORKSPACE_BYTES,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    sample_weight: Tensor | None = None,
+    z_loss: float = 0.0,
+    normalizer: float | Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float | Tensor = 1.0,
+    softcap: float | None = None,
+    vocab_size: int | None = None,
+) -> Tensor:
+    """`cross_entropy(linear(input, linear_weight, linear_bias), target, dim=-1)` without holding the logits.
+
+    Ignored tokens cost no matrix product. The options not listed here are those of `cross_entropy`.
+
+    Args:
+        input: Hidden states, `(..., D)`.
+        linear_weight: `(V, D)`, as in `torch.nn.Linear`.
+        target: Class ids `(...)`, or probabilities `(..., V)`.
+        linear_bias: `(V,)`.
+        weight: One weight per class.
+        workspace_bytes: How much memory may stand in for the logits. Less is slower.
+    """
+    options: dict[str, Any] = dict(
+        linear_bias=linear_bias, weight=weight, workspace_bytes=workspace_bytes,
+        reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
+        normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
+        vocab_size=vocab_size,
+    )  # fmt: skip
+    if torch.compiler.is_compiling():
+        return torch.ops.fused_losses.linear_cross_entropy(input, linear_weight, target, **_options.op_options(options))
+    return _loss_alone(input, linear_weight, target, **options)
+
+
+def linear_cross_entropy_with_stats(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    entropy: bool = False,
+    argmax: bool = False,
+    workspace_bytes: int = _WORKSPACE_BYTES,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    sample_weight: Tensor | None = None,
+    z_loss: float = 0.0,
+    normalizer: float | Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float | Tensor = 1.0,
+    softcap: float | None = None,
+    vocab_size: int | None = None,
+) -> tuple[Tensor, TokenStats]:
+    """`linear_cross_entropy`, and detached statistics of each token for logging.
+
+    Args:
+        entropy: Also return the entropy of each token's prediction.
+        argmax: Also return each token's most likely class; the lowest id wins a tie.
+    """
+    options: dict[str, Any] = dict(
+        linear_bias=linear_bias, weight=weight, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes,
+        reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
+        normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
+        vocab_size=vocab_size,
+    )  # fmt: skip
+    if torch.compiler.is_compiling():
+        op = torch.ops.fused_losses.linear_cross_entropy_with_stats
+        outputs = op(input, linear_weight, target, **_options.op_options(options))
+    else:
+        outputs = _loss_with_stats(input, linear_weight, target, **options)
+    value, log_prob, lse, token_entropy, token_argmax = outputs
+    return value, TokenStats(
+        None if target.is_floating_point() else log_prob,
+        lse,
+        token_entropy if entropy else None,
+        token_argmax if argmax else None,
+    )
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    # The op cannot register an autocast rule, which would fix one dtype for good.
+    device = tensor.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+    _options.check_tensor("input", input)
+    _options.check_tensor("linear_weight", weight, input)
+    if input.dim() == 0:
+        raise ValueError("input must have a hidden dimension, got a 0-d tensor")
+    if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
+        hint = "; pass its transpose" if weight.dim() == 2 and weight.shape[0] == input.shape[-1] else ""
+        raise ValueError(
+            f"linear_weight must have shape (classes, {input.shape[-1]}) for input {tuple(input.shape)}, "
+            f"got {tuple(weight.shape)}{hint}"
+        )
+    if bias is not None:
+        _options.check_tensor("linear_bias", bias, input)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"linear_bias must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
+    head = Head(_autocast(input), _autocast(weight), None if bias is None else _autocast(bias))
+    for name, tensor in (("linear_weight", head.weight), ("linear_bias", head.bias)):
+        if tensor is not None and tensor.dtype != head.input.dtype:
+            raise TypeError(f"{name} is {tensor.dtype} and input is {head.input.dtype}; cast one, or use torch.autocast")
+    return head
+
+
+def _run(
+    input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = None,
+    weight: Tensor | None = None, entropy: bool = False, argmax: bool = False, workspace_bytes: int = _WORKSPACE_BYTES,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The loss, the `Row` table and the flat argmax."""
+    head = _checked_head(input, linear_weight, linear_bias)
+    _options.check_target(target, input)
+    row_shape, width = tuple(input.shape[:-1]), linear_weight.shape[0]
+    if target.shape != ((*row_shape, width) if target.is_floating_point() else row_shape):
+        raise ValueError(
+            f"target must be integer class ids of shape {row_shape} or floating-point probabilities of shape "
+            f"{(*row_shape, width)}, got {target.dtype} of shape {tuple(target.shape)}"
+        )
+    if (workspace_bytes := _options.check_integer("workspace_bytes", workspace_bytes)) <= 0:
+        raise ValueError(f"workspace_bytes must be positive, got {workspace_bytes}")
+    loss = _options.checked_loss(head.input, row_shape, width, target, weight, **options)
+    if input.dim() != 2:
+        tokens = math.prod(row_shape)
+        head, loss = head._replace(input=head.input.reshape(tokens, input.shape[-1])), _options.reshape_rows(loss, (tokens,))
+    early = early_gradients(head, loss, workspace_bytes)
+    value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, early, entropy, argmax, *loss)
+    return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best
+
+
+def _loss_alone(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return _run(input, linear_weight, target, **options)[0]
+
+
+def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> tuple[Tensor, ...]:
+    value, rows, best = _run(input, linear_weight, target, **options)
+    shape = input.shape[:-1]
+    # Copies, because backward reads the table.
+    return (
+        value,
+        rows.new_empty(0) if target.is_floating_point() else rows[Row.LOG_PROB].clone().view(shape),
+        (rows[Row.SHIFT] + rows[Row.LOG_SUM]).view(shape),
+        rows[Row.ENTROPY].clone().view(shape) if options.get("entropy") else rows.new_empty(0),
+        best.view(shape) if options.get("argmax") else rows.new_empty(0, dtype=torch.int64),
+    )
+
+
+_HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None"
+_LAST_SCHEMA = f"int workspace_bytes={_WORKSPACE_BYTES}, {_options.OPTIONS_SCHEMA}"
+_options.public_op("linear_cross_entropy", f"({_HEAD_SCHEMA}, {_LAST_SCHEMA}) -> Tensor", _loss_alone)
+_options.public_op(
+    "linear_cross_entropy_with_stats",
+    f"({_HEAD_SCHEMA}, bool entropy=False, bool argmax=False, {_LAST_SCHEMA})"
+    " -> (Tensor loss, Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)",
+    _loss_with_stats,
+)

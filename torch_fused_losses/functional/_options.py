@@ -1,0 +1,171 @@
+"""Checking the options that every loss shares, and passing them through the public ops."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._loss import Loss, statistics_dtype
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_IDS = (torch.int64, torch.int32, torch.uint8)
+
+# An op's argument has one type, so the two options that take a number or a tensor have a name for each.
+OPTIONS_SCHEMA = (
+    "str reduction='mean', float label_smoothing=0.0, Tensor? sample_weight=None, float z_loss=0.0, "
+    "float? normalizer=None, int ignore_index=-100, float logit_scale=1.0, float? softcap=None, "
+    "SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None"
+)
+_EITHER = ("normalizer", "logit_scale")
+
+_library = torch.library.Library("fused_losses", "FRAGMENT")
+
+
+def public_op(name: str, schema: str, function: Callable[..., Any]) -> None:
+    """Offer `function` as `torch.ops.fused_losses.<name>`, which torch.compile looks into and torch.export keeps."""
+
+    def composite(*args: Any, **options: Any) -> Any:
+        for option in _EITHER:
+            tensor = options.pop(f"{option}_tensor", None)
+            if tensor is not None:
+                if option in options:
+                    raise ValueError(f"pass either {option} or {option}_tensor, not both")
+                options[option] = tensor
+        return function(*args, **options)
+
+    _library.define(name + schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, composite, "CompositeImplicitAutograd")
+
+
+def op_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {f"{k}_tensor" if k in _EITHER and isinstance(v, Tensor) else k: v for k, v in options.items()}
+
+
+def check_tensor(name: str, value: object, like: Tensor | None = None, dtypes: Sequence[torch.dtype] = _FLOATS) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.dtype not in dtypes:
+        names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+        raise TypeError(f"{name} has dtype {value.dtype}; convert it to one of {names}")
+    if like is not None and value.device != like.device:
+        raise ValueError(f"{name} is on {value.device} and input is on {like.device}; move them to one device")
+
+
+def check_target(target: Tensor, like: Tensor) -> None:
+    check_tensor("target", target, like, _IDS + _FLOATS)
+
+
+def check_integer(name: str, value: Any) -> int:
+    if isinstance(value, torch.SymInt):
+        return value  # type: ignore[return-value]
+    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    return operator.index(value)
+
+
+def _check_number(name: str, value: Any) -> float:
+    if isinstance(value, Tensor) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def _check_scalar(name: str, value: Tensor) -> None:
+    if value.dim() != 0:
+        raise ValueError(f"{name} must be a number or a 0-d tensor, got shape {tuple(value.shape)}")
+
+
+def _logit_scale(scale: float | Tensor, like: Tensor) -> Tensor | None:
+    if isinstance(scale, Tensor):
+        check_tensor("logit_scale", scale, like)
+        _check_scalar("logit_scale", scale)
+        return scale
+    scale = _check_number("logit_scale", scale)
+    return None if scale == 1 else like.new_full((), scale, dtype=statistics_dtype(like))
+
+
+def _check_class_weight(weight: Tensor, like: Tensor, classes: int, width: int) -> None:
+    check_tensor("weight", weight, like)
+    if weight.shape != (classes,) and weight.shape != (width,):
+        raise ValueError(f"weight must hold one value per class, shape ({classes},), got {tuple(weight.shape)}")
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError("the class weight has no gradient here: pass weight.detach(), or use sample_weight")
+
+
+def _check_normalizer(normalizer: float | Tensor, like: Tensor, reduction: str) -> None:
+    if reduction != "mean":
+        raise ValueError(f"normalizer replaces the mean's divisor, so reduction must be 'mean', got {reduction!r}")
+    if isinstance(normalizer, Tensor):
+        _check_scalar("normalizer", normalizer)
+        check_tensor("normalizer", normalizer, None if normalizer.is_cpu else like, _IDS + _FLOATS)
+    else:
+        _check_number("normalizer", normalizer)
+
+
+def checked_loss(
+    like: Tensor,
+    row_shape: Sequence[int],
+    width: int,
+    target: Tensor,
+    weight: Tensor | None,
+    *,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    sample_weight: Tensor | None = None,
+    z_loss: float = 0.0,
+    normalizer: float | Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float | Tensor = 1.0,
+    softcap: float | None = None,
+    vocab_size: int | None = None,
+) -> Loss:
+    """The request for rows of `width` logits. The caller has checked the target, and calls `finish` on the result."""
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    if width == 0:
+        raise ValueError("there are no classes: the class dimension must not be empty")
+    classes = width if vocab_size is None else check_integer("vocab_size", vocab_size)
+    if not 1 <= classes <= width:
+        raise ValueError(f"vocab_size must be between 1 and the {width} columns of logits, got {classes}")
+    label_smoothing, z_loss = _check_number("label_smoothing", label_smoothing), _check_number("z_loss", z_loss)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+    if z_loss < 0:
+        raise ValueError(f"z_loss must not be negative, got {z_loss}")
+    if softcap is not None and (softcap := _check_number("softcap", softcap)) <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    ignore_index = check_integer("ignore_index", ignore_index)
+    if target.is_floating_point() and ignore_index >= 0:
+        raise ValueError("ignore_index needs class ids as the target; with probabilities, use sample_weight")
+    if weight is not None:
+        _check_class_weight(weight, like, classes, width)
+    if sample_weight is not None:
+        check_tensor("sample_weight", sample_weight, like, (*_FLOATS, *_IDS, torch.bool))
+        if sample_weight.shape != tuple(row_shape):
+            raise ValueError(
+                f"sample_weight must hold one value per row, shape {tuple(row_shape)}, got {tuple(sample_weight.shape)}"
+            )
+        if not sample_weight.is_floating_point():
+            sample_weight = sample_weight.to(statistics_dtype(like))
+    if normalizer is not None:
+        _check_normalizer(normalizer, like, reduction)
+        reduction = "sum"
+    scale = _logit_scale(logit_scale, like)
+    return Loss(target, weight, sample_weight, scale, softcap, ignore_index, classes, label_smoothing, z_loss, reduction)
+
+
+def reshape_rows(loss: Loss, shape: Sequence[int]) -> Loss:
+    return loss._replace(
+        target=loss.target.reshape(shape if loss.probabilities is None else (*shape, loss.target.shape[-1])),
+        sample_weight=None if loss.sample_weight is None else loss.sample_weight.reshape(shape),
+    )
+
+
+def finish(value: Tensor, loss: Loss, row_shape: Sequence[int], normalizer: float | Tensor | None) -> Tensor:
+    if loss.reduction == "none":
+        return value if len(row_shape) == 1 else value.view(row_shape)
+    return value if normalizer is None else (value / normalizer).to(value.dtype)
