@@ -75,7 +75,12 @@ def ours(case: Case) -> LossFunction:
 
     def fused(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return tfl.linear_cross_entropy(
-            hidden, weight, target, softcap=case.softcap, reduction=reduction(case), workspace_bytes=case.workspace_bytes
+            hidden,
+            weight,
+            target,
+            softcap=case.softcap,
+            reduction=reduction(case),
+            workspace_bytes=case.workspace_bytes,
         )
 
     def statistics(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:

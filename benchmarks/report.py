@@ -52,5 +52,7 @@ def plot(results: list[dict[str, Any]], card: str, path: Path) -> None:
     for axes in (time, memory):
         axes.margins(x=0.1, y=0.02)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*time.get_legend_handles_labels(), loc="outside upper center", ncols=len(names), title=card, frameon=False)
+    figure.legend(
+        *time.get_legend_handles_labels(), loc="outside upper center", ncols=len(names), title=card, frameon=False
+    )
     figure.savefig(path, dpi=110)

@@ -1,6 +1,6 @@
 """Compiles the kernels that the ops launch for a named chip, on any machine, without running them.
 
-Usage: python tests/ahead_of_time.py CAPABILITY. Prints one JSON line for each compiled kernel.
+Usage: python tests/ahead_of_time.py CAPABILITY SHARED_KIB. Prints one JSON line for each compiled kernel.
 """
 
 import json
@@ -17,8 +17,6 @@ import torch_fused_losses as tfl
 from torch_fused_losses._kernels import plans
 from torch_fused_losses._ops import shared
 
-SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
-
 
 class AbsentDriver:
     def __init__(self, capability):
@@ -34,7 +32,7 @@ class AbsentDriver:
         return 0
 
 
-def compile_instead_of_running(capability):
+def compile_instead_of_running(capability, shared_kib=227):
     """Returns a dict that fills with the kernels compiled."""
     compiled, run = {}, JITFunction.run
 
@@ -45,8 +43,8 @@ def compile_instead_of_running(capability):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     JITFunction.run = compile_only
     torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel runs, so nothing else would fill an index
-    shared.KERNEL_DEVICE = "cpu"
-    plans.chip_of = lambda device: plans.Chip(132, SHARED_KIB[capability] * 1024, capability >= 90)
+    shared.on_kernel_device = lambda tensor: True
+    plans.chip_of = lambda device: plans.Chip(132, shared_kib * 1024, capability >= 90)
     return compiled
 
 
@@ -64,7 +62,9 @@ CALLS = {
     "ragged logits": lambda: step(torch.bfloat16, "mean", width=8201),
     "logits with every option": lambda: step(torch.float32, "weighted probabilities", width=100),
     "early gradients": lambda: step(torch.bfloat16, "softcap", width=1001, hidden=256),
-    "several chunks": lambda: step(torch.bfloat16, "mean", rows=(1700,), width=1001, hidden=2048, workspace_bytes=3200000),
+    "several chunks": lambda: step(
+        torch.bfloat16, "mean", rows=(1700,), width=1001, hidden=2048, workspace_bytes=3200000
+    ),
     "recomputed gradients": lambda: step(torch.float16, "none", width=1001, hidden=256),
     "statistics": with_stats,
     "odd hidden size": lambda: step(torch.bfloat16, "mean", width=1001, hidden=129),
@@ -79,12 +79,12 @@ def describe(kernel):
         "kernel": kernel.name,
         "shared_bytes": kernel.metadata.shared,
         "vector_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)", ptx)),
-        "tensor_cores": "mma" in ptx,
+        "tensor_cores": bool(re.search(r"\bmma\.sync|wgmma\.|tcgen05\.mma", ptx)),
     }
 
 
 if __name__ == "__main__":
-    compiled = compile_instead_of_running(int(sys.argv[1]))
+    compiled = compile_instead_of_running(*map(int, sys.argv[1:]))
     for name, call in CALLS.items():
         compiled.clear()
         call()

@@ -29,6 +29,13 @@ OPTIONS = {
                    "logit_scale": "learned", "vocab_size": True, "reduction": "none"},
 }  # fmt: skip
 
+# Sizes and options that lead to each way of computing a loss.
+SCHEDULES = {
+    "logits": {},
+    "early gradients": {"hidden": 32, "bias": True},
+    "recomputed": {"hidden": 32, "bias": True, "workspace_bytes": 2**18},
+}
+
 
 def arguments(device, dtype=torch.float32, rows=(37,), width=301, hidden=None, *, ignored=0.25, bias=False,
               probabilities=False, **options):  # fmt: skip

@@ -35,3 +35,9 @@ def kernel_device(monkeypatch):
 def device(request):
     """Runs a test once on each implementation."""
     return "cpu" if request.param == "plain" else request.getfixturevalue("kernel_device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request):
+    """Each real device, for tests that the interpreter has no part in."""
+    return request.param

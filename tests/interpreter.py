@@ -11,8 +11,7 @@ from torch_fused_losses._kernels import plans, tiles
 from torch_fused_losses._ops import shared
 
 # Few multiprocessors, so that small inputs already make programs loop over tiles.
-HOPPER = plans.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_descriptors=True)
-ADA = plans.Chip(multiprocessors=3, shared_bytes=99 * 1024, has_descriptors=False)
+CHIP = plans.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_descriptors=True)
 
 
 def _widened(handle):
@@ -47,8 +46,10 @@ def _dot(self, a, b, total, *_):
 
 
 def _descriptor_add(self, kind, descriptor, value, indices):
-    old = self.create_descriptor_load(descriptor, indices, None, None)
-    self.create_descriptor_store(descriptor, interpreter.TensorHandle(old.data + value.data, value.dtype), indices)
+    pointers, mask = descriptor.materialize_pointers(indices)
+    self.create_atomic_rmw(
+        interpreter._ir.ATOMIC_OP.FADD, pointers, value, mask, interpreter._ir.MEM_SEMANTIC.RELAXED, None
+    )
 
 
 def _tanh(x, exact):
@@ -63,7 +64,7 @@ def _patch_tensor(original):
     return patch
 
 
-def use(monkeypatch, chip=HOPPER):
+def use(monkeypatch):
     builder = interpreter.InterpreterBuilder
     monkeypatch.setattr(builder, "cast_impl", _cast(builder.cast_impl))
     monkeypatch.setattr(builder, "binary_op", _binary_op(builder.binary_op))
@@ -74,5 +75,5 @@ def use(monkeypatch, chip=HOPPER):
     options = dataclasses.replace(interpreter.interpreter_builder.options, allowed_dot_input_precisions=precisions)
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(tiles, "tanh", _tanh)
-    monkeypatch.setattr(shared, "KERNEL_DEVICE", "cpu")
-    monkeypatch.setattr(plans, "chip_of", lambda device: chip)
+    monkeypatch.setattr(shared, "on_kernel_device", lambda tensor: True)
+    monkeypatch.setattr(plans, "chip_of", lambda device: CHIP)

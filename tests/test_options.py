@@ -20,6 +20,5 @@ def test_linear_cross_entropy(device, dtype, options):
 
 @pytest.mark.parametrize("hidden", [None, 24])
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_float64(where, options, hidden):
     assert_matches(loss, arguments(where, torch.float64, hidden=hidden, bias=True, **OPTIONS[options]))

@@ -1,18 +1,10 @@
 """What the layers hand one another: the loss that was asked for, and what forward keeps of each row."""
 
-from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-# Turns a kernel into what is launched: itself, or under torch.compile a node of the graph.
-Launch = Callable[[Any], Any]
-
-
-def directly(kernel: Any) -> Any:
-    return kernel
 
 
 class Loss(NamedTuple):
@@ -43,8 +35,13 @@ class Loss(NamedTuple):
         return self.label_smoothing > 0 or self.target.is_floating_point()
 
     def contiguous(self) -> "Loss":
-        target, weight, sample_weight = (t if t is None else t.contiguous() for t in self[:3])
-        return Loss(target, weight, sample_weight, *self[3:])  # type: ignore[arg-type]
+        if self.weight is None and self.sample_weight is None and self.target.is_contiguous():
+            return self
+        return self._replace(
+            target=self.target.contiguous(),
+            weight=None if self.weight is None else self.weight.contiguous(),
+            sample_weight=None if self.sample_weight is None else self.sample_weight.contiguous(),
+        )
 
 
 LOSS_SCHEMA = (

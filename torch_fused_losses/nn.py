@@ -66,5 +66,7 @@ class LinearHead(torch.nn.Linear):
         if target is not None:
             return linear_cross_entropy(input, self.weight, target, linear_bias=self.bias, **loss_options)
         if loss_options:
-            raise TypeError(f"{', '.join(loss_options)} would only apply to the loss: pass target too, or leave them out")
+            raise TypeError(
+                f"{', '.join(loss_options)} would only apply to the loss: pass target too, or leave them out"
+            )
         return super().forward(input)

@@ -42,7 +42,9 @@ def gather_tokens(
         for first in range(0, width, COLUMNS):
             columns = first + tl.arange(0, COLUMNS)[None, :]
             inside, wide = columns < width, columns.to(tl.int64)
-            x = tl.load(source + token[:, None] * source_row_stride + wide * source_stride, inside & live[:, None], other=0.0)
+            x = tl.load(
+                source + token[:, None] * source_row_stride + wide * source_stride, inside & live[:, None], other=0.0
+            )
             tl.store(hidden + position[:, None] * hidden_stride + columns, x, inside)
             if target_logits is not None:
                 at = head + target.to(tl.int64)[:, None] * head_row_stride + wide * head_stride

@@ -74,7 +74,9 @@ def bias_gradient(
     for top in range(0, rows, ROWS):
         local = top + tl.arange(0, ROWS)[:, None]
         # The stride is padded to whole blocks; what lies past the last class is read and never stored.
-        tile = tl.load(gradient + local.to(tl.int64) * stride + columns[None, :], local < rows, other=0.0).to(tl.float32)
+        tile = tl.load(gradient + local.to(tl.int64) * stride + columns[None, :], local < rows, other=0.0).to(
+            tl.float32
+        )
         if factors is not None:
             tile *= tl.load(factors + first + local, local < rows, other=0.0)
         total += tile

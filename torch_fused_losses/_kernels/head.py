@@ -78,13 +78,15 @@ class CompactHead:
 class InputGradient:
     """Sums the input's gradient in fp32, in `slots` buffers of one chunk of tokens each."""
 
-    def __init__(self, head: CompactHead, out: Tensor, chunk: int, widest_block: int, slots: int) -> None:
-        self.head, self.out, self.chunk, self.widest_block, self.slots = head, out, chunk, widest_block, slots
+    def __init__(self, head: CompactHead, chunk: int, widest_block: int, capacity: int, slots: int) -> None:
+        self.head, self.chunk, self.widest_block, self.capacity, self.slots = head, chunk, widest_block, capacity, slots
         self.tiling = head.tilings.input
-        self.capacity = plans.split_capacity(chunk, head.width, self.tiling, head.chip) if slots == 1 else chunk
-        self.sums = padded_matrix(out, slots * self.capacity, head.width, torch.float32)
-        self.split_counts = out.new_empty((slots, 4), dtype=torch.int32)  # four, so that every slot is aligned alike
-        self.operands = head.operand(head.weight, self.tiling.depth, self.tiling.columns), head.output(self.sums, self.tiling)
+        self.sums = padded_matrix(head.hidden, slots * capacity, head.width, torch.float32)
+        self.split_counts = head.count.new_empty((slots, 4))  # four, so that every slot is aligned alike
+        self.operands = (
+            head.operand(head.weight, self.tiling.depth, self.tiling.columns),
+            head.output(self.sums, self.tiling),
+        )
 
     def add(self, block: Tensor, first: int, first_class: int) -> None:
         head, slot = self.head, first // self.chunk % self.slots
@@ -94,10 +96,10 @@ class InputGradient:
             first_class, block.shape[1], self.widest_block, head.width, first_class > 0,
         )  # fmt: skip
 
-    def write(self, first: int, factors: Tensor | None) -> None:
+    def write(self, out: Tensor, first: int, factors: Tensor | None) -> None:
         head, slot = self.head, first // self.chunk % self.slots
         scatter_gradient[(self.chunk // head.copy_rows, cdiv(head.width, head.copy_columns))](
-            self.sums, self.split_counts[slot], factors, head.order, head.count, self.out,
+            self.sums, self.split_counts[slot], factors, head.order, head.count, out,
             first, self.chunk, head.tokens, slot * self.capacity, self.sums.stride(0), head.width,
             head.copy_rows, head.copy_columns,
         )  # fmt: skip

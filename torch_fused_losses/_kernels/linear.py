@@ -18,7 +18,9 @@ class _ChunkedForward:
     def __init__(
         self, operands: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, row_bytes: int
     ) -> None:
-        self.head = head = CompactHead(operands, loss, with_target_logits=True, heavy_epilogue=loss.probabilities is not None)
+        self.head = head = CompactHead(
+            operands, loss, with_target_logits=True, heavy_epilogue=loss.probabilities is not None
+        )
         self.extras = entropy, argmax is not None
         shape = plans.partial_fields(loss, any(self.extras)), cdiv(loss.classes, head.tilings.logits.columns)
         self.chunk = plans.token_chunk(head.tokens, row_bytes + 4 * shape[0] * shape[1], workspace_bytes)
@@ -48,10 +50,13 @@ def forward_with_gradients(
     shifts, factors = head.target_logits.clone(), torch.empty_like(head.target_logits)
     # An earlier chunk's retry count ends where the next chunk begins, so it never needs a reset.
     retry_count = torch.zeros_like(head.count)
-    inputs = None if out.input is None else InputGradient(head, out.input, chunk, loss.classes, slots=1)
+    capacity = plans.split_capacity(chunk, head.width, head.tilings.input, head.chip, whole_waves=True)
+    inputs = None if out.input is None else InputGradient(head, chunk, loss.classes, capacity, slots=1)
     parameters = ParameterGradients(head, out, slice(loss.classes), chunk)
     for first in run.firsts:
-        head.statistics(first, head.count, run.partials, *run.extras, (block_out, head.target_logits, shifts, retry_count))
+        head.statistics(
+            first, head.count, run.partials, *run.extras, (block_out, head.target_logits, shifts, retry_count)
+        )
         head.statistics(first, retry_count, run.partials, *run.extras, (block_out, shifts, shifts, retry_count))
         run.objective.add(run.partials, head.target_logits, first, head.order, shifts)
         if loss.label_smoothing:
@@ -64,29 +69,33 @@ def forward_with_gradients(
             rows, head.order, head.count, factors, first, chunk, head.tokens, block.stride(0), head.hidden.stride(0),
             head.width, loss.softcap, head.copy_rows, head.copy_columns,
         )  # fmt: skip
-        if inputs is not None:
+        if inputs is not None and out.input is not None:
             inputs.add(block, first, 0)
-            inputs.write(first, factors)
+            inputs.write(out.input, first, factors)
         parameters.add(block, first, factors)
     parameters.finish()
     return run.objective.finish()
 
 
 def backward(
-    operands: Head, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, workspace_bytes: int, out: Gradients
-) -> None:
-    """Rebuild the logits' gradient a block of classes at a time: three GEMMs a block."""
+    operands: Head, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, workspace_bytes: int, out: Gradients,
+    of_input: bool,
+) -> Tensor | None:  # fmt: skip
+    """Rebuild the logits' gradient a block of classes at a time: three GEMMs a block.
+
+    The input's gradient is returned and not written to `out`, so that it can take the workspace's place.
+    """
     heavy_epilogue = loss.is_spread or out.logit_scale is not None
     head = CompactHead(operands, loss, with_target_logits=False, heavy_epilogue=heavy_epilogue)
     tiling, itemsize = head.tilings.logits, head.hidden.itemsize
     rows = rows[: Row.LOG_SUM + 1].index_select(1, head.order)
     factors = (upstream / divisor).expand(head.tokens).index_select(0, head.order)
-    chunk, widest = plans.recompute_chunk(
-        head.tokens, head.width, loss.classes, itemsize, workspace_bytes, head.tilings.weight, head.chip
+    chunk, widest, capacity = plans.recompute_plan(
+        head.tokens, head.width, loss.classes, itemsize, workspace_bytes, head.tilings, head.chip
     )
     firsts = range(0, head.tokens, chunk)
     workspace = head.hidden.new_empty((chunk, widest))
-    inputs = None if out.input is None else InputGradient(head, out.input, chunk, widest, slots=len(firsts))
+    inputs = InputGradient(head, chunk, widest, capacity, slots=len(firsts)) if of_input else None
     scale_partials = None if out.logit_scale is None else rows.new_zeros(head.chip.multiprocessors * tiling.resident)
     for first_class in range(0, loss.classes, widest):
         block = workspace[:, : loss.classes - first_class]
@@ -103,8 +112,12 @@ def backward(
             parameters.add(block, first, None)
         parameters.finish()
         del parameters  # before the next block allocates its own
-    if inputs is not None:
-        for first in firsts:
-            inputs.write(first, None)
     if out.logit_scale is not None and scale_partials is not None:
         out.logit_scale.copy_(scale_partials.sum())
+    if inputs is None:
+        return None
+    del workspace, block
+    gradient = operands.input.new_empty(operands.input.shape)
+    for first in firsts:
+        inputs.write(gradient, first, None)
+    return gradient

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._loss import Forward, Gradients, Launch, Loss
+from .._launch import Launch
+from .._loss import Forward, Gradients, Loss
 from . import plans
 from .objective import Objective
 from .plans import VECTOR, cdiv
@@ -21,7 +22,7 @@ def _strides(logits: Tensor) -> tuple[int, ...]:
 def _layout(strides: tuple[int, ...], length: int) -> str:
     if strides[2] != 1:
         return "strided"
-    return "aligned" if all(size % VECTOR == 0 for size in (*strides[:2], length)) else "ragged"
+    return "ragged" if strides[0] % VECTOR or strides[1] % VECTOR or length % VECTOR else "aligned"
 
 
 def forward(logits: Tensor, loss: Loss, launch: Launch) -> Forward:

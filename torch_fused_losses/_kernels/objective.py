@@ -5,10 +5,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._loss import Forward, Launch, Loss, directly
+from .._launch import Eagerly, Launch
+from .._loss import Forward, Loss
 from .fields import (
-    ARGMAX, CLASS_WEIGHT, DOT, ENTROPY, LOG_PROB, LOG_SUM, LOSS, MASS, MOMENT, PEAK, RATE, SAMPLE_WEIGHT, SHIFT,
-    TARGET_GRADIENT, TOTAL,
+    ARGMAX,
+    CLASS_WEIGHT,
+    DOT,
+    ENTROPY,
+    LOG_PROB,
+    LOG_SUM,
+    LOSS,
+    MASS,
+    MOMENT,
+    PEAK,
+    RATE,
+    SAMPLE_WEIGHT,
+    SHIFT,
+    TARGET_GRADIENT,
+    TOTAL,
 )  # fmt: skip
 from .plans import cdiv, objective_tiling
 from .tiles import argmax_key, by_class, exp, load_ids, shift_for
@@ -189,7 +203,7 @@ class Objective:
         most_splits: int,
         entropy: bool = False,
         argmax: Tensor | None = None,
-        launch: Launch = directly,
+        launch: Launch = Eagerly,
     ) -> None:
         self.loss, self.tokens, self.entropy, self.argmax, self.launch = loss, tokens, entropy, argmax, launch
         self.block_rows, self.block_splits = objective_tiling(most_splits)
@@ -222,5 +236,7 @@ class Objective:
             divisor.fill_(1)
         else:
             blocks = cdiv(self.tokens, self.block_rows)
-            self.launch(reduce_blocks)[(1,)](self.block_sums, value, divisor, blocks, self.loss.reduction == "mean", 1024)
+            self.launch(reduce_blocks)[(1,)](
+                self.block_sums, value, divisor, blocks, self.loss.reduction == "mean", 1024
+            )
         return self.forward

@@ -10,7 +10,6 @@ import torch
 from .._loss import Loss
 
 TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
-SPLIT_WAVES = 8
 VECTOR = 8  # elements to which rows are aligned: 16 bytes of the narrowest dtype
 
 
@@ -81,15 +80,15 @@ def most_row_splits(width: int, tiling: RowTiling) -> int:
 
 
 def row_splits(row_blocks: int, width: int, tiling: RowTiling, chip: Chip) -> int:
-    """How many programs share a row, so that the chip is full and its last wave short."""
-    wanted = SPLIT_WAVES * 32 * chip.multiprocessors // (tiling.warps * row_blocks)
+    """How many programs share a row: enough for eight waves of warps, so that the last wave costs little."""
+    wanted = 8 * 32 * chip.multiprocessors // (tiling.warps * row_blocks)
     return torch.sym_max(1, torch.sym_min(wanted, most_row_splits(width, tiling)))
 
 
 def objective_tiling(most_splits: int) -> tuple[int, int]:
     """The rows and splits that the objective's kernel reads at a time."""
-    splits = covering_power_of_two(most_splits, 1, 128)
-    return min(TILE_ROWS, 2048 // splits), splits
+    splits = covering_power_of_two(most_splits, 1, 512)
+    return max(8, min(TILE_ROWS, 2048 // splits)), splits
 
 
 class GemmTiling(NamedTuple):
@@ -115,19 +114,25 @@ def gemm_tilings(chip: Chip, itemsize: int, hidden: int, heavy_epilogue: bool) -
         return Tilings(*[GemmTiling(128 if roomy else 64, 32, 8, 3 if roomy else 2, 1, 8, 4)] * 3)
     if not roomy:
         return Tilings(*[GemmTiling(128, 64 if chip.shared_bytes > 128 * 1024 else 32, 8, 3, 1, 8, 4)] * 3)
-    wide = GemmTiling(256, 64, 8, 4, 1, 16, 4)
+    wide = GemmTiling(256, 64, 8, 4, 1, 32, 4)
     # A short product leaves the epilogue a large share, which a second program on the multiprocessor hides.
-    paired = GemmTiling(128, 64, 4, 3, 2, 16, 2)
+    paired = GemmTiling(128, 64, 4, 3, 2, 32, 2)
     light = GemmTiling(128, 64, 8, 3, 1, 16, 4)
     gradient = wide._replace(group=8) if hidden > 128 else light
     return Tilings(light if heavy_epilogue else paired if hidden <= 1536 else wide, gradient, gradient)
 
 
-def split_capacity(tokens: int, hidden: int, tiling: GemmTiling, chip: Chip) -> int:
-    """Rows of the fp32 buffer in which the input gradient is summed: the tokens, or enough to split a small
-    product along the classes into a few full waves."""
-    waves = 4 * chip.multiprocessors * tiling.resident // cdiv(hidden, tiling.columns) * TILE_ROWS
-    return max(tokens, min(waves, 32 * tokens))
+def split_capacity(tokens: int, hidden: int, tiling: GemmTiling, chip: Chip, whole_waves: bool) -> int:
+    """Rows of the fp32 buffer in which the input gradient is summed, each split of the classes in rows of its own.
+
+    Few tokens get room for four waves of tiles. `whole_waves` adds what it takes, up to eight splits, for these
+    tokens' last wave to be nearly full.
+    """
+    programs, column_tiles = chip.multiprocessors * tiling.resident, cdiv(hidden, tiling.columns)
+    tiles, splits = tokens // TILE_ROWS * column_tiles, 1
+    while whole_waves and splits < 8 and splits * tiles < 0.96 * round_up(splits * tiles, programs):
+        splits += 1
+    return max(splits * tokens, min(4 * programs // column_tiles * TILE_ROWS, 32 * tokens))
 
 
 def token_chunk(tokens: int, bytes_per_token: int, workspace_bytes: int) -> int:
@@ -136,10 +141,29 @@ def token_chunk(tokens: int, bytes_per_token: int, workspace_bytes: int) -> int:
     return max(TILE_ROWS, min(fitting, round_up(tokens, TILE_ROWS)))
 
 
-def recompute_chunk(
+class RecomputePlan(NamedTuple):
+    tokens: int  # with `classes`, the block of logit gradients that backward rebuilds at a time
+    classes: int
+    sum_rows: int  # as from `split_capacity`, for each chunk of tokens
+
+
+def recompute_plan(
+    tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tilings: Tilings, chip: Chip
+) -> RecomputePlan:
+    padded = round_up(tokens, TILE_ROWS)
+    sum_rows = split_capacity(padded, hidden, tilings.input, chip, whole_waves=False)
+    # The input gradient is allocated last, so until then the sums may have most of its memory. More is workspace.
+    free_rows = padded + padded * 2 // 5
+    if sum_rows > free_rows:
+        sum_rows = min(sum_rows, free_rows + workspace_bytes // 8 // (4 * hidden))
+        workspace_bytes -= (sum_rows - free_rows) * 4 * hidden
+    rows, width = _recompute_block(tokens, hidden, classes, itemsize, workspace_bytes, tilings.weight, chip)
+    return RecomputePlan(rows, width, sum_rows if rows >= tokens else rows)
+
+
+def _recompute_block(
     tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tiling: GemmTiling, chip: Chip
 ) -> tuple[int, int]:
-    """The (tokens, classes) block of logit gradients that backward rebuilds at a time."""
     unit = 256  # a whole number of tiles in each of the three GEMMs
     classes = round_up(classes, unit)
     # Each block adds to the whole input gradient, which costs too much if blocks get narrow.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._loss import Launch
+from .._launch import Launch
 from .plans import cdiv
 
 

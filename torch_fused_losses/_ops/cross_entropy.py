@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._loss import LOSS_SCHEMA, Forward, Gradients, Launch, Loss
+from .._launch import Launch
+from .._loss import LOSS_SCHEMA, Forward, Gradients, Loss
 from .._plain import logits as plain
 from .definition import op
 from .shared import Saved, option_gradients, or_empty, runs_kernels, save

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._loss import directly
+from .._launch import Eagerly
 from . import torch_internals
 
 
@@ -22,13 +22,18 @@ class Op:
         self._body = body
         self._function: Any = None
         self._mutates = mutated = re.findall(r"^\(Tensor\(a!\) (\w+)", schema)
-        self.definition = torch.library.custom_op(f"fused_losses::{name}", self._run, mutates_args=mutated, schema=schema)
+        self.definition = torch.library.custom_op(
+            f"fused_losses::{name}", self._run, mutates_args=mutated, schema=schema
+        )
         if inline:
             torch_internals.inline_when_compiled(self.definition, body)
 
     def _run(self, *args: Any) -> Any:
-        with torch.cuda.device(args[0].get_device()):
-            return self._body(directly, *args)
+        device = args[0].get_device()
+        if device < 0 or device == torch.cuda.current_device():
+            return self._body(Eagerly, *args)
+        with torch.cuda.device(device):
+            return self._body(Eagerly, *args)
 
     def register_autograd(self, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
         def forward(ctx: Any, *args: Any) -> Any:

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._loss import LOSS_SCHEMA, Forward, Gradients, Head, Launch, Loss
+from .._launch import Launch
+from .._loss import LOSS_SCHEMA, Forward, Gradients, Head, Loss
 from .._plain import linear as plain
 from .definition import op
 from .shared import Saved, option_gradients, or_empty, runs_kernels, save
@@ -43,8 +45,26 @@ def _schedules(input: Tensor) -> ModuleType:
     return linear
 
 
-def _buffers(head: Head, wanted: Sequence[bool], classes: int) -> list[Tensor | None]:
-    buffers = [t.new_empty(t.shape) if t is not None and want else None for t, want in zip(head, wanted, strict=True)]
+def keeps_wide_sum(head: Head, workspace_bytes: int) -> bool:
+    """Whether the weight gradient, summed in fp32 over several chunks, stays so until backward scales it.
+
+    That saves a pass over it, and costs backward a second weight's size: allowed only where this is no more than
+    forward's workspace and token buffers, which are gone by then.
+    """
+    (tokens, hidden), classes = head.input.shape, head.weight.shape[0]
+    return (
+        head.input.itemsize == 2
+        and statically_known_true(2 * tokens * classes > workspace_bytes)
+        and statically_known_true(2 * classes * hidden <= workspace_bytes + 8 * tokens * hidden)
+    )
+
+
+def _buffers(head: Head, wanted: Sequence[bool], classes: int, wide_weight: bool = False) -> list[Tensor | None]:
+    dtypes = None, torch.float32 if wide_weight else None, None
+    buffers = [
+        t.new_empty(t.shape, dtype=dtype) if t is not None and want else None
+        for t, want, dtype in zip(head, wanted, dtypes, strict=True)
+    ]
     for by_class in buffers[1:]:
         if by_class is not None and classes < by_class.shape[0]:
             by_class[classes:].zero_()
@@ -61,17 +81,17 @@ def _contiguous(head: Head) -> Head:
 
 @op(
     "_linear_cross_entropy",
-    f"({_HEAD_SCHEMA}, bool[] early, bool entropy, bool argmax, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 7)})",
+    f"({_HEAD_SCHEMA}, bool[] early, bool wide_sum, bool entropy, bool argmax, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 7)})",
     inline=False,
 )
 def linear_cross_entropy(
-    _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, early: list[bool], entropy: bool,
-    argmax: bool, *options: Any,
+    _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, early: list[bool],
+    wide_sum: bool, entropy: bool, argmax: bool, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Returns a `Forward`, the argmax, and the three gradients of the summed loss."""
     head, best = _contiguous(Head(input, weight, bias)), _argmax_buffer(input, argmax)
     loss, schedules = Loss(*options).contiguous(), _schedules(input)
-    gradients = _buffers(head, early, loss.classes)
+    gradients = _buffers(head, early, loss.classes, wide_sum)
     arguments = head, loss, entropy, best, workspace_bytes
     if any(early):
         forward = schedules.forward_with_gradients(*arguments, Gradients(*gradients))
@@ -82,11 +102,11 @@ def linear_cross_entropy(
 
 @linear_cross_entropy.definition.register_fake
 def _(
-    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, early: list[bool], entropy: bool,
-    argmax: bool, *options: Any,
+    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, early: list[bool],
+    wide_sum: bool, entropy: bool, argmax: bool, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     loss = Loss(*options)
-    gradients = _buffers(Head(input, weight, bias), early, loss.classes)
+    gradients = _buffers(Head(input, weight, bias), early, loss.classes, wide_sum)
     forward = Forward.empty(input, input.shape[0], loss.reduction)
     return *forward, *or_empty(input, _argmax_buffer(input, argmax), *gradients)
 
@@ -106,9 +126,9 @@ def _backward(
     divisor: Tensor, wanted: list[bool], *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     head, loss = _contiguous(Head(input, weight, bias)), Loss(*options).contiguous()
-    out = _gradients(head, loss, wanted)
-    _schedules(input).backward(head, loss, rows, upstream, divisor, workspace_bytes, out)
-    return or_empty(input, *out)
+    out = _gradients(head, loss, [False, *wanted[1:]])
+    of_input = _schedules(input).backward(head, loss, rows, upstream, divisor, workspace_bytes, out, wanted[0])
+    return or_empty(input, of_input, *out[1:])
 
 
 @_backward.definition.register_fake
@@ -119,10 +139,10 @@ def _(
     return or_empty(input, *_gradients(Head(input, weight, bias), Loss(*options), wanted))
 
 
-@op("_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor) -> Tensor", inline=True)
-def _rescale(launch: Launch, gradient: Tensor, upstream: Tensor, divisor: Tensor) -> Tensor:
+@op("_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor", inline=True)
+def _rescale(launch: Launch, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     """Out of place, so that backward can run again."""
-    out = torch.empty_like(gradient)
+    out = torch.empty_like(gradient, dtype=dtype)
     if runs_kernels(gradient):
         from .._kernels.rescale import rescale
 
@@ -133,13 +153,13 @@ def _rescale(launch: Launch, gradient: Tensor, upstream: Tensor, divisor: Tensor
 
 
 @_rescale.definition.register_fake
-def _(gradient: Tensor, upstream: Tensor, divisor: Tensor) -> Tensor:
-    return torch.empty_like(gradient)
+def _(gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(gradient, dtype=dtype)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.workspace_bytes, ctx.early = inputs[3:5]
-    save(ctx, Loss(*inputs[7:]), output, *(output[4:] if any(ctx.early) else inputs[:3]))
+    ctx.dtype, (ctx.workspace_bytes, ctx.early) = inputs[0].dtype, inputs[3:5]
+    save(ctx, Loss(*inputs[8:]), output, *(output[4:] if any(ctx.early) else inputs[:3]))
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -153,12 +173,17 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
             raise RuntimeError(
                 "linear_cross_entropy was traced with fewer inputs requiring gradients than it has now: trace it again"
             )
-        scaled = [_rescale(t, upstream, saved.divisor) if w else None for t, w in zip(saved.tensors, wanted[:3], strict=True)]
+        scaled = [
+            _rescale(t, upstream, saved.divisor, ctx.dtype) if w else None
+            for t, w in zip(saved.tensors, wanted[:3], strict=True)
+        ]
         gradients = [*scaled, None, None]
     elif any(wanted):
-        gradients = _backward(*saved.tensors, ctx.workspace_bytes, saved.rows, upstream, saved.divisor, wanted, *saved.loss)
+        gradients = _backward(
+            *saved.tensors, ctx.workspace_bytes, saved.rows, upstream, saved.divisor, wanted, *saved.loss
+        )
     *of_head, target, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
-    return *of_head, None, None, None, None, *saved.loss_gradients(upstream, target, scale)
+    return *of_head, *[None] * 5, *saved.loss_gradients(upstream, target, scale)
 
 
 linear_cross_entropy.register_autograd(_differentiate, _setup)

@@ -5,20 +5,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._loss import Forward, Loss, statistics_dtype
+from .._loss import Loss, statistics_dtype
 from .._objective import sample_weight_gradient
 
-KERNEL_DEVICE = "cuda"
+
+def on_kernel_device(tensor: Tensor) -> bool:
+    return tensor.is_cuda
 
 
 def runs_kernels(tensor: Tensor) -> bool:
     """Whether this tensor goes to Triton. The kernels' modules are imported only then."""
-    return tensor.device.type == KERNEL_DEVICE and tensor.dtype != torch.float64 and tensor.numel() > 0
+    return on_kernel_device(tensor) and tensor.dtype != torch.float64 and tensor.numel() > 0
 
 
 def or_empty(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
     """An op's outputs, with an empty tensor for each that was not asked for."""
-    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
+    return tuple([like.new_empty(0) if tensor is None else tensor for tensor in tensors])
 
 
 def option_gradients(like: Tensor, loss: Loss, of_target: bool, of_scale: bool) -> dict[str, Tensor | None]:
@@ -33,7 +35,7 @@ def option_gradients(like: Tensor, loss: Loss, of_target: bool, of_scale: bool) 
 
 def save(ctx: Any, loss: Loss, output: tuple[Tensor, ...], *tensors: Tensor | None) -> None:
     # The loss itself is not saved, so callers may go on to change it in place.
-    _, divisor, rows = Forward(*output[:3])
+    _, divisor, rows = output[:3]
     ctx.save_for_backward(divisor, rows, *loss[:4], *tensors)
     ctx.options = loss[4:]
     ctx.mark_non_differentiable(*output[1:])
@@ -55,7 +57,9 @@ class Saved:
         needs = ctx.needs_input_grad[-len(Loss._fields) :]
         self.of_target, _, self.of_sample_weight, self.of_scale = needs[:4]
 
-    def loss_gradients(self, upstream: Tensor, target: Tensor | None, scale: Tensor | None) -> tuple[Tensor | None, ...]:
+    def loss_gradients(
+        self, upstream: Tensor, target: Tensor | None, scale: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         """One entry for each field of `Loss`."""
         return (
             target if self.of_target else None,

@@ -21,7 +21,7 @@ def is_observed(arguments: Iterable[Any]) -> bool:
     """Whether a tracer, a dispatch mode or a tensor subclass needs to see an op's call."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
-    return any(a.is_meta if type(a) in _ORDINARY else True for a in arguments if isinstance(a, Tensor))
+    return any([type(a) not in _ORDINARY or a.is_meta for a in arguments if hasattr(a, "is_meta")])
 
 
 def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any]) -> None:

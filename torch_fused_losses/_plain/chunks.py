@@ -87,7 +87,9 @@ def argmax(raw: Tensor, loss: Loss) -> Tensor:
 
 def gradient(raw: Tensor, loss: Loss, rows: Tensor, factors: Tensor, index: Tensor, out: Gradients) -> Tensor:
     """The gradient of logits without padding. Also adds this chunk to the target's and the scale's in `out`."""
-    rate, at_target, share = (rows[f, :, None] * factors[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT))
+    rate, at_target, share = (
+        rows[f, :, None] * factors[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT)
+    )
     z = _transform(raw, loss)
     result = z - rows[Row.SHIFT, :, None]
     if out.target is not None:

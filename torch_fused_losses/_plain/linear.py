@@ -23,7 +23,9 @@ class _Sums:
 
     def __init__(self, head: Head, classes: int, out: Gradients) -> None:
         self.head_weight, self.classes, self.out = head.weight[:classes], classes, out
-        self.weight, self.bias = (None if t is None else t.zero_().to(statistics_dtype(t)) for t in (out.weight, out.bias))
+        self.weight, self.bias = (
+            None if t is None else t.zero_().to(statistics_dtype(t)) for t in (out.weight, out.bias)
+        )
         if out.input is not None:
             out.input.zero_()
 
@@ -65,14 +67,17 @@ def forward_with_gradients(
 
 
 def backward(
-    head: Head, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, workspace_bytes: int, out: Gradients
-) -> None:
+    head: Head, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, workspace_bytes: int, out: Gradients,
+    of_input: bool,
+) -> Tensor | None:  # fmt: skip
+    out = out._replace(input=head.input.new_empty(head.input.shape) if of_input else None)
     factors = (upstream / divisor).expand(rows.shape[1])
     sums = _Sums(head, loss.classes, out)
     with torch.autocast(head.input.device.type, enabled=False):
         for index, part, hidden, raw in _logit_chunks(head, loss, workspace_bytes):
             sums.add(index, hidden, chunks.gradient(raw, part, rows[:, index], factors[index], index, out))
     sums.finish()
+    return out.input
 
 
 def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._loss import Head, Row
-from .._ops.linear_cross_entropy import early_gradients
+from .._ops.linear_cross_entropy import early_gradients, keeps_wide_sum
 from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy_op
 from . import _options
 
@@ -136,7 +136,9 @@ def _checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
     head = Head(_autocast(input), _autocast(weight), None if bias is None else _autocast(bias))
     for name, tensor in (("linear_weight", head.weight), ("linear_bias", head.bias)):
         if tensor is not None and tensor.dtype != head.input.dtype:
-            raise TypeError(f"{name} is {tensor.dtype} and input is {head.input.dtype}; cast one, or use torch.autocast")
+            raise TypeError(
+                f"{name} is {tensor.dtype} and input is {head.input.dtype}; cast one, or use torch.autocast"
+            )
     return head
 
 
@@ -159,9 +161,12 @@ def _run(
     loss = _options.checked_loss(head.input, row_shape, width, target, weight, **options)
     if input.dim() != 2:
         tokens = math.prod(row_shape)
-        head, loss = head._replace(input=head.input.reshape(tokens, input.shape[-1])), _options.reshape_rows(loss, (tokens,))
-    early = early_gradients(head, loss, workspace_bytes)
-    value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, early, entropy, argmax, *loss)
+        head, loss = (
+            head._replace(input=head.input.reshape(tokens, input.shape[-1])),
+            _options.reshape_rows(loss, (tokens,)),
+        )
+    schedule = early_gradients(head, loss, workspace_bytes), keeps_wide_sum(head, workspace_bytes)
+    value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
     return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best
 
 

@@ -59,15 +59,15 @@ def check_target(target: Tensor, like: Tensor) -> None:
 
 
 def check_integer(name: str, value: Any) -> int:
-    if isinstance(value, torch.SymInt):
-        return value  # type: ignore[return-value]
+    if type(value) in (int, torch.SymInt):
+        return value
     if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     return operator.index(value)
 
 
 def _check_number(name: str, value: Any) -> float:
-    if isinstance(value, Tensor) or not hasattr(value, "__float__"):
+    if type(value) is not float and (isinstance(value, Tensor) or not hasattr(value, "__float__")):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
@@ -155,7 +155,9 @@ def checked_loss(
         _check_normalizer(normalizer, like, reduction)
         reduction = "sum"
     scale = _logit_scale(logit_scale, like)
-    return Loss(target, weight, sample_weight, scale, softcap, ignore_index, classes, label_smoothing, z_loss, reduction)
+    return Loss(
+        target, weight, sample_weight, scale, softcap, ignore_index, classes, label_smoothing, z_loss, reduction
+    )
 
 
 def reshape_rows(loss: Loss, shape: Sequence[int]) -> Loss:

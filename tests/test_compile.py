@@ -1,0 +1,149 @@
+"""One graph under torch.compile, for any token count, and never a stale one."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from cases import OPTIONS, SCHEDULES, arguments, loss
+from expecttest import assert_expected_inline
+from reference import assert_matches, results
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._inductor.utils import run_and_get_code
+
+import torch_fused_losses as tfl
+
+
+@pytest.mark.parametrize("options", ["mean", "everything", "weighted probabilities", "learned normalizer"])
+@pytest.mark.parametrize("hidden", [None, 80])
+def test_fullgraph(where, options, hidden):
+    made = arguments(where, torch.bfloat16, (3, 11), hidden=hidden, bias=True, **OPTIONS[options])
+    assert_matches(torch.compile(loss, fullgraph=True), made)
+
+
+def test_edge_values_survive_compilation(where):
+    logits = torch.tensor([[1e8, 1e8, -torch.inf], [torch.nan] * 3], device=where, requires_grad=True)
+    value = torch.compile(tfl.cross_entropy, fullgraph=True)(logits, torch.tensor([0, -100], device=where))
+    value.backward()
+    assert value.item() == pytest.approx(0.693147)
+    assert logits.grad.tolist() == [[-0.5, 0.5, 0], [0, 0, 0]]
+
+
+@pytest.mark.parametrize("layout", ["shifted", "image"])
+def test_strided_logits(where, layout):
+    made = arguments(where, rows=(3, 10), width=21)
+    if layout == "shifted":
+        made |= {"input": made["input"][:, :-1], "target": made["target"][:, 1:]}
+    else:
+        made |= {"input": made["input"].transpose(1, 2).contiguous(), "dim": 1}
+    assert_matches(torch.compile(loss, fullgraph=True), made)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_one_graph_serves_every_token_count(where, schedule):
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(loss, backend=counter, fullgraph=True, dynamic=True)
+    for tokens, ignored in [(7, 0), (8, 0.3), (129, 0.9), (1000, 0.5), (4097, 0.1)]:
+        assert_matches(compiled, arguments(where, torch.bfloat16, (tokens,), ignored=ignored, **SCHEDULES[schedule]))
+    assert counter.frame_count == 1
+    assert_matches(compiled, arguments(where, torch.bfloat16, (1,), ignored=0, **SCHEDULES[schedule]))
+
+
+@pytest.mark.parametrize("hidden", [None, 32])
+def test_a_token_count_that_depends_on_data(where, hidden):
+    def selected(input, target, **rest):
+        keep = (target != -100).nonzero()[:, 0]
+        return loss(input=input[keep], target=target[keep], **rest)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_matches(torch.compile(selected, fullgraph=True), arguments(where, torch.bfloat16, hidden=hidden))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(where, dtype):
+    made = arguments(where, hidden=32, bias=True)
+    found, expected = (
+        results(torch.autocast(where, dtype)(f), made) for f in (torch.compile(loss, fullgraph=True), loss)
+    )
+    torch.testing.assert_close(found, expected, rtol=0.01, atol=1e-6)
+
+
+def test_overwrite_input(where):
+    def step(input, **rest):
+        return loss(input=input * 1.0, overwrite_input=True, **rest)
+
+    assert_matches(torch.compile(step, fullgraph=True), arguments(where))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_backward_twice(where, schedule):
+    made = arguments(where, **SCHEDULES[schedule])
+    # A cached backward that reuses its saved tensors' memory would be served to this run, which retains them.
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        value = torch.compile(loss, fullgraph=True)(**made)
+        first, second = (torch.autograd.grad(k * value, made["input"], retain_graph=True)[0] for k in (2, 3))
+    torch.testing.assert_close(second, 1.5 * first)
+
+
+def test_the_graphs_of_a_training_step():
+    from torch._dynamo.backends.common import aot_autograd
+
+    graphs = []
+
+    def record(graph, _):
+        graphs.append([str(node.target) for node in graph.graph.nodes if "fused_losses" in str(node.target)])
+        return make_boxed_func(graph)
+
+    compiled = torch.compile(loss, backend=aot_autograd(fw_compiler=record), fullgraph=True)
+    for options in SCHEDULES.values():
+        compiled(**arguments("cpu", **options)).backward()
+    assert_expected_inline(
+        "\n".join(" ".join(graph) for graph in graphs),
+        """\
+fused_losses._cross_entropy.default
+fused_losses._cross_entropy_backward.default
+fused_losses._linear_cross_entropy.default
+fused_losses._rescale.default fused_losses._rescale.default fused_losses._rescale.default
+fused_losses._linear_cross_entropy.default
+fused_losses._linear_cross_entropy_backward.default""",
+    )
+
+
+@pytest.mark.gpu
+def test_loop_free_kernels_become_part_of_inductors_code():
+    made = arguments("cuda", torch.bfloat16)
+    _, sources = run_and_get_code(lambda: torch.compile(loss, fullgraph=True)(**made).backward())
+    forward, backward = (source[source.index("def call(") :] for source in sources)
+    assert "row_statistics" in forward and "row_objective" in forward and "row_gradient" in backward
+    assert "torch.ops.fused_losses" not in forward + backward
+    assert (forward.count(".run("), backward.count(".run(")) == (3, 1), "a buffer is copied"
+
+
+GRADIENT_SCRIPT = """
+import torch, torch_fused_losses as tfl
+from torch._dynamo.utils import counters
+logits = torch.zeros(1, 2, requires_grad=True)
+torch.compile(tfl.cross_entropy, fullgraph=True)(logits, torch.tensor([0])).backward()
+print(logits.grad[0, 1].item(), counters["aot_autograd"]["autograd_cache_hit"])
+"""
+
+
+def test_an_upgrade_does_not_meet_a_stale_cache(tmp_path):
+    package = shutil.copytree(Path(tfl.__file__).parent, tmp_path / "torch_fused_losses")
+
+    def gradient_and_cache_hits():
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+        command = [sys.executable, "-c", GRADIENT_SCRIPT]
+        return subprocess.run(
+            command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    assert gradient_and_cache_hits() == "0.5 0\n"
+    assert gradient_and_cache_hits() == "0.5 1\n"
+    formula = package / "_ops" / "cross_entropy.py"
+    formula.write_text(formula.read_text().replace("saved.rows, upstream,", "saved.rows, 2 * upstream,"))
+    assert gradient_and_cache_hits() == "1.0 0\n"

@@ -1,0 +1,102 @@
+"""Shapes and strides."""
+
+import random
+
+import pytest
+import torch
+from cases import DTYPES, OPTIONS, arguments, loss
+from reference import assert_matches, results
+
+
+def _filled(view, tensor):
+    return view.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def _poisoned(tensor, *shape):
+    return tensor.new_full(shape, torch.nan if tensor.is_floating_point() else 10**6)
+
+
+LAYOUTS = {
+    "transposed": lambda t: _filled(_poisoned(t, *t.shape[::-1]).permute(*range(t.dim())[::-1]), t),
+    "every other row": lambda t: _filled(_poisoned(t, 2 * len(t), *t.shape[1:])[::2], t),
+    "last column cut": lambda t: _filled(_poisoned(t, *t.shape[:-1], t.shape[-1] + 1)[..., :-1], t),
+    "expanded": lambda t: t.detach()[:1].expand(t.shape).requires_grad_(t.requires_grad),
+    "offset by one": lambda t: _filled(_poisoned(t, t.numel() + 1)[1:].view(t.shape), t),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("hidden", "reduction"), [(None, "none"), (32, "none"), (32, "mean")])
+def test_each_tensor_in_any_layout(device, layout, hidden, reduction):
+    options = {"weight": True, "sample_weight": True, "bias": True, "ignored": 0.1}
+    made = arguments(device, torch.bfloat16, (3, 7), 48, hidden, reduction=reduction, **options)
+    upstream = torch.randn(3, 7, device=device) if reduction == "none" else None
+    for name in [name for name, value in made.items() if isinstance(value, torch.Tensor)]:
+        strided = LAYOUTS[layout](made[name])
+        dense = strided.detach().clone(memory_format=torch.contiguous_format).requires_grad_(strided.requires_grad)
+        found, expected = (results(loss, made | {name: tensor}, upstream) for tensor in (strided, dense))
+        torch.testing.assert_close(found, expected, msg=lambda text, name=name: f"strided {name}: {text}")
+    if upstream is not None:
+        strided = LAYOUTS[layout](upstream)
+        torch.testing.assert_close(
+            results(loss, made, strided), results(loss, made, strided.contiguous()), rtol=0, atol=0
+        )
+
+
+@pytest.mark.parametrize("options", ["smoothing", "none", "weighted probabilities"])
+@pytest.mark.parametrize(
+    ("rows", "dim"), [((), 0), ((5,), 0), ((2, 9), 1), ((2, 5, 3), 1), ((2, 3, 4), -2), ((2, 3, 4), -1)]
+)
+def test_the_class_dimension(device, options, rows, dim):
+    made = arguments(device, rows=rows, width=21, ignored=0.25 if rows else 0, **OPTIONS[options])
+    for name in ("input", "target"):
+        if made[name].is_floating_point():
+            made[name] = made[name].detach().movedim(-1, dim).contiguous().requires_grad_()
+    assert_matches(loss, made | {"dim": dim})
+
+
+def test_shifted_logits_are_not_copied(device):
+    made = arguments(device, torch.bfloat16, rows=(3, 9))
+    made |= {"input": made["input"][:, :-1], "target": made["target"][:, 1:]}
+    assert_matches(loss, made)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss(**made)
+    assert [t.data_ptr() for t in saved if t.shape[-1:] == (301,)] == [made["input"].data_ptr()]
+
+
+@pytest.mark.parametrize("width", [2, 7, 8, 9, 15, 17, 1023, 1024, 1025, 4096, 4097, 9001])
+def test_widths_around_each_threshold(device, width):
+    assert_matches(loss, arguments(device, torch.bfloat16, (9,), width, label_smoothing=0.1))
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (2, 3, 4)])
+def test_hidden_states_of_any_rank(device, rows):
+    assert_matches(loss, arguments(device, torch.bfloat16, rows, hidden=32, ignored=0, reduction="none"))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.uint8])
+@pytest.mark.parametrize("hidden", [None, 32])
+def test_narrow_targets(device, dtype, hidden):
+    made = arguments(device, torch.bfloat16, width=200, hidden=hidden, ignored=0)
+    made["target"][0] = 156  # -100 as a byte
+    assert_matches(loss, made | {"target": made["target"].to(dtype)})
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_random_shapes_and_options(device, seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    made = arguments(
+        device,
+        draw.choice(DTYPES),
+        rows=(draw.randint(1, 3), draw.randint(8, 60)),
+        width=draw.randint(13, 600),
+        hidden=draw.choice([None, 7, 64, 77, 136]),
+        ignored=draw.choice([0, 0.3, 0.7]),
+        bias=draw.random() < 0.5,
+        **draw.choice(list(OPTIONS.values())),
+    )
+    if "linear_weight" in made:
+        made["workspace_bytes"] = draw.choice([2**17, 2**30])
+    assert_matches(loss, made)

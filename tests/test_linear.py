@@ -1,0 +1,187 @@
+"""What is particular to the fused output layer: chunks, frozen and tied weights, autocast and statistics."""
+
+import itertools
+
+import pytest
+import reference
+import torch
+import torch.nn.functional as F
+from cases import OPTIONS, arguments, loss
+from reference import assert_as_accurate, assert_matches, relative_error, results
+
+import torch_fused_losses as tfl
+from torch_fused_losses.functional import _linear_cross_entropy as functional
+
+
+@pytest.fixture
+def early_in_any_workspace(monkeypatch):
+    """Compute gradients during forward even in chunks too short to pay, so that small inputs have many."""
+    choose = functional.early_gradients
+    monkeypatch.setattr(functional, "early_gradients", lambda head, loss, _: choose(head, loss, 2**60))
+
+
+@pytest.mark.parametrize("wide_sum", [False, True])
+@pytest.mark.parametrize("options", ["smoothing", "softcap"])
+def test_early_gradients_in_chunks(device, early_in_any_workspace, monkeypatch, wide_sum, options):
+    monkeypatch.setattr(functional, "keeps_wide_sum", lambda *_: wide_sum)
+    made = arguments(device, torch.bfloat16, (520,), hidden=32, bias=True, workspace_bytes=90000, **OPTIONS[options])
+    made["target"][128:256] = -100
+    assert_matches(loss, made)
+
+
+def test_a_loss_of_hundreds_in_one_chunk_of_many(device, early_in_any_workspace):
+    made = arguments(device, torch.bfloat16, (400,), hidden=32, ignored=0, workspace_bytes=90000)
+    made["input"].detach()[200] *= 64
+    assert_matches(loss, made)
+
+
+@pytest.mark.parametrize("options", ["none", "everything", "weighted probabilities"])
+def test_recomputing_in_blocks_of_tokens_and_classes(device, options):
+    assert_matches(
+        loss, arguments(device, torch.bfloat16, (270,), 601, 32, bias=True, workspace_bytes=1, **OPTIONS[options])
+    )
+
+
+@pytest.mark.parametrize(("hidden", "width"), [(136, 5001), (1600, 301), (129, 301)])
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_each_tiling(device, hidden, width, reduction):
+    assert_matches(loss, arguments(device, torch.bfloat16, (70,), width, hidden, reduction=reduction))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_chip_without_descriptors(kernel_device, early_in_any_workspace, monkeypatch, reduction):
+    from torch_fused_losses._kernels import plans
+
+    monkeypatch.setattr(plans, "chip_of", lambda _: plans.Chip(3, 99 * 1024, has_descriptors=False))
+    made = arguments(kernel_device, torch.bfloat16, (270,), hidden=48, reduction=reduction, workspace_bytes=90000)
+    assert_matches(loss, made)
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+def test_errors_do_not_grow_with_the_chunk_count(device, early_in_any_workspace, reduction):
+    tokens, width = (8193, 8704) if device == "cuda" else (1537, 256)
+    made = arguments(device, torch.bfloat16, (tokens,), width, 64, ignored=0, reduction=reduction)
+    exact = results(reference.linear_cross_entropy, made, dtype=torch.float64)
+    one, many = (results(loss, made | {"workspace_bytes": size}) for size in (2**30, 300 * width))
+    for name in ("input", "linear_weight"):
+        assert relative_error(many[name], exact[name]) < 1.1 * relative_error(one[name], exact[name])
+
+
+def test_a_wide_sum_is_narrowed_in_place(kernel_device):
+    from torch_fused_losses._kernels.head import _WideSum
+
+    values = torch.randn(20001, 3, device=kernel_device)
+    total = _WideSum(torch.empty_like(values, dtype=torch.bfloat16))
+    total.top.copy_(values[: total.top_rows])
+    total.bottom.copy_(values[total.top_rows :])
+    total.finish()
+    assert torch.equal(total.out, values.bfloat16())
+
+
+@pytest.mark.parametrize("learned", list(itertools.product([False, True], repeat=3)), ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_any_operands_frozen(device, learned, reduction):
+    made = arguments(device, torch.bfloat16, hidden=32, bias=True, reduction=reduction)
+    for name, flag in zip(("input", "linear_weight", "linear_bias"), learned, strict=True):
+        made[name].requires_grad_(flag)
+    assert_matches(loss, made)
+
+
+def test_tied_weights(device):
+    table = torch.randn(11, 8, device=device, requires_grad=True)
+    tokens, target = torch.randint(11, (2, 20), device=device)
+    (expected,) = torch.autograd.grad(F.cross_entropy(F.linear(table[tokens], table), target), table)
+    calls = []
+    table.register_hook(calls.append)
+    table.grad = torch.ones_like(table)
+    tfl.linear_cross_entropy(table[tokens], table, target).backward()
+    torch.testing.assert_close(table.grad, expected + 1)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("bias", [False, True])
+def test_autocast_with_float32_weights(device, dtype, bias):
+    made = arguments(device, hidden=32, bias=bias)
+
+    def autocast(function):
+        return torch.autocast(device, dtype)(function)
+
+    exact = results(reference.linear_cross_entropy, made, dtype=torch.float64)
+    ours, eager = results(autocast(loss), made), results(autocast(reference.linear_cross_entropy), made)
+    for name in exact:
+        assert ours[name].dtype == torch.float32
+        assert_as_accurate(name, ours[name], eager[name], exact[name], dtype)
+    assert relative_error(ours["input"], exact["input"]) > 1e-5, "the products ran in float32"
+
+
+def test_float16_gradients_are_scaled_before_they_are_rounded(device):
+    # Unscaled, each logit's gradient is 2**-27, which float16 cannot hold.
+    tokens, width = (4096, 32768) if device == "cuda" else (128, 256)
+    weight = torch.zeros(width, 16, device=device, requires_grad=True)
+    target = torch.zeros(tokens, dtype=torch.int64, device=device)
+    with torch.autocast(device, torch.float16):
+        value = tfl.linear_cross_entropy(torch.full((tokens, 16), 0.5, device=device), weight, target)
+    torch.amp.GradScaler(device, 2.0**16).scale(value * (tokens * width / 2**27)).backward()
+    torch.testing.assert_close(weight.grad[1:], torch.full_like(weight[1:], 0.5 * tokens * 2**-11))
+
+
+def test_float16_overflow_reaches_the_scaler(device):
+    made = arguments(device, hidden=32)
+    weight, scaler = made["linear_weight"], torch.amp.GradScaler(device, 2.0**30)
+    before = weight.clone()
+    with torch.autocast(device, torch.float16):
+        value = loss(**made)
+    scaler.scale(value).backward()
+    scaler.step(torch.optim.SGD([weight], lr=1))
+    scaler.update()
+    assert torch.equal(weight, before)
+    assert scaler.get_scale() == 2.0**29
+
+
+@pytest.mark.gpu
+def test_float32_follows_the_tf32_setting(monkeypatch):
+    made = arguments("cuda", rows=(256,), width=1024, hidden=256)
+    exact = results(reference.linear_cross_entropy, made, dtype=torch.float64)["input"]
+    assert relative_error(results(loss, made)["input"], exact) < 1e-6
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert 1e-5 < relative_error(assert_matches(loss, made)["input"], exact) < 1e-3
+
+
+@pytest.mark.parametrize("options", ["mean", "softcap", "everything", "probabilities"])
+def test_statistics(device, options):
+    made = arguments(device, rows=(3, 11), hidden=32, bias=True, **OPTIONS[options])
+    assert_matches(lambda **made: tfl.linear_cross_entropy_with_stats(**made, entropy=True, argmax=True)[0], made)
+    _, stats = tfl.linear_cross_entropy_with_stats(**made, entropy=True, argmax=True)
+    logits = F.linear(*(made[name].double() for name in ("input", "linear_weight", "linear_bias")))
+    z = reference.transformed(logits, made.get("logit_scale", 1), made.get("softcap"), made.get("vocab_size"))
+    target, log_probs = made["target"], z.log_softmax(-1)
+    live = True if target.is_floating_point() else target != -100
+    expected = tfl.TokenStats(
+        None
+        if target.is_floating_point()
+        else (live * log_probs.gather(-1, target.clamp(min=0)[..., None])[..., 0]).float(),
+        (live * z.logsumexp(-1)).float(),
+        (live * -(log_probs.exp() * log_probs).sum(-1)).float(),
+        live * z.argmax(-1),
+    )
+    torch.testing.assert_close(stats, expected)
+    assert not any(field.requires_grad for field in stats if field is not None)
+
+
+def test_statistics_that_are_not_asked_for(device):
+    _, stats = tfl.linear_cross_entropy_with_stats(**arguments(device, torch.bfloat16, hidden=32))
+    assert stats.entropy is None and stats.argmax is None
+
+
+@pytest.mark.parametrize("learning", [False, True])
+def test_the_lowest_id_wins_a_tie(device, learning):
+    bias = torch.full((600,), -20.0, device=device)
+    bias[[40, 41, 500]] = 1
+    zeros = torch.zeros(600, 32, device=device, requires_grad=learning)
+    target = torch.tensor([0, 40, 41, 500], device=device)
+    _, stats = tfl.linear_cross_entropy_with_stats(
+        zeros[:4], zeros, target, linear_bias=bias, entropy=True, argmax=True
+    )
+    assert stats.argmax.tolist() == [40] * 4
+    assert stats.entropy.tolist() == pytest.approx([1.0986] * 4, abs=1e-4)

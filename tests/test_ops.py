@@ -1,0 +1,119 @@
+"""`torch.ops.fused_losses`: the public schemas, opcheck, and export."""
+
+import io
+
+import pytest
+import torch
+from cases import OPTIONS, SCHEDULES, arguments, loss
+from expecttest import assert_expected_inline
+from reference import assert_matches, results
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_fused_losses as tfl
+
+ops = torch.ops.fused_losses
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        if op.namespace == "fused_losses":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def test_public_schemas():
+    names = ("cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats")
+    assert_expected_inline(
+        "\n".join(str(getattr(ops, name).default._schema) for name in names),
+        """\
+fused_losses::cross_entropy(Tensor input, Tensor target, Tensor? weight=None, *, int dim=1, bool overwrite_input=False, str reduction="mean", float label_smoothing=0., Tensor? sample_weight=None, float z_loss=0., float? normalizer=None, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None) -> Tensor
+fused_losses::linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None, int workspace_bytes=1073741824, str reduction="mean", float label_smoothing=0., Tensor? sample_weight=None, float z_loss=0., float? normalizer=None, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None) -> Tensor
+fused_losses::linear_cross_entropy_with_stats(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None, bool entropy=False, bool argmax=False, int workspace_bytes=1073741824, str reduction="mean", float label_smoothing=0., Tensor? sample_weight=None, float z_loss=0., float? normalizer=None, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None) -> (Tensor loss, Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)""",
+    )
+
+
+def test_direct_calls(device):
+    made = arguments(device, hidden=32)
+    assert_matches(lambda **made: ops.linear_cross_entropy(*made.values()), made)
+    assert_matches(ops.cross_entropy, arguments(device, **OPTIONS["smoothing"]))
+    assert_matches(
+        lambda logit_scale, normalizer, **rest: ops.cross_entropy(
+            **rest, logit_scale_tensor=logit_scale, normalizer_tensor=normalizer
+        ),
+        arguments(device, logit_scale="learned", normalizer="learned"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, ["_cross_entropy", "_cross_entropy_backward"]),
+        ({"overwrite_input": True}, ["_cross_entropy", "_cross_entropy_backward_"]),
+        ({"hidden": 32}, ["_linear_cross_entropy", "_rescale", "_rescale"]),
+        ({"hidden": 32, **OPTIONS["everything"]}, ["_linear_cross_entropy", "_linear_cross_entropy_backward"]),
+    ],
+)
+def test_a_dispatch_mode_sees_the_ops_and_they_pass_opcheck(where, options, expected):
+    made = arguments(where, torch.bfloat16, **options)
+    with Recorder() as recorder:
+        loss(**made).sum().backward()
+    assert [op.__name__.removesuffix(".default") for op, _ in recorder.calls] == expected
+    (forward, forward_args), (backward, backward_args) = recorder.calls[:2]
+    if not options.get("overwrite_input"):
+        torch.library.opcheck(forward, forward_args)
+    torch.library.opcheck(backward, [a.detach() if isinstance(a, torch.Tensor) else a for a in backward_args])
+
+
+@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats"])
+def test_the_public_ops_pass_opcheck(where, name):
+    made = arguments(where, torch.bfloat16, hidden=None if name == "cross_entropy" else 32)
+    operands = [made.pop(key) for key in ("input", "linear_weight", "target") if key in made]
+    torch.library.opcheck(getattr(ops, name).default, operands, made)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_meta_tensors(schedule):
+    found = results(loss, arguments("meta", torch.bfloat16, reduction="none", **SCHEDULES[schedule]))
+    assert (found["output"].shape, found["output"].dtype) == ((37,), torch.float32)
+    assert found["input"].dtype == torch.bfloat16
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = tfl.nn.LinearHead(32, 301)
+
+    def forward(self, hidden, target):
+        _, stats = tfl.linear_cross_entropy_with_stats(hidden, self.head.weight, target, argmax=True)
+        total = self.head(hidden, target=target, z_loss=0.01) + tfl.cross_entropy(self.head(hidden), target)
+        return total, stats.argmax
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_keeps_the_public_names(where, strict):
+    def inputs(tokens):
+        return torch.randn(tokens, 32, device=where), torch.randint(301, (tokens,), device=where)
+
+    model, tokens = Model().to(where), torch.export.Dim("tokens")
+    program = torch.export.export(model, inputs(9), dynamic_shapes=({0: tokens}, {0: tokens}), strict=strict)
+    names = [str(node.target) for node in program.graph.nodes if "fused_losses" in str(node.target)]
+    assert_expected_inline(
+        "\n".join(names),
+        """\
+fused_losses.linear_cross_entropy_with_stats.default
+fused_losses.linear_cross_entropy.default
+fused_losses.cross_entropy.default""",
+    )
+    stored = io.BytesIO()
+    torch.export.save(program, stored)
+    loaded, batch = torch.export.load(stored).module(), inputs(50)
+    outputs = [module(*batch) for module in (loaded, model)]
+    torch.testing.assert_close(*outputs)
+    gradients = [
+        torch.autograd.grad(output[0], m.head.weight) for output, m in zip(outputs, (loaded, model), strict=True)
+    ]
+    torch.testing.assert_close(*gradients)
