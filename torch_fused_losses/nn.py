@@ -62,11 +62,27 @@ class LinearHead(torch.nn.Linear):
     Both go through `forward`, so hooks such as FSDP's run. Further keywords are `linear_cross_entropy`'s.
     """
 
+    _adapted = False
+
     def forward(self, input: Tensor, *, target: Tensor | None = None, **loss_options: Any) -> Tensor:
         if target is not None:
+            if self._adapted:
+                raise RuntimeError(
+                    "an adapter wraps this LinearHead and would add its logits to the loss: take the logits with "
+                    "head(x) and pass them to cross_entropy, or adapt the weight with torch.nn.utils.parametrize"
+                )
             return linear_cross_entropy(input, self.weight, target, linear_bias=self.bias, **loss_options)
         if loss_options:
             raise TypeError(
                 f"{', '.join(loss_options)} would only apply to the loss: pass target too, or leave them out"
             )
         return super().forward(input)
+
+
+def _note_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
+    # A module cannot see who calls it. PEFT's adapters keep the layer that they wrap under this name.
+    if isinstance(child, LinearHead):
+        child._adapted = name == "base_layer"
+
+
+torch.nn.modules.module.register_module_module_registration_hook(_note_adapter)

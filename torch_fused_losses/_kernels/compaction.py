@@ -24,8 +24,8 @@ def partition_tokens(ids, order, count, tokens, ignore_index, BLOCK: tl.constexp
 @triton.jit
 def gather_tokens(
     source, head, bias, ids, scale, order, count, hidden, targets, target_logits,
-    source_row_stride, source_stride, head_row_stride, head_stride, hidden_stride, width, classes, ignore_index, softcap,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    source_row_stride, source_stride, head_row_stride, head_stride, hidden_stride, width, classes, ignore_index,
+    softcap, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Copy the live tokens' hidden states and targets, and take their targets' logits on the way.
 

@@ -45,7 +45,7 @@ def weight_gradient(
     gradient, hidden, top, bottom, count, first, capacity, block_classes, top_classes, width, ADD: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Write or add `gradient.T @ hidden` to a matrix whose first `top_classes` rows are `top`, and the rest `bottom`."""
+    """Write or add `gradient.T @ hidden` to a matrix made of `top`, with `top_classes` rows, and `bottom`."""
     steps = tl.cdiv(live_rows(count, first, capacity), DEPTH)
     row_tiles, column_tiles = tl.cdiv(block_classes, TILE), tl.cdiv(width, COLUMNS)
     tiles = row_tiles * column_tiles

@@ -1,4 +1,4 @@
-"""`_linear_cross_entropy`: an (N, D) input. Its chunk loops stay opaque, since Inductor would keep every chunk alive."""
+"""`_linear_cross_entropy`: an (N, D) input. Its loops stay opaque: Inductor would keep every chunk alive."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -81,7 +81,8 @@ def _contiguous(head: Head) -> Head:
 
 @op(
     "_linear_cross_entropy",
-    f"({_HEAD_SCHEMA}, bool[] early, bool wide_sum, bool entropy, bool argmax, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 7)})",
+    f"({_HEAD_SCHEMA}, bool[] early, bool wide_sum, bool entropy, bool argmax, {LOSS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     inline=False,
 )
 def linear_cross_entropy(
@@ -118,7 +119,7 @@ def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
 @op(
     "_linear_cross_entropy_backward",
     f"({_HEAD_SCHEMA}, Tensor rows, Tensor upstream, Tensor divisor, bool[] wanted, {LOSS_SCHEMA})"
-    f" -> ({', '.join(['Tensor'] * 5)})",
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     inline=False,
 )
 def _backward(
