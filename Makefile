@@ -5,10 +5,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 
-.PHONY: test lint demo benchmark
+.PHONY: test sanitize lint demo benchmark
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+# Without the caching allocator, a stray access cannot land in memory that PyTorch happens to own.
+sanitize: $(READY)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest \
+		-k 'kernels and (random_shapes or widths or chunks or blocks or each_tiling or overwrite_input)'
 
 lint: $(READY)
 	$(BIN)/ruff check .

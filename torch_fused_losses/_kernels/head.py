@@ -10,7 +10,6 @@ from . import plans
 from .compaction import gather_tokens, partition_tokens, scatter_gradient
 from .gemm import operand, precision
 from .gradient_gemms import bias_gradient, input_gradient, weight_gradient
-from .logit_gemms import logit_statistics
 from .plans import TILE_ROWS, GemmTiling, cdiv, round_up
 
 
@@ -62,16 +61,6 @@ class CompactHead:
         kernel[(self.chip.multiprocessors * tiling.resident,)](
             *arguments, tiling.columns, tiling.depth, tiling.group, tiling.pieces, self.precision,
             num_warps=tiling.warps, num_stages=tiling.stages,
-        )  # fmt: skip
-
-    def statistics(
-        self, first: int, count: Tensor, partials: Tensor, entropy: bool, argmax: bool, exponentials: tuple[Any, ...]
-    ) -> None:
-        loss = self.loss
-        self.launch_gemm(
-            logit_statistics, self.tilings.logits, *self.logit_inputs, count, partials, *exponentials,
-            first, partials.shape[2], self.width, loss.classes, self.probability_stride, loss.softcap,
-            loss.label_smoothing, loss.is_spread, entropy, argmax, self.hidden.itemsize == 4,
         )  # fmt: skip
 
 

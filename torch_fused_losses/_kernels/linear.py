@@ -1,5 +1,7 @@
 """The two schedules of linear + cross entropy. Chunk loops run on the host, over every token that might be live."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from .._loss import Forward, Gradients, Head, Loss, Row
 from . import plans
 from .folding import fold_factors, subtract_smoothing
 from .head import CompactHead, InputGradient, ParameterGradients, padded_matrix
-from .logit_gemms import logit_gradients
+from .logit_gemms import logit_gradients, logit_statistics
 from .objective import Objective
 from .plans import cdiv, round_up
 
@@ -28,12 +30,24 @@ class _ChunkedForward:
         self.partials = head.target_logits.new_empty((*shape, self.chunk))
         self.objective = Objective(loss, head.hidden, head.tokens, most_splits=shape[1], entropy=entropy, argmax=argmax)
 
+    def statistics(
+        self, first: int, count: Tensor, exponentials: Any = None, shifts: Tensor | None = None, *,
+        retry_count: Tensor | None = None, raised_shifts: Tensor | None = None,
+    ) -> None:  # fmt: skip
+        head, loss = self.head, self.head.loss
+        head.launch_gemm(
+            logit_statistics, head.tilings.logits, *head.logit_inputs, count, self.partials,
+            exponentials, shifts, retry_count, raised_shifts,
+            first, self.chunk, head.width, loss.classes, head.probability_stride, loss.softcap,
+            loss.label_smoothing, loss.is_spread, *self.extras, head.hidden.itemsize == 4,
+        )  # fmt: skip
+
 
 def forward(operands: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int) -> Forward:
     """The statistics alone: one GEMM, and no logits in memory."""
     run = _ChunkedForward(operands, loss, entropy, argmax, workspace_bytes, 0)
     for first in run.firsts:
-        run.head.statistics(first, run.head.count, run.partials, *run.extras, (None,) * 4)
+        run.statistics(first, run.head.count)
         run.objective.add(run.partials, run.head.target_logits, first, run.head.order)
     return run.objective.finish()
 
@@ -54,10 +68,10 @@ def forward_with_gradients(
     inputs = None if out.input is None else InputGradient(head, chunk, loss.classes, capacity, slots=1)
     parameters = ParameterGradients(head, out, slice(loss.classes), chunk)
     for first in run.firsts:
-        head.statistics(
-            first, head.count, run.partials, *run.extras, (block_out, head.target_logits, shifts, retry_count)
-        )
-        head.statistics(first, retry_count, run.partials, *run.extras, (block_out, shifts, shifts, retry_count))
+        # The target's logit is nearly always a safe shift, and then the other two launches find no live token.
+        run.statistics(first, head.count, block_out, shifts, retry_count=retry_count)
+        run.statistics(first, retry_count, raised_shifts=shifts)
+        run.statistics(first, retry_count, block_out, shifts, retry_count=retry_count)
         run.objective.add(run.partials, head.target_logits, first, head.order, shifts)
         if loss.label_smoothing:
             subtract_smoothing[(chunk, cdiv(loss.classes, 4096))](

@@ -10,9 +10,8 @@ from .fields import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
 from .gemm import TILE, live_rows, product, tile_position, write_tile
 from .tiles import argmax_key, exp, load_coefficients, logit_gradient, shift_for, spread, through_cap, transform
 
-# How far a logit may stand above its row's shift: exp(44) is 2**63, which leaves half of bf16's exponent range
-# for the sum over classes and for its reciprocal.
-HEADROOM = tl.constexpr(44.0)
+# This leaves half of bf16's exponent range for the sum over tiles and for its reciprocal.
+LARGEST_SUM = tl.constexpr(2.0**63)
 
 
 @triton.jit
@@ -45,15 +44,15 @@ def spread_sums(z, probabilities, at, live, weight, column, classes, smoothing):
 @triton.jit(do_not_specialize=["first"])
 def logit_statistics(
     hidden, head, bias, targets, probabilities, weight, scale, count, partials,
-    exponentials, shifts, raised_shifts, retry_count,
+    exponentials, shifts, retry_count, raised_shifts,
     first, capacity, width, classes, probability_stride, softcap, smoothing,
     SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Write each tile's partial statistics and, given `exponentials`, `exp(z - shifts)` times the cap's slope.
 
-    A shift that proves too low is raised in `raised_shifts`, and `retry_count` becomes `count`: a second launch
-    with those two repeats the chunk, and otherwise finds no live token.
+    If a shift proves too low, `retry_count` becomes the count of this chunk and those before it. `raised_shifts`
+    grow to the rows' maxima.
     """
     rows = live_rows(count, first, capacity)
     row_tiles, column_tiles = tl.cdiv(rows, TILE), tl.cdiv(classes, COLUMNS)
@@ -104,9 +103,9 @@ def logit_statistics(
         if exponentials is None or WITH_ARGMAX:
             tl.store(out + PEAK * field, peak)
         if retry_count is not None:
-            too_high = peak - shift > HEADROOM
-            tl.atomic_max(raised_shifts + first + local, peak, too_high, sem="relaxed")
-            tl.store(retry_count + tl.zeros_like(local), first + rows, too_high)
+            tl.store(retry_count + tl.zeros_like(local), first + rows, ~(total <= LARGEST_SUM))
+        if raised_shifts is not None:
+            tl.atomic_max(raised_shifts + first + local, peak, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])

@@ -1,9 +1,12 @@
 """Cross entropy on logits in memory. Nothing here loops, so torch.compile can trace the launches."""
 
+import functools
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from .._launch import Launch
+from .._launch import Eagerly, Launch
 from .._loss import Forward, Gradients, Loss
 from . import plans
 from .objective import Objective
@@ -11,32 +14,53 @@ from .plans import VECTOR, cdiv
 from .rows import row_gradient, row_statistics
 
 
-def _rows(logits: Tensor) -> tuple[int, int]:
-    return (1, logits.shape[0]) if logits.dim() == 2 else (logits.shape[0], logits.shape[1])
+class _Plan(NamedTuple):
+    inner: int
+    tokens: int
+    strides: tuple[int, ...]  # of the outer, inner and class dimensions
+    layout: str
+    tiling: plans.RowTiling
+    row_blocks: int
+    splits: int
 
 
-def _strides(logits: Tensor) -> tuple[int, ...]:
-    return (0, *logits.stride()) if logits.dim() == 2 else logits.stride()
+def _three_strides(strides: tuple[int, ...]) -> tuple[int, ...]:
+    return (0, *strides)[-3:]
 
 
-def _layout(strides: tuple[int, ...], length: int) -> str:
-    if strides[2] != 1:
-        return "strided"
-    return "ragged" if strides[0] % VECTOR or strides[1] % VECTOR or length % VECTOR else "aligned"
+def _make_plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, device: torch.device) -> _Plan:
+    """For reading the first `length` columns of each row."""
+    (outer, inner), strides = (1, *shape)[-3:-1], _three_strides(strides)
+    layout = "strided"
+    if strides[2] == 1:
+        layout = "ragged" if any(size % VECTOR for size in (*strides[:2], length)) else "aligned"
+    tiling = plans.row_tiling(length, layout != "strided")
+    blocks = outer * cdiv(inner, tiling.rows)
+    splits = plans.row_splits(blocks, length, tiling, plans.chip_of(device))
+    return _Plan(inner, outer * inner, strides, layout, tiling, blocks, splits)
+
+
+_remembered_plan = functools.lru_cache(1024)(_make_plan)
+
+
+def _plan(logits: Tensor, length: int, launch: Launch) -> _Plan:
+    # Traced sizes may be symbolic, and those cannot be hashed.
+    return (_remembered_plan if launch is Eagerly else _make_plan)(logits.shape, logits.stride(), length, logits.device)
+
+
+def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
+    """Whether a float32 gradient, of the logits, the scale or the target, could show the hardware tanh's error."""
+    return logits.dtype == torch.float32 or loss.logit_scale is not None or loss.target.is_floating_point()
 
 
 def forward(logits: Tensor, loss: Loss, launch: Launch) -> Forward:
-    (outer, inner), strides, width = _rows(logits), _strides(logits), logits.shape[-1]
-    tokens, layout = outer * inner, _layout(strides, loss.classes)
-    tiling = plans.row_tiling(loss.classes, layout != "strided")
-    blocks = outer * cdiv(inner, tiling.rows)
-    splits = plans.row_splits(blocks, loss.classes, tiling, plans.chip_of(logits.device))
+    inner, tokens, strides, layout, tiling, blocks, splits = _plan(logits, loss.classes, launch)
     partials = logits.new_empty((plans.partial_fields(loss), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
         logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, partials, target_logits,
-        inner, tokens, *strides, width, loss.classes, loss.ignore_index, loss.softcap, loss.label_smoothing,
-        loss.is_spread, layout, tiling.rows, tiling.columns, num_warps=tiling.warps,
+        inner, tokens, *strides, logits.shape[-1], loss.classes, loss.ignore_index, loss.softcap, loss.label_smoothing,
+        loss.is_spread, _exact_tanh(logits, loss), layout, tiling.rows, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
     objective = Objective(loss, logits, tokens, most_splits=plans.most_row_splits(loss.classes, tiling), launch=launch)
     objective.add(partials, target_logits)
@@ -48,17 +72,16 @@ def backward(
     launch: Launch,
 ) -> None:  # fmt: skip
     assert out.input is not None
-    (outer, inner), strides, out_strides, width = _rows(logits), _strides(logits), _strides(out.input), logits.shape[-1]
-    layout = _layout(strides, width)
-    tiling = plans.row_tiling(width, layout != "strided")
-    programs = outer * cdiv(inner, tiling.rows) * cdiv(width, tiling.columns)
+    width, out_strides = logits.shape[-1], _three_strides(out.input.stride())
+    inner, tokens, strides, layout, tiling, blocks, _ = _plan(logits, width, launch)
+    programs = blocks * cdiv(width, tiling.columns)
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
     launch(row_gradient)[(programs,)](
         logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, rows, upstream, divisor,
         out.input, out.target, scale_partials,
-        inner, outer * inner, *strides, *out_strides, width, loss.classes, loss.ignore_index, loss.softcap,
-        loss.label_smoothing, loss.is_spread, loss.reduction == "none", layout, bool(strides == out_strides),
-        tiling.rows, tiling.columns, num_warps=tiling.warps,
+        inner, tokens, *strides, *out_strides, width, loss.classes, loss.ignore_index, loss.softcap,
+        loss.label_smoothing, loss.is_spread, _exact_tanh(logits, loss), loss.reduction == "none", layout,
+        bool(strides == out_strides), tiling.rows, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
     if out.logit_scale is not None and scale_partials is not None:
         out.logit_scale.copy_(scale_partials.sum())

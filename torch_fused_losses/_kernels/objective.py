@@ -174,8 +174,8 @@ def row_objective(
         tl.store(losses + token, weighted, present)
     else:
         block = first // ROWS + tl.program_id(0)
-        tl.store(block_sums + 2 * block, tl.sum(weighted))
-        tl.store(block_sums + 2 * block + 1, tl.sum(tl.where(live, share * class_weight, 0.0)))
+        tl.store(block_sums + 2 * block, tl.sum(weighted), block * ROWS < tokens)
+        tl.store(block_sums + 2 * block + 1, tl.sum(tl.where(live, share * class_weight, 0.0)), block * ROWS < tokens)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -222,8 +222,7 @@ class Objective:
     ) -> None:
         """`shifts` is what the sums are relative to, if not each split's own peak."""
         loss, (_, splits, capacity) = self.loss, partials.shape
-        blocks = cdiv(torch.sym_min(capacity, self.tokens - first), self.block_rows)
-        self.launch(row_objective)[(blocks,)](
+        self.launch(row_objective)[(cdiv(capacity, self.block_rows),)](
             partials, target_logits, shifts, order, loss.ids, loss.weight, loss.sample_weight, self.forward.rows,
             self.forward.value if self.block_sums is None else None, self.block_sums, self.argmax,
             first, self.tokens, splits, capacity, loss.classes, loss.ignore_index, loss.label_smoothing,

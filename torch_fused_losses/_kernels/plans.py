@@ -22,7 +22,7 @@ class Chip(NamedTuple):
 @functools.cache
 def chip_of(device: torch.device) -> Chip:
     card = torch.cuda.get_device_properties(device)
-    return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+    return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)  # type: ignore[attr-defined]
 
 
 class Partial(IntEnum):
@@ -114,12 +114,15 @@ def gemm_tilings(chip: Chip, itemsize: int, hidden: int, heavy_epilogue: bool) -
         return Tilings(*[GemmTiling(128 if roomy else 64, 32, 8, 3 if roomy else 2, 1, 8, 4)] * 3)
     if not roomy:
         return Tilings(*[GemmTiling(128, 64 if chip.shared_bytes > 128 * 1024 else 32, 8, 3, 1, 8, 4)] * 3)
-    wide = GemmTiling(256, 64, 8, 4, 1, 32, 4)
+    wide = GemmTiling(256, 64, 8, 3, 1, 32, 2)
     # A short product leaves the epilogue a large share, which a second program on the multiprocessor hides.
     paired = GemmTiling(128, 64, 4, 3, 2, 32, 2)
     light = GemmTiling(128, 64, 8, 3, 1, 16, 4)
-    gradient = wide._replace(group=8) if hidden > 128 else light
-    return Tilings(light if heavy_epilogue else paired if hidden <= 1536 else wide, gradient, gradient)
+    logits = light if heavy_epilogue else paired if hidden <= 1536 else wide
+    if hidden <= 128:
+        return Tilings(logits, light, light)
+    # A fourth stage keeps the weight gradient's loads ahead while its many short tiles are added to memory.
+    return Tilings(logits, wide._replace(group=8, pieces=4), wide._replace(stages=4, group=2, pieces=4))
 
 
 def split_capacity(tokens: int, hidden: int, tiling: GemmTiling, chip: Chip, whole_waves: bool) -> int:

@@ -45,11 +45,11 @@ def row_ends(head, body, length):
 @triton.jit
 def absorb(
     state, raw, columns, mask, is_other, probabilities, at, weight, scale, classes, softcap, smoothing,
-    SPREAD: tl.constexpr,
+    SPREAD: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     """Add a tile to the running statistics."""
     peak, total, mass, dot = state
-    z = transform(raw.to(tl.float32), scale, softcap, raw.dtype == tl.float32)
+    z = transform(raw.to(tl.float32), scale, softcap, EXACT)
     others = tl.where(mask & is_other, z, -float("inf"))
     new_peak = tl.maximum(peak, tl.max(others, 1))
     shift = shift_for(new_peak)
@@ -65,7 +65,7 @@ def absorb(
 def row_statistics(
     logits, ids, probabilities, weight, scale, partials, target_logits,
     inner, tokens, outer_stride, inner_stride, class_stride, width, classes, ignore_index, softcap, smoothing,
-    SPREAD: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SPREAD: tl.constexpr, EXACT: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Grid: (row blocks, splits). The splits of a row take turns at its tiles."""
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -84,7 +84,7 @@ def row_statistics(
         at_ends = tl.load(logits + base[:, None] + ends, exist, other=0.0)
         state = absorb(
             state, at_ends, ends, exist, ends != target[:, None], probabilities, at, weight, scale, classes, softcap,
-            smoothing, SPREAD,
+            smoothing, SPREAD, EXACT,
         )  # fmt: skip
     for first in range(split * COLUMNS, classes, splits * COLUMNS):
         lane = first + tl.arange(0, COLUMNS)[None, :]
@@ -92,7 +92,7 @@ def row_statistics(
         raw = tl.load(logits + start[:, None] + lane.to(tl.int64) * class_stride, mask, other=0.0)
         state = absorb(
             state, raw, head[:, None] + lane, mask, lane != (target - head)[:, None], probabilities, at, weight, scale,
-            classes, softcap, smoothing, SPREAD,
+            classes, softcap, smoothing, SPREAD, EXACT,
         )  # fmt: skip
 
     peak, total, mass, dot = state
@@ -105,7 +105,7 @@ def row_statistics(
         tl.store(out + DOT * field, dot, present)
     if split == 0:
         chosen = tl.load(logits + base + target.to(tl.int64) * class_stride, target >= 0, other=0.0)
-        chosen_z = transform(chosen.to(tl.float32), scale, softcap, chosen.dtype == tl.float32)
+        chosen_z = transform(chosen.to(tl.float32), scale, softcap, EXACT)
         tl.store(target_logits + row, chosen_z, present)
 
 
@@ -114,7 +114,7 @@ def row_gradient(
     logits, ids, probabilities, weight, scale, rows, upstream, divisor, out, probability_gradient, scale_partials,
     inner, tokens, outer_stride, inner_stride, class_stride, out_outer_stride, out_inner_stride, out_class_stride,
     width, classes, ignore_index, softcap, smoothing,
-    SPREAD: tl.constexpr, PER_ROW: tl.constexpr, LAYOUT: tl.constexpr, ALIKE: tl.constexpr,
+    SPREAD: tl.constexpr, EXACT: tl.constexpr, PER_ROW: tl.constexpr, LAYOUT: tl.constexpr, ALIKE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Grid: (row blocks x column blocks,). `ALIKE` says that `out` has the logits' strides; it may be the logits."""
@@ -142,7 +142,7 @@ def row_gradient(
     columns = head[:, None] + lane
     gradient, of_scale = logit_gradient(
         coefficients, raw.to(tl.float32), columns, inside & live[:, None] & (columns < classes), probabilities, at,
-        weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, raw.dtype == tl.float32,
+        weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, EXACT,
     )  # fmt: skip
     tl.store(out + out_start[:, None] + lane.to(tl.int64) * out_class_stride, gradient, inside)
     if LAYOUT == "ragged":
@@ -152,7 +152,7 @@ def row_gradient(
             at_ends = tl.load(logits + base[:, None] + ends, exist, other=0.0).to(tl.float32)
             end_gradient, ends_of_scale = logit_gradient(
                 coefficients, at_ends, ends, exist & live[:, None] & (ends < classes), probabilities, at,
-                weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, raw.dtype == tl.float32,
+                weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, EXACT,
             )  # fmt: skip
             # Several threads may read one element of so small a tile, and one of them is about to overwrite it.
             tl.debug_barrier()

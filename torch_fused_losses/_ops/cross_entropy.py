@@ -7,21 +7,15 @@ from torch import Tensor
 
 from .._launch import Launch
 from .._loss import LOSS_SCHEMA, Forward, Gradients, Loss
-from .._plain import logits as plain
 from .definition import op
-from .shared import Saved, option_gradients, or_empty, runs_kernels, save
+from .shared import Saved, implementation, option_gradients, or_empty, save
 
 _BACKWARD_SCHEMA = f"Tensor rows, Tensor upstream, Tensor divisor, bool of_target, bool of_scale, {LOSS_SCHEMA}"
 
 
 @op("_cross_entropy", f"(Tensor logits, bool overwrite, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
 def cross_entropy(launch: Launch, logits: Tensor, overwrite: bool, *options: Any) -> tuple[Tensor, ...]:
-    loss = Loss(*options).contiguous()
-    if not runs_kernels(logits):
-        return tuple(plain.forward(logits, loss))
-    from .._kernels import logits as kernels
-
-    return tuple(kernels.forward(logits, loss, launch))
+    return tuple(implementation("logits", logits).forward(logits, Loss(*options).contiguous(), launch))
 
 
 @cross_entropy.definition.register_fake
@@ -37,12 +31,10 @@ def _write_gradient(
     """Without `launch`, this only allocates the outputs."""
     loss = Loss(*options)
     out = Gradients(into, **option_gradients(logits, loss, of_target, of_scale))
-    if launch is not None and runs_kernels(logits):
-        from .._kernels import logits as kernels
-
-        kernels.backward(logits, loss.contiguous(), rows, upstream.contiguous(), divisor, out, launch)
-    elif launch is not None:
-        plain.backward(logits, loss, rows, upstream, divisor, out)
+    if launch is not None:
+        implementation("logits", logits).backward(
+            logits, loss.contiguous(), rows, upstream.contiguous(), divisor, out, launch
+        )
     return or_empty(logits, out.target, out.logit_scale)
 
 

@@ -1,7 +1,6 @@
 """`_linear_cross_entropy`: an (N, D) input. Its loops stay opaque: Inductor would keep every chunk alive."""
 
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._launch import Launch
 from .._loss import LOSS_SCHEMA, Forward, Gradients, Head, Loss
-from .._plain import linear as plain
 from .definition import op
-from .shared import Saved, option_gradients, or_empty, runs_kernels, save
+from .shared import Saved, implementation, option_gradients, or_empty, save
 
 _HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
 
@@ -35,14 +33,6 @@ def early_gradients(head: Head, loss: Loss, workspace_bytes: int) -> list[bool]:
         and workspace_bytes >= shortest_chunk * loss.classes * head.input.itemsize
     )
     return wanted if possible else [False] * 3
-
-
-def _schedules(input: Tensor) -> ModuleType:
-    if not runs_kernels(input):
-        return plain
-    from .._kernels import linear
-
-    return linear
 
 
 def keeps_wide_sum(head: Head, workspace_bytes: int) -> bool:
@@ -91,7 +81,7 @@ def linear_cross_entropy(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Returns a `Forward`, the argmax, and the three gradients of the summed loss."""
     head, best = _contiguous(Head(input, weight, bias)), _argmax_buffer(input, argmax)
-    loss, schedules = Loss(*options).contiguous(), _schedules(input)
+    loss, schedules = Loss(*options).contiguous(), implementation("linear", input)
     gradients = _buffers(head, early, loss.classes, wide_sum)
     arguments = head, loss, entropy, best, workspace_bytes
     if any(early):
@@ -128,7 +118,9 @@ def _backward(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     head, loss = _contiguous(Head(input, weight, bias)), Loss(*options).contiguous()
     out = _gradients(head, loss, [False, *wanted[1:]])
-    of_input = _schedules(input).backward(head, loss, rows, upstream, divisor, workspace_bytes, out, wanted[0])
+    of_input = implementation("linear", input).backward(
+        head, loss, rows, upstream, divisor, workspace_bytes, out, wanted[0]
+    )
     return or_empty(input, of_input, *out[1:])
 
 
@@ -144,12 +136,7 @@ def _(
 def _rescale(launch: Launch, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     """Out of place, so that backward can run again."""
     out = torch.empty_like(gradient, dtype=dtype)
-    if runs_kernels(gradient):
-        from .._kernels.rescale import rescale
-
-        rescale(gradient, upstream.contiguous(), divisor, out, launch)
-    else:
-        plain.rescale(gradient, upstream, divisor, out)
+    implementation("rescale", gradient).rescale(gradient, upstream.contiguous(), divisor, out, launch)
     return out
 
 

@@ -1,5 +1,8 @@
 """What the ops have in common."""
 
+import functools
+import importlib
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,8 +17,17 @@ def on_kernel_device(tensor: Tensor) -> bool:
 
 
 def runs_kernels(tensor: Tensor) -> bool:
-    """Whether this tensor goes to Triton. The kernels' modules are imported only then."""
     return on_kernel_device(tensor) and tensor.dtype != torch.float64 and tensor.numel() > 0
+
+
+def implementation(module: str, tensor: Tensor) -> ModuleType:
+    """The module of this name in `_kernels` or in `_plain`. Triton is imported only once a tensor needs it."""
+    return _import("_kernels" if runs_kernels(tensor) else "_plain", module)
+
+
+@functools.cache
+def _import(package: str, module: str) -> ModuleType:
+    return importlib.import_module(f"torch_fused_losses.{package}.{module}")
 
 
 def or_empty(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:

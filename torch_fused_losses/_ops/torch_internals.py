@@ -1,7 +1,7 @@
 """Every use of a private part of PyTorch. `tests/test_compile.py` and `tests/test_ops.py` pin each of them."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,18 @@ from torch.library import CustomOpDef, wrap_triton
 
 from .shared import runs_kernels
 
-_ORDINARY = (Tensor, torch.nn.Parameter)
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
 
 
-def is_observed(arguments: Iterable[Any]) -> bool:
+def is_observed(arguments: Sequence[Any]) -> bool:
     """Whether a tracer, a dispatch mode or a tensor subclass needs to see an op's call."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return True
-    return any([type(a) not in _ORDINARY or a.is_meta for a in arguments if hasattr(a, "is_meta")])
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or not _ORDINARY.issuperset(map(type, arguments))
+        or arguments[0].is_meta
+    )
 
 
 def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any]) -> None:
@@ -35,7 +39,7 @@ def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any]) -> None:
         first = args[0]
         # A size that depends on data may be zero, which only the opaque op can find out.
         opaque = torch.compiler.is_exporting() or has_free_unbacked_symbols(first.shape)
-        if opaque or not (first.is_cuda and runs_kernels(first)):
+        if opaque or not runs_kernels(first):
             return mode.__torch_dispatch__(overload, types, args, kwargs)
         with mode:
             return body(wrap_triton, *args)

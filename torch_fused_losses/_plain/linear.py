@@ -78,10 +78,3 @@ def backward(
             sums.add(index, hidden, chunks.gradient(raw, part, rows[:, index], factors[index], index, out))
     sums.finish()
     return out.input
-
-
-def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
-    factor = upstream / divisor
-    torch.mul(gradient, factor[:, None] if factor.dim() else factor, out=out)
-    # With every token ignored the factor is infinite, and the gradient still zero.
-    out.masked_fill_(gradient == 0, 0)

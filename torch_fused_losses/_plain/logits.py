@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._launch import Launch
 from .._loss import Forward, Gradients, Loss, Row, statistics_dtype
 from .._objective import live_rows, reduce_rows
 from . import chunks
@@ -15,7 +16,7 @@ def _select(logits: Tensor, index: Tensor, classes: int) -> tuple[Tensor | slice
     return (*rows, slice(classes))
 
 
-def forward(logits: Tensor, loss: Loss) -> Forward:
+def forward(logits: Tensor, loss: Loss, launch: Launch) -> Forward:
     chunks.check_ids(loss)
     rows = logits.new_zeros((len(Row), logits.shape[:-1].numel()), dtype=statistics_dtype(logits))
     for index, part in chunks.chunks(loss, logits, _WORKSPACE_BYTES):
@@ -23,7 +24,9 @@ def forward(logits: Tensor, loss: Loss) -> Forward:
     return reduce_rows(rows, loss.reduction)
 
 
-def backward(logits: Tensor, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, out: Gradients) -> None:
+def backward(
+    logits: Tensor, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, out: Gradients, launch: Launch
+) -> None:
     assert out.input is not None
     factors = (upstream / divisor).expand(rows.shape[1])
     for index, part in chunks.chunks(loss, logits, _WORKSPACE_BYTES):

@@ -1,0 +1,88 @@
+"""The demo, the benchmark, the examples in the docs, and the package without Triton."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import __main__ as benchmark
+from benchmarks import report
+from examples import train_language_model as demo
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the demo is full size: run `make demo`")
+def test_the_demo_learns_a_text_and_its_curves_agree(tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("the quick brown fox jumps over the lazy dog, twice.\n" * 50)
+    stock, fused = demo.main([str(text), "--steps", "12"])
+    assert fused.losses == pytest.approx(stock.losses, rel=1e-3)
+    assert fused.losses[-1] < fused.losses[0] / 2
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "cannot read"), (b"\xff\xfe", "as UTF-8"), (b"a b", "2 words")]
+)
+def test_the_demo_refuses_a_file_it_cannot_train_on(tmp_path, capsys, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    with pytest.raises(SystemExit):
+        demo.main([str(tmp_path / "text")])
+    assert message in capsys.readouterr().err
+
+
+def test_the_benchmark_takes_a_shape(capsys):
+    _, (case,) = benchmark.parse(["--shape", "100x64x999", "--use", "frozen", "--dtype", "float16"])
+    assert (case.tokens, case.hidden, case.classes, case.use, case.dtype) == (100, 64, 999, "frozen", torch.float16)
+    with pytest.raises(SystemExit):
+        benchmark.parse(["--shape", "100x0"])
+    assert "expected TOKENSxHIDDENxVOCABULARY" in capsys.readouterr().err
+
+
+def test_the_report_shows_measured_and_skipped_contenders(tmp_path):
+    row = {"ms": 2.5, "ratio": 1.25, "peak_mib": 10.0, "loss_error": 1e-7, "gradient_error": 2e-3}
+    result = {"title": "a", "target": 1.1, "floor_ms": 2.0, "contenders": {"ours": row, "cce": {"skipped": "absent"}}}
+    assert [line.split() for line in report.table(result).splitlines()[2:]] == [
+        ["ours", "2.500", "1.250", "10", "1.0e-07", "2.0e-03"],
+        ["cce", "absent"],
+    ]
+    report.plot([result], "a card", tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_the_benchmark_writes_its_results(tmp_path):
+    benchmark.main(["--shape", "37x80x301", "--contenders", "ours", "eager", "--rounds", "1", "--out", str(tmp_path)])
+    (result,) = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert list(result["contenders"]) == ["ours", "eager", "ours-replayed"]
+    assert all(0 < row["gradient_error"] < 0.01 for row in result["contenders"].values())
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_the_examples_in_the_docs_run(page):
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    names = {}
+    for example in examples:
+        exec(example, names)
+    assert names["loss"].isfinite()
+
+
+WITHOUT_TRITON = """
+import sys
+sys.modules["triton"] = None
+import torch, torch_fused_losses as tfl
+x = torch.zeros(2, 2, requires_grad=True)
+target = torch.tensor([0, 1])
+(tfl.cross_entropy(x, target) + tfl.linear_cross_entropy(x, x, target)).backward()
+print(x.grad.tolist())
+"""
+
+
+def test_the_cpu_needs_no_triton():
+    output = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], check=True, stdout=subprocess.PIPE, text=True)
+    assert output.stdout == "[[-0.25, 0.25], [0.25, -0.25]]\n"
