@@ -34,11 +34,15 @@ def _time(step: Step, calls: int, warm_up: int) -> float:
 
 
 def race(steps: dict[str, Step], rounds: int, burst_ms: float = 100) -> dict[str, float]:
-    """Median milliseconds. Contenders take turns, and each warms up first, so that it sets its own clock speed."""
+    """Median milliseconds. Contenders take turns, and each warms up first, so that it sets its own clock speed.
+
+    A card at its power limit drifts by more than separates us from the floor, so those two take three turns a round.
+    """
     calls = {name: math.ceil(burst_ms / _time(step, 1, 1)) for name, step in steps.items()}
+    close = [name for name in ("floor", "ours") if name in steps]
     times: dict[str, list[float]] = {name: [] for name in steps}
     for turn in range(rounds):
-        for name in list(steps)[:: -1 if turn % 2 else 1]:
+        for name in [*close, *close, *steps][:: -1 if turn % 2 else 1]:
             times[name].append(_time(steps[name], calls[name], calls[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 

@@ -145,7 +145,8 @@ def test_float32_follows_the_tf32_setting(monkeypatch):
     exact = results(reference.linear_cross_entropy, made, dtype=torch.float64)["input"]
     assert relative_error(results(loss, made)["input"], exact) < 1e-6
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    assert 1e-5 < relative_error(assert_matches(loss, made)["input"], exact) < 1e-3
+    ours, eager = (results(function, made)["input"] for function in (loss, reference.linear_cross_entropy))
+    assert 1e-5 < relative_error(ours, exact) < 2 * relative_error(eager, exact)
 
 
 @pytest.mark.parametrize("options", ["mean", "softcap", "everything", "probabilities"])
