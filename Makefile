@@ -8,7 +8,7 @@ READY := $(VENV)/ready-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 .PHONY: test sanitize lint demo benchmark
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 # Without the caching allocator, a stray access cannot land in memory that PyTorch happens to own.
 sanitize: $(READY)

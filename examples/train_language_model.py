@@ -1,6 +1,7 @@
 """Train a small language model twice, with PyTorch's loss and with the fused one, and compare the runs."""
 
 import argparse
+import gc
 import multiprocessing
 import re
 import resource
@@ -118,6 +119,18 @@ def train(ids: list[int], size: Size, device: str, fused: bool) -> Run:
     return Run(losses, 1000 * statistics.median(seconds), peak_mib(device))
 
 
+def train_apart(ids: list[int], size: Size, device: str, fused: bool) -> Run:
+    """Train so that the peak memory is this run's alone."""
+    if device == "cpu":
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            return process.submit(train, ids, size, device, fused).result()
+    print("  compiling, which takes about a minute the first time", flush=True)
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    return train(ids, size, device, fused)
+
+
 def report(stock: Run, fused: Run, device: str) -> None:
     print(f"\n{'':24}{'PyTorch':>10}{'fused':>10}")
     last = len(stock.losses) - 1
@@ -155,9 +168,7 @@ def main(argv: list[str] | None = None) -> tuple[Run, Run]:
     runs = []
     for name, fused in (("PyTorch's loss", False), ("The fused loss", True)):
         print(name, flush=True)
-        # A process for each run, so that each has a peak memory of its own.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            runs.append(process.submit(train, ids, size, device, fused).result())
+        runs.append(train_apart(ids, size, device, fused))
     report(runs[0], runs[1], device)
     return runs[0], runs[1]
 

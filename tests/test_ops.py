@@ -7,6 +7,7 @@ import torch
 from cases import OPTIONS, SCHEDULES, arguments, loss
 from expecttest import assert_expected_inline
 from reference import assert_matches, results
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fused_losses as tfl
@@ -117,3 +118,11 @@ fused_losses.cross_entropy.default""",
         torch.autograd.grad(output[0], m.head.weight) for output, m in zip(outputs, (loaded, model), strict=True)
     ]
     torch.testing.assert_close(*gradients)
+
+
+def test_a_trace_made_with_a_frozen_weight_refuses_to_train_it():
+    made = arguments("cpu", hidden=32)
+    input, weight, target = made.values()
+    traced = make_fx(lambda *operands: tfl.linear_cross_entropy(*operands))(input, weight.detach(), target)
+    with pytest.raises(RuntimeError, match="trace it again"):
+        traced(input, weight, target).backward()

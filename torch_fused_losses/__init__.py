@@ -4,7 +4,7 @@ Importing the package registers `torch.ops.fused_losses.*`.
 """
 
 from . import nn
-from ._ops.torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
+from ._torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
 from .functional import TokenStats, cross_entropy, linear_cross_entropy, linear_cross_entropy_with_stats
 
 __all__ = ["TokenStats", "cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats", "nn"]

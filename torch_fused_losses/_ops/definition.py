@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .._launch import Eagerly
-from . import torch_internals
+from .._torch_internals import inline_when_compiled, is_observed
+from .shared import runs_kernels
 
 
 class Op:
@@ -26,7 +27,7 @@ class Op:
             f"fused_losses::{name}", self._run, mutates_args=mutated, schema=schema
         )
         if inline:
-            torch_internals.inline_when_compiled(self.definition, body)
+            inline_when_compiled(self.definition, body, runs_kernels)
 
     def _run(self, *args: Any) -> Any:
         device = args[0].get_device()
@@ -46,7 +47,7 @@ class Op:
         self._function = type(self._body.__name__, (torch.autograd.Function,), methods)
 
     def __call__(self, *args: Any) -> Any:
-        if torch_internals.is_observed(args):
+        if is_observed(args):
             return self.definition(*args)
         if self._mutates:
             torch.autograd.graph.increment_version(args[0])

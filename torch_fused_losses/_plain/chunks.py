@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._loss import Gradients, Loss, Row, statistics_dtype
 from .._objective import Statistics, describe_rows, live_rows
+from .._torch_internals import assert_on_device
 
 _TEMPORARIES = 6  # the most copies of a chunk that are alive at once
 
@@ -17,7 +18,7 @@ def check_ids(loss: Loss) -> None:
     ids = loss.ids.long()
     invalid = ((ids < 0) | (ids >= loss.classes)) & live_rows(loss)
     if not ids.is_cpu:
-        torch._assert_async(~invalid.any(), "torch_fused_losses: a target is neither a class id nor ignore_index")
+        assert_on_device(~invalid.any(), "torch_fused_losses: a target is neither a class id nor ignore_index")
     elif invalid.any():
         raise IndexError(
             f"target {ids[invalid][0].item()} is out of bounds: it must be in [0, {loss.classes}) "

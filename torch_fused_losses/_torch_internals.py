@@ -1,4 +1,4 @@
-"""Every use of a private part of PyTorch. `tests/test_compile.py` and `tests/test_ops.py` pin each of them."""
+"""Every use of a private part of PyTorch. The tests of ops, compilation and capture pin each of them."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -11,8 +11,6 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.library import CustomOpDef, wrap_triton
-
-from .shared import runs_kernels
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
 
@@ -28,7 +26,11 @@ def is_observed(arguments: Sequence[Any]) -> bool:
     )
 
 
-def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any]) -> None:
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any], runs_kernels: Callable[[Tensor], bool]) -> None:
     """Have torch.compile trace `body`'s kernel launches in place of a call to `op`.
 
     `torch.library.triton_op` uses the same hook, but cannot leave the op opaque for tensors that do not go to Triton.
@@ -48,7 +50,7 @@ def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any]) -> None:
 def key_compile_cache_on_sources() -> None:
     """Compile caches know an op only by its name, and would serve an earlier version's gradient after an upgrade."""
     digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
     config = torch._inductor.config
     config.unsafe_marked_cacheable_functions = {
