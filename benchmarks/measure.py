@@ -89,8 +89,12 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
             errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
             results[name] = {"loss_error": errors[0], "gradient_error": max(errors[1:], default=None)}
             results[name]["peak_mib"], steps[name] = peak_mib(step), step
-        except (ImportError, torch.OutOfMemoryError) as error:
-            results[name] = {"skipped": "not installed" if isinstance(error, ImportError) else "out of memory"}
+        except ImportError:
+            results[name] = {"skipped": "not installed"}
+        except Exception as error:  # a peer may run out of memory, or not take this shape or dtype
+            if name.startswith("ours"):
+                raise
+            results[name] = {"skipped": f"{type(error).__name__}: {str(error)[:80]}"}
     del wanted
 
     progress("timing")
