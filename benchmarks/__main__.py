@@ -26,7 +26,7 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case]
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--match", default="", help="only the cases whose title contains this")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--rounds", type=int, default=5, help="timings that each median is taken of")
+    parser.add_argument("--rounds", type=int, default=5, help="rounds of timings behind each median")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="folder for the JSON and the plot")
     own = parser.add_argument_group("your own shape, instead of the suites")
     own.add_argument("--shape", type=shape, help="TOKENSxHIDDENxVOCABULARY, or TOKENSxVOCABULARY for logits")

@@ -1,6 +1,7 @@
 """Time, peak memory and error of one case's contenders."""
 
 import math
+import random
 import statistics
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from .contenders import CONTENDERS, Step, applies, as_step, exact, floor, make_i
 
 # Below this floor the host's speed decides an eager call, so CUDA-graph replays are timed as well.
 HOST_BOUND_MS = 0.5
+CLOSE = ("floor", "ours", "ours-compiled", "compile")
 
 
 def progress(message: str) -> None:
@@ -34,16 +36,19 @@ def _time(step: Step, calls: int, warm_up: int) -> float:
 
 
 def race(steps: dict[str, Step], rounds: int, burst_ms: float = 100) -> dict[str, float]:
-    """Median milliseconds. Contenders take turns, and each warms up first, so that it sets its own clock speed.
+    """Median milliseconds. Each turn warms up first, so that a contender sets its own clock speed.
 
-    A card at its power limit drifts by more than separates us from the floor, so those two take three turns a round.
+    A card at its power limit swings by more than separates the fast contenders, and a turn inherits some of its
+    predecessor's heat. So those take three turns a round, and the order is shuffled.
     """
-    calls = {name: math.ceil(burst_ms / _time(step, 1, 1)) for name, step in steps.items()}
-    close = [name for name in ("floor", "ours") if name in steps]
+    first = {name: _time(step, 1, 1) for name, step in steps.items()}
+    turns = [name for name in steps for _ in range(3 if name in CLOSE else 1)]
     times: dict[str, list[float]] = {name: [] for name in steps}
-    for turn in range(rounds):
-        for name in [*close, *close, *steps][:: -1 if turn % 2 else 1]:
-            times[name].append(_time(steps[name], calls[name], calls[name]))
+    for seed in range(rounds):
+        random.Random(seed).shuffle(turns)
+        for name in turns:
+            calls = math.ceil(burst_ms / first[name])
+            times[name].append(_time(steps[name], calls, calls))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
