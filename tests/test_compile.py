@@ -63,9 +63,9 @@ def test_a_token_count_that_depends_on_data(where, hidden):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_autocast(where, dtype, monkeypatch):
-    # torch 2.11 leaves the autocast dtype out of this cache's key, for its own ops too.
-    monkeypatch.setattr(torch._functorch.config, "enable_autograd_cache", False)
+# torch 2.11 leaves the autocast dtype out of this cache's key, for its own ops too.
+@torch._functorch.config.patch(enable_autograd_cache=False)
+def test_autocast(where, dtype):
     made = arguments(where, hidden=32, bias=True)
     found, expected = (
         results(torch.autocast(where, dtype)(f), made) for f in (torch.compile(loss, fullgraph=True), loss)
