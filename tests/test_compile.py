@@ -53,6 +53,15 @@ def test_one_graph_serves_every_token_count(where, schedule):
 
 
 @pytest.mark.parametrize("hidden", [None, 32])
+@pytest.mark.parametrize("kind", [int, float])
+def test_a_normalizer_that_changes_every_step_compiles_twice(hidden, kind):
+    made, compiled = arguments("cpu", hidden=hidden), torch.compile(loss, fullgraph=True)
+    for count in range(2, 7):
+        with torch.compiler.set_stance("default" if count < 4 else "fail_on_recompile"):
+            assert_matches(compiled, made | {"normalizer": kind(count)})
+
+
+@pytest.mark.parametrize("hidden", [None, 32])
 def test_a_token_count_that_depends_on_data(where, hidden):
     def selected(input, target, **rest):
         keep = (target != -100).nonzero()[:, 0]

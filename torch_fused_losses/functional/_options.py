@@ -16,7 +16,7 @@ _IDS = (torch.int64, torch.int32, torch.uint8)
 # An op's argument has one type, so the two options that take a number or a tensor have a name for each.
 OPTIONS_SCHEMA = (
     "str reduction='mean', float label_smoothing=0.0, Tensor? sample_weight=None, float z_loss=0.0, "
-    "float? normalizer=None, int ignore_index=-100, float logit_scale=1.0, float? softcap=None, "
+    "Scalar? normalizer=None, int ignore_index=-100, float logit_scale=1.0, float? softcap=None, "
     "SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None"
 )
 _EITHER = ("normalizer", "logit_scale")
@@ -102,7 +102,7 @@ def _check_normalizer(normalizer: float | Tensor, like: Tensor, reduction: str) 
     if isinstance(normalizer, Tensor):
         _check_scalar("normalizer", normalizer)
         check_tensor("normalizer", normalizer, None if normalizer.is_cpu else like, _IDS + _FLOATS)
-    else:
+    elif not isinstance(normalizer, torch.SymInt | torch.SymFloat):  # reading one would compile a graph for each value
         _check_number("normalizer", normalizer)
 
 
