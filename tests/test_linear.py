@@ -68,7 +68,7 @@ def test_errors_do_not_grow_with_the_chunk_count(device, early_in_any_workspace,
 
 
 def test_a_wide_sum_is_narrowed_in_place(kernel_device):
-    from torch_fused_losses._kernels.head import _WideSum
+    from torch_fused_losses._kernels.gradient_sums import _WideSum
 
     values = torch.randn(20001, 3, device=kernel_device)
     total = _WideSum(torch.empty_like(values, dtype=torch.bfloat16))

@@ -8,7 +8,8 @@ from torch import Tensor
 from .._loss import Forward, Gradients, Head, Loss, Row
 from . import plans
 from .folding import fold_factors, subtract_smoothing
-from .head import CompactHead, InputGradient, ParameterGradients, padded_matrix
+from .gradient_sums import InputGradient, ParameterGradients
+from .head import CompactHead, padded_matrix
 from .logit_gemms import logit_gradients, logit_statistics
 from .objective import Objective
 from .plans import cdiv, round_up

@@ -1,5 +1,7 @@
-"""Launch plans: pure functions of shape, dtype and chip. Token counts may be symbolic and are never branched on
-by the plans of kernels that Inductor inlines."""
+"""Launch plans: pure functions of shape, dtype and chip.
+
+The row kernels are traced with symbolic token counts, so their plans never branch on one.
+"""
 
 import functools
 from enum import IntEnum
