@@ -25,17 +25,19 @@ def _(logits: Tensor, overwrite: bool, *options: Any) -> tuple[Tensor, ...]:
 
 
 def _write_gradient(
-    launch: Launch | None, into: Tensor, logits: Tensor, rows: Tensor, upstream: Tensor, divisor: Tensor,
+    launch: Launch, into: Tensor, logits: Tensor, rows: Tensor, upstream: Tensor, divisor: Tensor,
     of_target: bool, of_scale: bool, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """Without `launch`, this only allocates the outputs."""
-    loss = Loss(*options)
+    loss = Loss(*options).contiguous()
     out = Gradients(into, **option_gradients(logits, loss, of_target, of_scale))
-    if launch is not None:
-        implementation("logits", logits).backward(
-            logits, loss.contiguous(), rows, upstream.contiguous(), divisor, out, launch
-        )
+    implementation("logits", logits).backward(logits, loss, rows, upstream.contiguous(), divisor, out, launch)
     return or_empty(logits, out.target, out.logit_scale)
+
+
+def _fake_option_gradients(
+    logits: Tensor, rows: Tensor, upstream: Tensor, divisor: Tensor, of_target: bool, of_scale: bool, *options: Any
+) -> tuple[Tensor, ...]:
+    return or_empty(logits, *option_gradients(logits, Loss(*options), of_target, of_scale).values())
 
 
 @op("_cross_entropy_backward", f"(Tensor logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
@@ -46,7 +48,7 @@ def _backward(launch: Launch, logits: Tensor, *arguments: Any) -> tuple[Tensor, 
 
 @_backward.definition.register_fake
 def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return torch.empty_like(logits), *_write_gradient(None, logits, logits, *arguments)
+    return torch.empty_like(logits), *_fake_option_gradients(logits, *arguments)
 
 
 @op("_cross_entropy_backward_", f"(Tensor(a!) logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor)", inline=True)
@@ -54,9 +56,7 @@ def _backward_in_place(launch: Launch, logits: Tensor, *arguments: Any) -> tuple
     return _write_gradient(launch, logits, logits, *arguments)
 
 
-@_backward_in_place.definition.register_fake
-def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return _write_gradient(None, logits, logits, *arguments)
+_backward_in_place.definition.register_fake(_fake_option_gradients)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

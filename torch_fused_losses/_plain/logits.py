@@ -31,9 +31,8 @@ def backward(
     factors = (upstream / divisor).expand(rows.shape[1])
     for index, part in chunks.chunks(loss, logits, _WORKSPACE_BYTES):
         where = _select(logits, index, loss.classes)
-        out.input[where] = chunks.gradient(logits[where], part, rows[:, index], factors[index], index, out).to(
-            logits.dtype
-        )
+        gradient = chunks.gradient(logits[where], part, rows[:, index], factors[index], index, out)
+        out.input[where] = gradient.to(logits.dtype)
     out.input[..., loss.classes :] = 0
     if loss.ids is not None and logits.is_cpu:
         out.input[torch.nonzero(~live_rows(loss), as_tuple=True)] = 0

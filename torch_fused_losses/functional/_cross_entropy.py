@@ -85,9 +85,8 @@ def _check_target_shape(input: Tensor, target: Tensor, dim: int, row_shape: tupl
 
 def _check_no_overlap(input: Tensor) -> None:
     extent = 1
-    for stride, size in sorted(
-        (stride, size) for stride, size in zip(input.stride(), input.shape, strict=True) if size > 1
-    ):
+    steps = [(stride, size) for stride, size in zip(input.stride(), input.shape, strict=True) if size > 1]
+    for stride, size in sorted(steps):
         if stride < extent and input.numel() > 0:
             raise ValueError("overwrite_input needs an input whose elements do not share memory; this one is expanded")
         extent = stride * size

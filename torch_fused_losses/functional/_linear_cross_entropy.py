@@ -161,10 +161,8 @@ def _run(
     loss = _options.checked_loss(head.input, row_shape, width, target, weight, **options)
     if input.dim() != 2:
         tokens = math.prod(row_shape)
-        head, loss = (
-            head._replace(input=head.input.reshape(tokens, input.shape[-1])),
-            _options.reshape_rows(loss, (tokens,)),
-        )
+        head = head._replace(input=head.input.reshape(tokens, input.shape[-1]))
+        loss = _options.reshape_rows(loss, (tokens,))
     schedule = early_gradients(head, loss, workspace_bytes), keeps_wide_sum(head, workspace_bytes)
     value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
     return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best
