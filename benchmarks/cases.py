@@ -22,6 +22,22 @@ class Case:
         return self.name if self.use == "mean" else f"{self.name}, {self.use}"
 
     @property
+    def wants_statistics(self) -> bool:
+        return self.use in STATISTICS_USES
+
+    @property
+    def has_entropy(self) -> bool:
+        return self.use in ("entropy", "no-grad")
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.use in ("frozen", "frozen-log-probs", "no-grad")
+
+    @property
+    def index_shape(self) -> tuple[int, ...]:
+        return (self.tokens, 32) if self.use == "top-32" else (self.tokens,)
+
+    @property
     def workspace_bytes(self) -> int:
         return 2**27 if self.use == "128MiB" else 2**30
 
@@ -35,7 +51,14 @@ LINEAR = [
 ]
 
 # The target of each further use of the linear shapes, and its target on gpt2.
-USES = {"128MiB": (1.60, 1.90), "per-token": (1.45, 1.60), "frozen": (1.15, 1.30), "no-grad": (1.20, 1.35)}
+USES = {"128MiB": (1.60, 1.90), "per-token": (1.45, 1.60), "frozen": (1.15, 1.30)}
+STATISTICS_USES = {
+    "log-probs": USES["per-token"],
+    "entropy": USES["per-token"],  # with the log-probs, and a gradient through both
+    "top-32": USES["per-token"],
+    "frozen-log-probs": USES["frozen"],
+    "no-grad": (1.20, 1.35),  # log-probs and entropy
+}
 
 LOGITS = [
     Case(f"{tokens}x{classes}", tokens, None, classes, target)
@@ -49,10 +72,16 @@ LOGITS = [
     ]
 ]
 
+
+def _each_use(uses: dict[str, tuple[float, float]]) -> list[Case]:
+    return [replace(case, use=use, target=pair[case.name == "gpt2"]) for use, pair in uses.items() for case in LINEAR]
+
+
 SUITES = {
     "linear": LINEAR,
-    "uses": [
-        replace(case, use=use, target=targets[case.name == "gpt2"]) for use, targets in USES.items() for case in LINEAR
-    ],
+    "uses": _each_use(USES),
     "logits": LOGITS,
+    "statistics": _each_use(STATISTICS_USES),
+    "logit-statistics": [replace(LOGITS[0], use=use, target=None) for use in ("log-probs", "entropy", "top-32")],
+    "long": [Case(f"{tokens} tokens", tokens, 1024, 151936, 1.45, "entropy") for tokens in (65536, 262144)],
 }

@@ -6,13 +6,17 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 import torch_fused_losses as tfl
 
 from .cases import Case
 
 Step = Callable[[], tuple[Tensor, ...]]  # returns the loss, then the gradients
-LossFunction = Callable[..., Tensor]
+LossFunction = Callable[..., Tensor]  # statistics come as columns of one tensor
+
+LOOP_TOKENS = 4096  # on these vocabularies, a chunk's logits take about as much as our default workspace
+FLOOR_TOKENS = 16384  # the floor of more tokens is a multiple of this one, since their logits would not fit
 
 
 @dataclass
@@ -32,15 +36,21 @@ def make_inputs(case: Case) -> Inputs:
             weight = torch.randn(case.classes, case.hidden).mul_(2 / case.hidden**0.5).to(case.dtype)
             operands = (
                 torch.randn(case.tokens, case.hidden, dtype=case.dtype).requires_grad_(case.use != "no-grad"),
-                weight.requires_grad_(case.use not in ("frozen", "no-grad")),
+                weight.requires_grad_(not case.is_frozen),
             )
-        target = torch.randint(case.classes, (case.tokens,))
+        target = torch.randint(case.classes, case.index_shape)
         target[torch.randperm(case.tokens)[: round(case.ignored * case.tokens)]] = -100
-        return Inputs(operands, target, torch.randn(case.tokens) if case.use == "per-token" else torch.ones(()))
+        shape = (case.tokens, target[0].numel() + case.has_entropy) if case.wants_statistics else (case.tokens,)
+        return Inputs(operands, target, torch.ones(()) if reduction(case) == "mean" else torch.randn(shape))
 
 
 def reduction(case: Case) -> str:
-    return "none" if case.use in ("per-token", "no-grad") else "mean"
+    return "none" if case.use == "per-token" or case.wants_statistics else "mean"
+
+
+def _columns(log_prob: Tensor, entropy: Tensor | None) -> Tensor:
+    log_prob = log_prob.view(len(log_prob), -1)
+    return log_prob if entropy is None else torch.cat([log_prob, entropy[:, None]], 1)
 
 
 def as_step(function: LossFunction, inputs: Inputs) -> Step:
@@ -60,13 +70,25 @@ def formula(case: Case, reduce: str | None = None) -> LossFunction:
         if case.softcap is not None:
             logits = case.softcap * torch.tanh(logits / case.softcap)
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        value = F.cross_entropy(logits, target, reduction=reduce or reduction(case))
-        if case.use != "no-grad":
-            return value
-        entropy = logits.logsumexp(1) - (logits.softmax(1) * logits).sum(1)
-        return torch.stack([-value, entropy * (target >= 0)], 1)
+        if not case.wants_statistics:
+            return F.cross_entropy(logits, target, reduction=reduce or reduction(case))
+        index, log_probs = target.view(len(target), -1), logits.log_softmax(1)
+        live = index >= 0
+        entropy = -(log_probs.exp() * log_probs).sum(1) * live[:, 0] if case.has_entropy else None
+        return _columns(log_probs.gather(1, index.clamp(min=0)) * live, entropy)
 
     return loss
+
+
+def loop(case: Case) -> LossFunction:
+    """The compiled formula on chunks of tokens, each checkpointed so that its logits are freed."""
+    compiled = torch.compile(lambda *part: checkpoint(formula(case), *part, use_reentrant=False), dynamic=False)
+
+    def chunked(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        parts = zip(hidden.split(LOOP_TOKENS), target.split(LOOP_TOKENS), strict=True)
+        return torch.cat([compiled(rows, weight, ids) for rows, ids in parts])
+
+    return chunked
 
 
 def ours(case: Case) -> LossFunction:
@@ -83,12 +105,12 @@ def ours(case: Case) -> LossFunction:
             workspace_bytes=case.workspace_bytes,
         )
 
-    def statistics(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        _, stats = tfl.linear_cross_entropy_with_stats(hidden, weight, target, softcap=case.softcap, entropy=True)
-        assert stats.log_prob is not None and stats.entropy is not None
-        return torch.stack([stats.log_prob, stats.entropy], 1)
+    def statistics(*arguments: Tensor) -> Tensor:
+        function: Callable[..., tfl.TokenStats] = tfl.token_stats if case.hidden is None else tfl.linear_token_stats
+        stats = function(*arguments, softcap=case.softcap, entropy=case.has_entropy)
+        return _columns(stats.log_prob, stats.entropy)
 
-    return on_logits if case.hidden is None else statistics if case.use == "no-grad" else fused
+    return statistics if case.wants_statistics else on_logits if case.hidden is None else fused
 
 
 def liger(case: Case) -> LossFunction:
@@ -111,15 +133,18 @@ CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
     "ours-compiled": lambda case: torch.compile(ours(case), fullgraph=True, dynamic=False),
     "eager": formula,
     "compile": lambda case: torch.compile(formula(case), dynamic=False),
+    "loop": loop,
     "liger": liger,
     "cce": cce,
 }
 
 
 def applies(name: str, case: Case) -> bool:
+    if name == "loop":
+        return case.hidden is not None and reduction(case) == "none"
     if name == "cce" and case.hidden is None:
         return False
-    return not (name in ("liger", "cce") and case.use == "no-grad")  # neither gives the entropy
+    return not (name in ("liger", "cce") and case.wants_statistics)  # they only give losses
 
 
 def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
@@ -130,7 +155,8 @@ def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
         # An elementwise kernel, because a device-to-device memcpy of some sizes runs well below the bandwidth.
         return lambda: (torch.neg(source, out=out),), 1.5
 
-    hidden = inputs.operands[0].detach()[inputs.target >= 0]
+    live = inputs.operands[0].detach()[inputs.target.view(case.tokens, -1)[:, 0] >= 0]
+    hidden = live[:FLOOR_TOKENS]
     weight = F.pad(inputs.operands[1].detach(), (0, 0, 0, -case.classes % 128))
     logits = hidden.new_empty(len(hidden), len(weight))
     products = [(hidden, weight.T, logits)]
@@ -138,16 +164,16 @@ def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
         products.append((logits, weight, torch.empty_like(hidden)))
     if inputs.operands[1].requires_grad:
         products.append((logits.T, hidden, torch.empty_like(weight)))
-    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in products), 1.0
+    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in products), len(live) / len(hidden)
 
 
 def exact(case: Case, inputs: Inputs) -> tuple[Tensor, ...]:
     """What a step should return, in float64, a few rows at a time."""
     first, *rest = inputs.operands
     weights = [weight.detach().double().requires_grad_(weight.requires_grad) for weight in rest]
-    upstream = inputs.upstream.double().expand(case.tokens)
+    upstream = inputs.upstream.double()
     if reduction(case) == "mean":
-        upstream = upstream / (inputs.target >= 0).sum()
+        upstream = upstream.expand(case.tokens) / (inputs.target >= 0).sum()
     values, gradient = [], torch.empty_like(first, dtype=torch.float64)
     size = max(1, 2**27 // case.classes)
     for start in range(0, case.tokens, size):

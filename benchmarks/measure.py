@@ -16,7 +16,7 @@ from .contenders import CONTENDERS, Step, applies, as_step, exact, floor, make_i
 
 # Below this floor the host's speed decides an eager call, so CUDA-graph replays are timed as well.
 HOST_BOUND_MS = 0.5
-CLOSE = ("floor", "ours", "ours-compiled", "compile")
+CLOSE = ("floor", "ours", "ours-compiled", "compile", "loop")
 
 
 def progress(message: str) -> None:

@@ -9,6 +9,7 @@ COLOURS = {
     "ours-replayed": "#7c2d12",
     "eager": "#9ca3af",
     "compile": "#2563eb",
+    "loop": "#0e7490",
     "liger": "#059669",
     "cce": "#7c3aed",
 }

@@ -70,6 +70,8 @@ CALLS = {
     "odd hidden size": lambda: step(torch.bfloat16, "mean", width=1001, hidden=129),
     "float32": lambda: step(torch.float32, "everything", width=1001, hidden=256),
     "probabilities": lambda: step(torch.bfloat16, "probabilities", width=1001, hidden=256),
+    "statistics of logits": lambda: step(torch.bfloat16, "mean", width=8201, ids=(3,), entropy=True, argmax=True),
+    "linear statistics": lambda: step(torch.bfloat16, "mean", width=1001, hidden=256, ids=(3,), entropy=True),
 }
 
 

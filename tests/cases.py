@@ -1,6 +1,7 @@
-"""Seeded arguments for the losses."""
+"""Seeded arguments for the losses and the per-token statistics."""
 
 import torch
+from reference import blend
 
 import torch_fused_losses as tfl
 
@@ -37,17 +38,24 @@ SCHEDULES = {
     "recomputed": {"hidden": 32, "bias": True, "workspace_bytes": 2**18},
 }
 
+# The same for the per-token statistics. `ids` is the shape of each token's ids.
+STATS_SCHEDULES = {
+    "statistics of logits": {"ids": (3,), "entropy": True},
+    "linear statistics": {"ids": (3,), "entropy": True, "hidden": 32, "bias": True},
+}
+EVERY_SCHEDULE = SCHEDULES | STATS_SCHEDULES
+
 
 def arguments(device, dtype=torch.float32, rows=(37,), width=301, hidden=None, *, ignored=0.25, bias=False,
-              probabilities=False, **options):  # fmt: skip
-    """Keyword arguments of `cross_entropy` or, given `hidden`, of `linear_cross_entropy`."""
+              probabilities=False, ids=None, **options):  # fmt: skip
+    """Keyword arguments of `cross_entropy` or, given `hidden`, of `linear_cross_entropy`. Given `ids`, of `stats`."""
 
     def learned(tensor, dtype):
         return tensor.to(device, dtype).requires_grad_()
 
     wide = torch.promote_types(dtype, torch.float32)
     if hidden is None:
-        made = {"input": learned(2 * torch.randn(*rows, width), dtype), "dim": -1}
+        made = {"input": learned(2 * torch.randn(*rows, width), dtype)} | ({"dim": -1} if ids is None else {})
     else:
         made = {
             "input": learned(torch.randn(*rows, hidden), dtype),
@@ -58,7 +66,15 @@ def arguments(device, dtype=torch.float32, rows=(37,), width=301, hidden=None, *
     if options.get("vocab_size") is True:
         options["vocab_size"] = max(1, width - 11)
     classes = options.get("vocab_size", width)
-    if probabilities:
+    if ids is not None:
+        index = torch.randint(classes, (*rows, *ids))
+        masked = torch.rand(*rows, *[1] * len(ids), 1)[..., 0] < ignored
+        if ids:
+            # Some ids repeat, and some single ones are masked.
+            index = index.where(torch.rand(index.shape) < 0.7, index[..., :1])
+            masked = masked | (torch.rand(index.shape) < ignored)
+        made["index"] = index.masked_fill(masked, options.get("ignore_index", -100)).to(device)
+    elif probabilities:
         made["target"] = learned(torch.randn(*rows, width).softmax(-1), wide)
     else:
         target = torch.randint(classes, rows)
@@ -73,6 +89,14 @@ def arguments(device, dtype=torch.float32, rows=(37,), width=301, hidden=None, *
     return made | options
 
 
+def stats(input, index, linear_weight=None, **options):
+    if linear_weight is None:
+        return tfl.token_stats(input, index, **options)
+    return tfl.linear_token_stats(input, linear_weight, index, **options)
+
+
 def loss(**arguments):
-    """Whichever of our two losses takes these arguments."""
+    """Whichever of our functions takes these arguments, as one tensor."""
+    if "index" in arguments:
+        return blend(stats(**arguments))
     return (tfl.linear_cross_entropy if "linear_weight" in arguments else tfl.cross_entropy)(**arguments)

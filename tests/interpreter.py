@@ -64,7 +64,26 @@ def _patch_tensor(original):
     return patch
 
 
+def _patch_language_once_a_launch(monkeypatch):
+    """The interpreter patches the whole language again at each call of a device function, which doubles its time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    def patch_once(function):
+        package = function.__module__.partition(".")[0]  # Triton's own functions see the language by another name
+        if package not in patched:
+            patched.add(package)
+            return patch(function)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+
+
 def use(monkeypatch):
+    _patch_language_once_a_launch(monkeypatch)
     builder = interpreter.InterpreterBuilder
     monkeypatch.setattr(builder, "cast_impl", _cast(builder.cast_impl))
     monkeypatch.setattr(builder, "binary_op", _binary_op(builder.binary_op))

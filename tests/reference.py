@@ -1,7 +1,11 @@
 """The unfused formulas, sharing no code with the package, and the comparison against them."""
 
+from collections import namedtuple
+
 import torch
 import torch.nn.functional as F
+
+Stats = namedtuple("Stats", "log_prob lse entropy argmax")
 
 
 def cross_entropy(
@@ -42,6 +46,37 @@ def linear_cross_entropy(
     input, linear_weight, target, *, linear_bias=None, weight=None, workspace_bytes=None, **options
 ):
     return cross_entropy(F.linear(input, linear_weight, linear_bias), target, weight, dim=-1, **options)
+
+
+def token_stats(
+    input, index, linear_weight=None, *, linear_bias=None, entropy=False, argmax=False, workspace_bytes=None,
+    ignore_index=-100, **options,
+):  # fmt: skip
+    z = transformed(input if linear_weight is None else F.linear(input, linear_weight, linear_bias), **options)
+    ids = (index if index.dim() == z.dim() else index[..., None]).long()
+    wanted, log_probs = ids != ignore_index, z.log_softmax(-1)
+    live = wanted.any(-1)
+    return Stats(
+        (wanted * log_probs.gather(-1, ids * wanted)).view(index.shape),
+        live * z.logsumexp(-1),
+        live * -(log_probs.exp() * log_probs).sum(-1) if entropy else None,
+        live * z.argmax(-1) if argmax else None,
+    )
+
+
+def blend(stats):
+    """One scalar from the differentiable statistics, with a different weight on each entry."""
+    fields = [-stats.log_prob, stats.lse, *([] if stats.entropy is None else [stats.entropy])]
+    values = torch.cat([field.flatten() for field in fields])
+    weights = 1.5 + torch.arange(len(values), device=values.device, dtype=torch.float64).cos()
+    return (values * weights).mean().to(values.dtype)
+
+
+def loss(**arguments):
+    """Whichever formula takes these arguments, as one tensor."""
+    if "index" in arguments:
+        return blend(token_stats(**arguments))
+    return (linear_cross_entropy if "linear_weight" in arguments else cross_entropy)(**arguments)
 
 
 def results(function, arguments, upstream=None, dtype=None):
@@ -88,20 +123,20 @@ def _eager_errors_nearby(formula, arguments, upstream, name):
 
 def _non_target_entries(arguments):
     """The gradient entries that no target touches. They are tiny, so a norm over everything would hide them."""
-    target, input = arguments["target"], arguments["input"]
+    target, input = arguments.get("target", arguments.get("index")), arguments["input"]
     if target.is_floating_point():
         return {}
     if "linear_weight" in arguments:
         unused = ~torch.isin(torch.arange(len(arguments["linear_weight"]), device=target.device), target.long())
         return {"linear_weight": unused, "linear_bias": unused}
-    dim = 0 if input.dim() == 1 else arguments.get("dim", 1)
+    dim = -1 if input.dim() == 1 or "index" in arguments else arguments.get("dim", 1)
     columns = torch.arange(input.shape[dim], device=target.device)
-    return {"input": (columns != target[..., None]).movedim(-1, dim)}
+    ids = target if target.dim() == input.dim() else target[..., None]
+    return {"input": (columns != ids[..., None]).all(-2).movedim(-1, dim)}
 
 
-def assert_matches(function, arguments):
+def assert_matches(function, arguments, formula=loss):
     """Compare a loss and all its gradients with the formula, under a random upstream gradient."""
-    formula = linear_cross_entropy if "linear_weight" in arguments else cross_entropy
     with torch.no_grad():
         upstream = torch.randn_like(formula(**arguments))
     if upstream.dim():
@@ -113,7 +148,7 @@ def assert_matches(function, arguments):
     for name in exact:
         assert ours[name].dtype == eager[name].dtype, name
         # The loss on logits in memory is all float32; with a linear layer, eager's own logits are rounded.
-        precision = ours[name].dtype if formula is cross_entropy else dtype
+        precision = dtype if "linear_weight" in arguments else ours[name].dtype
         assert_as_accurate(
             name,
             ours[name],
@@ -126,3 +161,27 @@ def assert_matches(function, arguments):
         if name in exact:
             assert_as_accurate(f"non-target {name}", *(r[name][entries] for r in (ours, eager, exact)), dtype)
     return ours
+
+
+def assert_stats_match(function, arguments, learned=("log_prob", "lse", "entropy")):
+    """Compare each statistic with the formula, and the gradients that flow through the `learned` ones."""
+
+    def joined(function):
+        def values(**arguments):
+            stats = function(**arguments)
+            return torch.cat([getattr(stats, name).flatten() for name in learned])
+
+        return values
+
+    assert_matches(joined(function), arguments, joined(token_stats))
+    wide = {k: v.double() if torch.is_tensor(v) and v.is_floating_point() else v for k, v in arguments.items()}
+    found = function(**arguments), token_stats(**arguments), token_stats(**wide)
+    for name, ours, eager, exact in zip(Stats._fields, *found, strict=True):
+        assert (ours is None) == (exact is None), name
+        if ours is not None:
+            assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), name
+        if ours is not None and name == "argmax":
+            assert ((ours == exact) | (ours == eager)).all()  # rounding may make a tie
+        elif ours is not None:
+            precision = arguments["input"].dtype if "linear_weight" in arguments else ours.dtype
+            assert_as_accurate(name, ours.detach(), eager.detach(), exact.detach(), precision)

@@ -3,13 +3,13 @@
 import pytest
 import reference
 import torch
-from cases import OPTIONS, SCHEDULES, arguments, loss
+from cases import EVERY_SCHEDULE, OPTIONS, SCHEDULES, arguments, loss
 from reference import assert_matches, results
 from torch.utils.checkpoint import checkpoint
 
 import torch_fused_losses as tfl
 
-each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
+each_schedule = pytest.mark.parametrize("schedule", EVERY_SCHEDULE)
 
 
 def leaves(made):
@@ -18,7 +18,7 @@ def leaves(made):
 
 @each_schedule
 def test_backward_twice(device, schedule):
-    made = arguments(device, torch.bfloat16, **SCHEDULES[schedule])
+    made = arguments(device, torch.bfloat16, **EVERY_SCHEDULE[schedule])
     value = loss(**made)
     first = torch.autograd.grad(value, leaves(made), torch.tensor(2.0, device=device), retain_graph=True)
     kept = [gradient.clone() for gradient in first]
@@ -30,7 +30,7 @@ def test_backward_twice(device, schedule):
 
 @each_schedule
 def test_inputs_are_unchanged_and_may_be_used_again(device, schedule):
-    made = arguments(device, **SCHEDULES[schedule])
+    made = arguments(device, **EVERY_SCHEDULE[schedule])
     before = {name: value.clone() for name, value in made.items() if isinstance(value, torch.Tensor)}
 
     def reusing(function):
@@ -40,27 +40,27 @@ def test_inputs_are_unchanged_and_may_be_used_again(device, schedule):
 
         return step
 
-    formula = reference.cross_entropy if schedule == "logits" else reference.linear_cross_entropy
-    torch.testing.assert_close(results(reusing(loss), made), results(reusing(formula), made))
+    torch.testing.assert_close(results(reusing(loss), made), results(reusing(reference.loss), made))
     torch.testing.assert_close({name: made[name] for name in before}, before, rtol=0, atol=0)
 
 
-@each_schedule
+@pytest.mark.parametrize("schedule", SCHEDULES)
 def test_the_loss_may_be_changed_in_place(device, schedule):
-    made = arguments(device, sample_weight=True, **SCHEDULES[schedule])
+    made = arguments(device, sample_weight=True, **EVERY_SCHEDULE[schedule])
     assert_matches(lambda **made: loss(**made).mul_(4).div_(4), made)
 
 
 @each_schedule
 def test_results_repeat_bit_for_bit(device, schedule):
-    made = arguments(device, torch.bfloat16, (300,), **SCHEDULES[schedule], **OPTIONS["sample weights"])
+    options = OPTIONS["sample weights" if schedule in SCHEDULES else "learned scale"]
+    made = arguments(device, torch.bfloat16, (300,), **EVERY_SCHEDULE[schedule], **options)
     torch.testing.assert_close(results(loss, made), results(loss, made), rtol=0, atol=0)
 
 
 @each_schedule
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(device, schedule, reentrant):
-    made = arguments(device, **SCHEDULES[schedule])
+    made = arguments(device, **EVERY_SCHEDULE[schedule])
     expected = results(loss, made)
     checkpoint(lambda input: loss(**made | {"input": input}), made["input"], use_reentrant=reentrant).backward()
     del expected["output"]
@@ -69,7 +69,7 @@ def test_activation_checkpointing(device, schedule, reentrant):
 
 @each_schedule
 def test_second_derivatives_raise(device, schedule):
-    made = arguments(device, **SCHEDULES[schedule])
+    made = arguments(device, **EVERY_SCHEDULE[schedule])
     with pytest.raises(RuntimeError, match="no second derivatives"):
         torch.autograd.grad(loss(**made), made["input"], create_graph=True)
 

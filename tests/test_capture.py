@@ -6,25 +6,33 @@ import sys
 
 import pytest
 import torch
-from cases import OPTIONS, SCHEDULES, arguments, loss
+from cases import EVERY_SCHEDULE, OPTIONS, arguments, loss
 from reference import results
 from torch._dynamo.utils import counters
 
 import torch_fused_losses as tfl
 
 pytestmark = pytest.mark.gpu
-each_schedule = pytest.mark.parametrize("schedule", SCHEDULES)
+each_schedule = pytest.mark.parametrize("schedule", EVERY_SCHEDULE)
 
 
 def batch(schedule, ignored, **options):
-    return arguments("cuda", torch.bfloat16, (300,), ignored=ignored, **SCHEDULES[schedule], **options)
+    return arguments("cuda", torch.bfloat16, (300,), ignored=ignored, **EVERY_SCHEDULE[schedule], **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize("options", ["mean", "scale", "everything", "learned normalizer", "weighted probabilities"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *(OPTIONS[name] for name in ("mean", "scale", "everything", "learned normalizer", "weighted probabilities")),
+        {"ids": (), "entropy": True, "argmax": True, "logit_scale": 0.7},
+        {"ids": (5,), "entropy": True, **OPTIONS["learned scale"]},
+    ],
+    ids=",".join,
+)
 @pytest.mark.parametrize("hidden", [None, 80])
 def test_the_host_never_waits(hidden, options, dtype):
-    made = arguments("cuda", dtype, hidden=hidden, bias=True, **OPTIONS[options])
+    made = arguments("cuda", dtype, hidden=hidden, bias=True, **options)
     torch.cuda.set_sync_debug_mode("error")
     try:
         found = results(loss, made)
@@ -125,12 +133,12 @@ def test_a_device_that_is_not_current(schedule):
 
 
 @pytest.mark.parametrize("hidden", [None, 32])
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_new_token_count_compiles_no_kernel(monkeypatch, hidden, reduction):
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"ids": (3,), "entropy": True}], ids=",".join)
+def test_a_new_token_count_compiles_no_kernel(monkeypatch, hidden, options):
     import triton
 
     def step(tokens):
-        results(loss, arguments("cuda", torch.bfloat16, (tokens,), hidden=hidden, reduction=reduction))
+        results(loss, arguments("cuda", torch.bfloat16, (tokens,), hidden=hidden, **options))
 
     step(7)
     compiled = []
@@ -154,10 +162,12 @@ print({call}.item())
         ("torch.compile(tfl.cross_entropy, fullgraph=True)(x, target)", -1),
         ("tfl.linear_cross_entropy(x.bfloat16(), x.bfloat16(), target)", 2**32),
         ("tfl.cross_entropy(x.double(), target)", 4),
+        ("tfl.token_stats(x, target.expand(4, 4)).lse.sum()", 4),
+        ("tfl.linear_token_stats(x.bfloat16(), x.bfloat16(), target.expand(4, 4)).lse.sum()", -1),
     ],
 )
 def test_a_target_out_of_range_trips_a_device_assert(call, target):
     script = BAD_TARGET_SCRIPT.format(call=call, target=target)
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert finished.returncode != 0
-    assert "a target is neither a class id nor ignore_index" in finished.stdout + finished.stderr
+    assert "a target or index is neither a class id nor ignore_index" in finished.stdout + finished.stderr

@@ -16,6 +16,10 @@ from examples import train_language_model as demo
 ROOT = Path(__file__).parents[1]
 
 
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the demo is full size: run `make demo`")
 def test_the_demo_learns_a_text_and_its_curves_agree(tmp_path):
     text = tmp_path / "text.txt"
@@ -65,9 +69,8 @@ def test_the_benchmark_writes_its_results(tmp_path):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_the_examples_in_the_docs_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     names = {}
-    for example in examples:
+    for example in examples_of(page):
         exec(example, names)
     assert names["loss"].isfinite()
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from cases import OPTIONS, SCHEDULES, arguments, loss
+from cases import EVERY_SCHEDULE, OPTIONS, arguments, loss, stats
 from expecttest import assert_expected_inline
-from reference import assert_matches, results
+from reference import assert_matches, assert_stats_match, results
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.utils import run_and_get_code
 
@@ -22,6 +22,14 @@ import torch_fused_losses as tfl
 def test_fullgraph(where, options, hidden):
     made = arguments(where, torch.bfloat16, (3, 11), hidden=hidden, bias=True, **OPTIONS[options])
     assert_matches(torch.compile(loss, fullgraph=True), made)
+
+
+@pytest.mark.parametrize("ids", [(), (4,)], ids=str)
+@pytest.mark.parametrize("hidden", [None, 80])
+def test_fullgraph_statistics(where, ids, hidden):
+    options = OPTIONS["learned scale"] | {"entropy": True, "argmax": True} if ids else {}
+    made = arguments(where, torch.bfloat16, (3, 11), hidden=hidden, ids=ids, **options)
+    assert_stats_match(torch.compile(stats, fullgraph=True), made, ("log_prob", "entropy") if ids else ("log_prob",))
 
 
 def test_edge_values_survive_compilation(where):
@@ -42,14 +50,14 @@ def test_strided_logits(where, layout):
     assert_matches(torch.compile(loss, fullgraph=True), made)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", EVERY_SCHEDULE)
 def test_one_graph_serves_every_token_count(where, schedule):
     compiled = torch.compile(loss, fullgraph=True, dynamic=True)
     for tokens, ignored in [(7, 0), (8, 0.3), (129, 0.9), (1000, 0.5), (4097, 0.1)]:
-        made = arguments(where, torch.bfloat16, (tokens,), ignored=ignored, **SCHEDULES[schedule])
+        made = arguments(where, torch.bfloat16, (tokens,), ignored=ignored, **EVERY_SCHEDULE[schedule])
         with torch.compiler.set_stance("default" if tokens == 7 else "fail_on_recompile"):
             assert_matches(compiled, made)
-    assert_matches(compiled, arguments(where, torch.bfloat16, (1,), ignored=0, **SCHEDULES[schedule]))
+    assert_matches(compiled, arguments(where, torch.bfloat16, (1,), ignored=0, **EVERY_SCHEDULE[schedule]))
 
 
 @pytest.mark.parametrize("hidden", [None, 32])
@@ -89,9 +97,9 @@ def test_overwrite_input(where):
     assert_matches(torch.compile(step, fullgraph=True), arguments(where))
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", EVERY_SCHEDULE)
 def test_backward_twice(where, schedule):
-    made = arguments(where, **SCHEDULES[schedule])
+    made = arguments(where, **EVERY_SCHEDULE[schedule])
     # A cached backward that reuses its saved tensors' memory would be served to this run, which retains them.
     with torch._inductor.config.patch(fx_graph_cache=False):
         value = torch.compile(loss, fullgraph=True)(**made)
@@ -109,7 +117,7 @@ def test_the_graphs_of_a_training_step():
         return make_boxed_func(graph)
 
     compiled = torch.compile(loss, backend=aot_autograd(fw_compiler=record), fullgraph=True)
-    for options in SCHEDULES.values():
+    for options in EVERY_SCHEDULE.values():
         compiled(**arguments("cpu", **options)).backward()
     assert_expected_inline(
         "\n".join(" ".join(graph) for graph in graphs),
@@ -119,6 +127,10 @@ fused_losses._cross_entropy_backward.default
 fused_losses._linear_cross_entropy.default
 fused_losses._rescale.default fused_losses._rescale.default fused_losses._rescale.default
 fused_losses._linear_cross_entropy.default
+fused_losses._linear_cross_entropy_backward.default
+fused_losses._token_stats.default
+fused_losses._cross_entropy_backward.default
+fused_losses._chosen_logits.default fused_losses._linear_token_stats.default
 fused_losses._linear_cross_entropy_backward.default""",
     )
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from cases import arguments, loss
+from cases import arguments, loss, stats
 from expecttest import assert_expected_inline
 
 import torch_fused_losses as tfl
@@ -54,10 +54,10 @@ ValueError: dim must name one of input's 2 dimensions, got 2
 ValueError: target must have shape (3,) for input (3, 5) with classes in dim 1, got (2,)
 ValueError: a floating-point target holds probabilities and must have input's shape (3, 5), got (3,); for class ids pass target.long()
 TypeError: target has dtype torch.bool; convert it to one of int64, int32, uint8, float32, bfloat16, float16, float64
-ValueError: target is on meta and input is on cpu; move them to one device
-IndexError: target 5 is out of bounds: it must be in [0, 5) or equal ignore_index (-100)
-IndexError: target -1 is out of bounds: it must be in [0, 5) or equal ignore_index (-100)
-IndexError: target 4 is out of bounds: it must be in [0, 4) or equal ignore_index (-100)""",
+ValueError: target is on meta and the first argument on cpu; move them to one device
+IndexError: class id 5 is out of bounds: a target or index must be in [0, 5) or equal ignore_index (-100)
+IndexError: class id -1 is out of bounds: a target or index must be in [0, 5) or equal ignore_index (-100)
+IndexError: class id 4 is out of bounds: a target or index must be in [0, 4) or equal ignore_index (-100)""",
     )
 
 
@@ -82,13 +82,61 @@ def test_linear_cross_entropy():
 ValueError: input must have a hidden dimension, got a 0-d tensor
 ValueError: linear_weight must have shape (classes, 4) for input (3, 4), got (4, 5); pass its transpose
 TypeError: linear_weight is torch.bfloat16 and input is torch.float32; cast one, or use torch.autocast
-ValueError: linear_weight is on meta and input is on cpu; move them to one device
+ValueError: linear_weight is on meta and the first argument on cpu; move them to one device
 ValueError: linear_bias must have shape (5,), got (4,)
 TypeError: linear_bias is torch.float64 and input is torch.float32; cast one, or use torch.autocast
 ValueError: target must be integer class ids of shape (3,) or floating-point probabilities of shape (3, 5), got torch.int64 of shape (3, 1)
-IndexError: target 5 is out of bounds: it must be in [0, 5) or equal ignore_index (-100)
+IndexError: class id 5 is out of bounds: a target or index must be in [0, 5) or equal ignore_index (-100)
 ValueError: workspace_bytes must be positive, got 0
 TypeError: workspace_bytes must be an int, got float""",
+    )
+
+
+def test_token_stats():
+    pairs = IDS[:, None] + torch.arange(2)
+    on_logits = messages(
+        tfl.token_stats,
+        {"logits": LOGITS, "index": IDS},
+        {"logits": LOGITS.long()},
+        {"logits": LOGITS[0, 0]},
+        {"logits": LOGITS[:, :0], "index": pairs},
+        {"index": None},
+        {"index": IDS.float()},
+        {"index": IDS[:2]},
+        {"index": pairs[..., None]},
+        {"index": pairs[:, :0]},
+        {"index": IDS - 1},
+        {"index": pairs + 4},
+        {"index": pairs + 3, "vocab_size": 4},
+        {"softcap": -1},
+    )
+    fused = messages(
+        tfl.linear_token_stats,
+        {"input": HIDDEN, "linear_weight": WEIGHT, "index": IDS},
+        {"linear_weight": WEIGHT.T},
+        {"index": pairs.T},
+        {"index": pairs - 1},
+        {"workspace_bytes": -1},
+    )
+    assert_expected_inline(
+        f"{on_logits}\n{fused}",
+        """\
+TypeError: logits has dtype torch.int64; convert it to one of float32, bfloat16, float16, float64
+ValueError: logits must have a class dimension, got a 0-d tensor
+ValueError: there are no classes: the class dimension must not be empty
+TypeError: index must be a tensor, got NoneType
+TypeError: index has dtype torch.float32; convert it to one of int64, int32, uint8
+ValueError: index must have shape (3,), or one more dimension for several ids a token, got (2,)
+ValueError: index must have shape (3,), or one more dimension for several ids a token, got (3, 2, 1)
+ValueError: index must hold at least one id a token, got shape (3, 0)
+IndexError: class id -1 is out of bounds: a target or index must be in [0, 5) or equal ignore_index (-100)
+IndexError: class id 5 is out of bounds: a target or index must be in [0, 5) or equal ignore_index (-100)
+IndexError: class id 4 is out of bounds: a target or index must be in [0, 4) or equal ignore_index (-100)
+ValueError: softcap must be positive, or None for no cap, got -1.0
+ValueError: linear_weight must have shape (classes, 4) for input (3, 4), got (4, 5); pass its transpose
+ValueError: index must have shape (3,), or one more dimension for several ids a token, got (2, 3)
+IndexError: class id -1 is out of bounds: a target or index must be in [0, 5) or equal ignore_index (-100)
+ValueError: workspace_bytes must be positive, got -1""",
     )
 
 
@@ -139,7 +187,7 @@ def test_a_number_and_a_tensor_for_one_option():
 
 
 def test_a_compiled_call_still_checks_its_targets():
-    with pytest.raises(IndexError, match="target 5 is out of bounds"):
+    with pytest.raises(IndexError, match="class id 5 is out of bounds"):
         torch.compile(tfl.cross_entropy, fullgraph=True)(LOGITS, IDS + 5)
 
 
@@ -153,3 +201,6 @@ def test_kernels_built_without_asserts_give_nan_for_a_bad_target(kernel_device, 
     made = arguments(kernel_device, hidden=hidden, reduction="none", weight=True)
     made["target"][3] = target
     assert loss(**made).isnan().nonzero().tolist() == [[3]]
+    made = arguments(kernel_device, hidden=hidden, ids=(3,))
+    made["index"][3] = torch.tensor([0, target, 1])
+    assert stats(**made).log_prob.isnan().nonzero().tolist() == [[3, 0], [3, 1], [3, 2]]

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from cases import DTYPES, OPTIONS, arguments, loss
+from cases import DTYPES, OPTIONS, arguments, loss, stats
 from reference import assert_matches, results
 
 
@@ -26,10 +26,14 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("hidden", "reduction"), [(None, "none"), (32, "none"), (32, "mean")])
+@pytest.mark.parametrize(
+    ("hidden", "reduction"), [(None, "none"), (32, "none"), (32, "mean"), (None, "statistics"), (32, "statistics")]
+)
 def test_each_tensor_in_any_layout(device, layout, hidden, reduction):
-    options = {"weight": True, "sample_weight": True, "bias": True, "ignored": 0.1}
-    made = arguments(device, torch.bfloat16, (3, 7), 48, hidden, reduction=reduction, **options)
+    options = {"weight": True, "sample_weight": True, "reduction": reduction}
+    if reduction == "statistics":
+        options = {"ids": (2,), "entropy": True}
+    made = arguments(device, torch.bfloat16, (3, 7), 48, hidden, bias=True, ignored=0.1, **options)
     upstream = torch.randn(3, 7, device=device) if reduction == "none" else None
     for name in [name for name, value in made.items() if isinstance(value, torch.Tensor)]:
         strided = LAYOUTS[layout](made[name])
@@ -41,6 +45,20 @@ def test_each_tensor_in_any_layout(device, layout, hidden, reduction):
         torch.testing.assert_close(
             results(loss, made, strided), results(loss, made, strided.contiguous()), rtol=0, atol=0
         )
+
+
+@pytest.mark.parametrize("hidden", [None, 32])
+@pytest.mark.parametrize("ids", [(), (2,)], ids=str)
+def test_upstream_gradients_of_statistics_in_any_layout(device, hidden, ids):
+    made = arguments(device, torch.bfloat16, (7,), 48, hidden, ids=ids, entropy=True)
+    fields = stats(**made)[:3]
+    for layout in LAYOUTS.values():
+        strided = [layout(torch.randn_like(field)) for field in fields]
+        found, expected = (
+            torch.autograd.grad(fields, made["input"], upstream, retain_graph=True)
+            for upstream in (strided, [gradient.contiguous() for gradient in strided])
+        )
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", ["smoothing", "none", "weighted probabilities"])

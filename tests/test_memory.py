@@ -23,22 +23,24 @@ def peak_bytes(function):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_no_gradients_and_no_logits_without_autograd(mode):
-    made = head()
+@pytest.mark.parametrize("options", [{}, {"ids": (4,), "entropy": True, "argmax": True}], ids=",".join)
+def test_no_gradients_and_no_logits_without_autograd(mode, options):
+    made = head(**options)
     expected = loss(**made).detach()
     with mode():
         torch.testing.assert_close(loss(**made), expected)
         assert peak_bytes(lambda: loss(**made)) < WEIGHT_BYTES / 2
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_a_frozen_weight_has_no_gradient_buffer(reduction):
-    made = head(256, reduction=reduction)
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"ids": (), "entropy": True}], ids=",".join)
+def test_a_frozen_weight_has_no_gradient_buffer(options):
+    made = head(256, **options)
     made["linear_weight"].requires_grad_(False)
     assert peak_bytes(lambda: results(loss, made)) < WEIGHT_BYTES
 
 
 @pytest.mark.parametrize("tokens", [1024, TOKENS, 8 * TOKENS])
-def test_a_small_workspace_bounds_the_peak(tokens):
-    made, input_bytes = head(tokens, workspace_bytes=2**25), 2 * tokens * HIDDEN
+@pytest.mark.parametrize("options", [{}, {"ids": (4,), "entropy": True}], ids=",".join)
+def test_a_small_workspace_bounds_the_peak(tokens, options):
+    made, input_bytes = head(tokens, workspace_bytes=2**25, **options), 2 * tokens * HIDDEN
     assert peak_bytes(lambda: results(loss, made)) <= WEIGHT_BYTES + input_bytes + 2**25 + 3 * input_bytes

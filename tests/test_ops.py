@@ -4,15 +4,16 @@ import io
 
 import pytest
 import torch
-from cases import OPTIONS, SCHEDULES, arguments, loss
+from cases import EVERY_SCHEDULE, OPTIONS, SCHEDULES, STATS_SCHEDULES, arguments, loss
 from expecttest import assert_expected_inline
-from reference import assert_matches, results
+from reference import assert_matches, assert_stats_match, results
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fused_losses as tfl
 
 ops = torch.ops.fused_losses
+NAMES = "cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats", "token_stats", "linear_token_stats"
 
 
 class Recorder(TorchDispatchMode):
@@ -27,13 +28,14 @@ class Recorder(TorchDispatchMode):
 
 
 def test_public_schemas():
-    names = ("cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats")
     assert_expected_inline(
-        "\n".join(str(getattr(ops, name).default._schema) for name in names),
+        "\n".join(str(getattr(ops, name).default._schema) for name in NAMES),
         """\
 fused_losses::cross_entropy(Tensor input, Tensor target, Tensor? weight=None, *, int dim=1, bool overwrite_input=False, str reduction="mean", float label_smoothing=0., Tensor? sample_weight=None, float z_loss=0., Scalar? normalizer=None, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None) -> Tensor
 fused_losses::linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None, int workspace_bytes=1073741824, str reduction="mean", float label_smoothing=0., Tensor? sample_weight=None, float z_loss=0., Scalar? normalizer=None, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None) -> Tensor
-fused_losses::linear_cross_entropy_with_stats(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None, bool entropy=False, bool argmax=False, int workspace_bytes=1073741824, str reduction="mean", float label_smoothing=0., Tensor? sample_weight=None, float z_loss=0., Scalar? normalizer=None, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None) -> (Tensor loss, Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)""",
+fused_losses::linear_cross_entropy_with_stats(Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None, bool entropy=False, bool argmax=False, int workspace_bytes=1073741824, str reduction="mean", float label_smoothing=0., Tensor? sample_weight=None, float z_loss=0., Scalar? normalizer=None, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None) -> (Tensor loss, Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)
+fused_losses::token_stats(Tensor logits, Tensor index, *, bool entropy=False, bool argmax=False, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? logit_scale_tensor=None) -> (Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)
+fused_losses::linear_token_stats(Tensor input, Tensor linear_weight, Tensor index, *, Tensor? linear_bias=None, bool entropy=False, bool argmax=False, int workspace_bytes=1073741824, int ignore_index=-100, float logit_scale=1., float? softcap=None, SymInt? vocab_size=None, Tensor? logit_scale_tensor=None) -> (Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)""",
     )
 
 
@@ -49,6 +51,20 @@ def test_direct_calls(device):
     )
 
 
+@pytest.mark.parametrize("hidden", [None, 32])
+def test_direct_calls_for_statistics(device, hidden):
+    op = ops.token_stats if hidden is None else ops.linear_token_stats
+    made = arguments(device, hidden=hidden, ids=(2,))
+    assert [field.numel() for field in op(*made.values())] == [74, 37, 0, 0]
+
+    def direct(logit_scale, entropy, argmax, **operands):
+        return tfl.TokenStats(*op(*operands.values(), entropy=entropy, argmax=argmax, logit_scale_tensor=logit_scale))
+
+    assert_stats_match(
+        direct, arguments(device, hidden=hidden, ids=(), logit_scale="learned", entropy=True, argmax=True)
+    )
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -56,6 +72,11 @@ def test_direct_calls(device):
         ({"overwrite_input": True}, ["_cross_entropy", "_cross_entropy_backward_"]),
         ({"hidden": 32}, ["_linear_cross_entropy", "_rescale", "_rescale"]),
         ({"hidden": 32, **OPTIONS["everything"]}, ["_linear_cross_entropy", "_linear_cross_entropy_backward"]),
+        (STATS_SCHEDULES["statistics of logits"], ["_token_stats", "_cross_entropy_backward"]),
+        (
+            STATS_SCHEDULES["linear statistics"],
+            ["_chosen_logits", "_linear_token_stats", "_linear_cross_entropy_backward"],
+        ),
     ],
 )
 def test_a_dispatch_mode_sees_the_ops_and_they_pass_opcheck(where, options, expected):
@@ -63,23 +84,26 @@ def test_a_dispatch_mode_sees_the_ops_and_they_pass_opcheck(where, options, expe
     with Recorder() as recorder:
         loss(**made).sum().backward()
     assert [op.__name__.removesuffix(".default") for op, _ in recorder.calls] == expected
-    (forward, forward_args), (backward, backward_args) = recorder.calls[:2]
-    if not options.get("overwrite_input"):
-        torch.library.opcheck(forward, forward_args)
-    torch.library.opcheck(backward, [a.detach() if isinstance(a, torch.Tensor) else a for a in backward_args])
+    for op, args in dict(recorder.calls).items():
+        if "backward" in op.__name__ or "rescale" in op.__name__:
+            torch.library.opcheck(op, [a.detach() if isinstance(a, torch.Tensor) else a for a in args])
+        elif not options.get("overwrite_input"):
+            torch.library.opcheck(op, args)
 
 
-@pytest.mark.parametrize("name", ["cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats"])
+@pytest.mark.parametrize("name", NAMES)
 def test_the_public_ops_pass_opcheck(where, name):
-    made = arguments(where, torch.bfloat16, hidden=None if name == "cross_entropy" else 32)
-    operands = [made.pop(key) for key in ("input", "linear_weight", "target") if key in made]
+    options = {"ids": (3,)} if "token" in name else {}
+    made = arguments(where, torch.bfloat16, hidden=32 if "linear" in name else None, **options)
+    operands = [made.pop(key) for key in ("input", "linear_weight", "target", "index") if key in made]
     torch.library.opcheck(getattr(ops, name).default, operands, made)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", EVERY_SCHEDULE)
 def test_meta_tensors(schedule):
-    found = results(loss, arguments("meta", torch.bfloat16, reduction="none", **SCHEDULES[schedule]))
-    assert (found["output"].shape, found["output"].dtype) == ((37,), torch.float32)
+    options, shape = ({"reduction": "none"}, (37,)) if schedule in SCHEDULES else ({}, ())
+    found = results(loss, arguments("meta", torch.bfloat16, **options, **EVERY_SCHEDULE[schedule]))
+    assert (found["output"].shape, found["output"].dtype) == (shape, torch.float32)
     assert found["input"].dtype == torch.bfloat16
 
 
@@ -91,7 +115,9 @@ class Model(torch.nn.Module):
     def forward(self, hidden, target):
         _, stats = tfl.linear_cross_entropy_with_stats(hidden, self.head.weight, target, argmax=True)
         total = self.head(hidden, target=target, z_loss=0.01) + tfl.cross_entropy(self.head(hidden), target)
-        return total, stats.argmax
+        pairs = tfl.linear_token_stats(hidden, self.head.weight, torch.stack([target, stats.argmax], 1))
+        entropy = tfl.token_stats(self.head(hidden), target, entropy=True).entropy
+        return total - pairs.log_prob.mean() + entropy.mean(), stats.argmax
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -107,7 +133,9 @@ def test_export_keeps_the_public_names(where, strict):
         """\
 fused_losses.linear_cross_entropy_with_stats.default
 fused_losses.linear_cross_entropy.default
-fused_losses.cross_entropy.default""",
+fused_losses.cross_entropy.default
+fused_losses.linear_token_stats.default
+fused_losses.token_stats.default""",
     )
     stored = io.BytesIO()
     torch.export.save(program, stored)

@@ -52,7 +52,7 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
     kernels = [json.loads(line) for line in output.splitlines()]
     products = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
-    streaming = products | {"row_statistics", "row_gradient"}
+    streaming = products | {"row_statistics", "row_gradient", "chosen_products"}
     assert {kernel["kernel"] for kernel in kernels} >= streaming
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel

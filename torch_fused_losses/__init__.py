@@ -5,8 +5,23 @@ Importing the package registers `torch.ops.fused_losses.*`.
 
 from . import nn
 from ._torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
-from .functional import TokenStats, cross_entropy, linear_cross_entropy, linear_cross_entropy_with_stats
+from .functional import (
+    TokenStats,
+    cross_entropy,
+    linear_cross_entropy,
+    linear_cross_entropy_with_stats,
+    linear_token_stats,
+    token_stats,
+)
 
-__all__ = ["TokenStats", "cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats", "nn"]
+__all__ = [
+    "TokenStats",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "linear_cross_entropy_with_stats",
+    "linear_token_stats",
+    "nn",
+    "token_stats",
+]
 
 _key_compile_cache_on_sources()

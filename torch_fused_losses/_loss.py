@@ -85,6 +85,26 @@ class Forward(NamedTuple):
         )
 
 
+class Pullback(NamedTuple):
+    """What backward rebuilds the logits' gradient from: each row's as in `Row`, times ``upstream / divisor``.
+
+    The other fields serve the per-token statistics, and already include their upstream gradients.
+    """
+
+    rows: Tensor  # the fields up to LOG_SUM are enough
+    upstream: Tensor  # 0-d or (N,)
+    divisor: Tensor
+    slope: Tensor | None = None  # (N,): adds `slope * (z - SHIFT)` to the rate, for the entropy
+    ids: Tensor | None = None  # (N, K): the columns at which the finished gradient is `entries`
+    entries: Tensor | None = None
+
+
+PULLBACK_SCHEMA = "Tensor rows, Tensor upstream, Tensor divisor, Tensor? slope, Tensor? ids, Tensor? entries"
+
+# The exponential of less is zero even in float64. Stopping here keeps `c * exp(c)` from becoming `-inf * 0`.
+LEAST_EXPONENT = -1000.0
+
+
 class Head(NamedTuple):
     """The linear ops' operands: ``logits = input @ weight.T + bias``."""
 

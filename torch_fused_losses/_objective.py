@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ._loss import Forward, Loss, Row
+from ._loss import LEAST_EXPONENT, Forward, Loss, Row, statistics_dtype
 
 
 class Statistics(NamedTuple):
@@ -17,6 +17,16 @@ class Statistics(NamedTuple):
     moment: Tensor | None  # sum of c * exp(c) likewise, if the entropy is wanted
     mass: Tensor  # sum of q
     dot: Tensor  # sum of q * c
+
+
+def transform(raw: Tensor, loss: Loss) -> Tensor:
+    """Scale and soft-cap logits."""
+    z = raw.to(statistics_dtype(raw))
+    if loss.logit_scale is not None:
+        z = z * loss.logit_scale
+    if loss.softcap is not None:
+        z = (z / loss.softcap).tanh_().mul_(loss.softcap)
+    return z
 
 
 def describe_rows(statistics: Statistics, loss: Loss) -> Tensor:
@@ -53,7 +63,7 @@ def describe_rows(statistics: Statistics, loss: Loss) -> Tensor:
         Row.LOSS: value,
         Row.CLASS_WEIGHT: class_weight,
         Row.LOG_PROB: log_prob,
-        Row.ENTROPY: zeros if moment is None else log_sum - (moment + own * chosen.clamp(min=-1e30)) / total,
+        Row.ENTROPY: zeros if moment is None else log_sum - (moment + own * chosen.clamp(min=LEAST_EXPONENT)) / total,
     }
     return torch.stack([fields[field] for field in Row]).where(live_rows(loss), 0)
 

@@ -1,9 +1,12 @@
-"""Field numbers of the two tables that kernels share, as Triton constants."""
+"""What kernels share with the host, as Triton constants: above all the field numbers of the two tables."""
 
 import triton.language as tl
 
+from .. import _loss
 from .._loss import Row
 from .plans import Partial
+
+LEAST_EXPONENT = tl.constexpr(_loss.LEAST_EXPONENT)
 
 SHIFT = tl.constexpr(Row.SHIFT.value)
 RATE = tl.constexpr(Row.RATE.value)

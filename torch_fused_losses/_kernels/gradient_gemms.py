@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from .gemm import TILE, live_rows, product, tile_position, write_tile
+from .plans import EPILOGUE_STEPS
+
+EPILOGUE = tl.constexpr(EPILOGUE_STEPS)
 
 
 @triton.jit
@@ -14,7 +17,7 @@ def count_splits(row_tiles, column_tiles, steps, capacity):
     """
     splits = 1 + tl.arange(0, 32)
     waves = tl.cdiv(row_tiles * column_tiles * splits, tl.num_programs(0))
-    cost = waves * (tl.cdiv(steps, splits) + 8)  # an epilogue takes about as long as eight steps
+    cost = waves * (tl.cdiv(steps, splits) + EPILOGUE)
     return 1 + tl.argmin(tl.where(splits * row_tiles * TILE <= capacity, cost, 2**31 - 1), 0)
 
 

@@ -1,12 +1,13 @@
-"""The two schedules of linear + cross entropy. Chunk loops run on the host, over every token that might be live."""
+"""The two schedules of the linear ops. Chunk loops run on the host, over every token that might be live."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._loss import Forward, Gradients, Head, Loss, Row
+from .._loss import Forward, Gradients, Head, Loss, Pullback, Row
 from . import plans
+from .chosen import write_entries
 from .folding import fold_factors, subtract_smoothing
 from .gradient_sums import InputGradient, ParameterGradients
 from .head import CompactHead, padded_matrix
@@ -93,9 +94,8 @@ def forward_with_gradients(
 
 
 def backward(
-    operands: Head, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, workspace_bytes: int, out: Gradients,
-    of_input: bool,
-) -> Tensor | None:  # fmt: skip
+    operands: Head, loss: Loss, pullback: Pullback, workspace_bytes: int, out: Gradients, of_input: bool
+) -> Tensor | None:
     """Rebuild the logits' gradient a block of classes at a time: three GEMMs a block.
 
     The input's gradient is returned and not written to `out`, so that it can take the workspace's place.
@@ -103,8 +103,9 @@ def backward(
     heavy_epilogue = loss.is_spread or out.logit_scale is not None
     head = CompactHead(operands, loss, with_target_logits=False, heavy_epilogue=heavy_epilogue)
     tiling, itemsize = head.tilings.logits, head.hidden.itemsize
-    rows = rows[: Row.LOG_SUM + 1].index_select(1, head.order)
-    factors = (upstream / divisor).expand(head.tokens).index_select(0, head.order)
+    rows = pullback.rows[: Row.LOG_SUM + 1].index_select(1, head.order)
+    factors = (pullback.upstream / pullback.divisor).expand(head.tokens).index_select(0, head.order)
+    slopes = None if pullback.slope is None else pullback.slope.index_select(0, head.order)
     chunk, widest, capacity = plans.recompute_plan(
         head.tokens, head.width, loss.classes, itemsize, workspace_bytes, head.tilings, head.chip
     )
@@ -117,11 +118,12 @@ def backward(
         parameters = ParameterGradients(head, out, slice(first_class, first_class + block.shape[1]), chunk)
         for first in firsts:
             head.launch_gemm(
-                logit_gradients, tiling, *head.logit_inputs, head.count, rows, factors,
+                logit_gradients, tiling, *head.logit_inputs, head.count, rows, factors, slopes,
                 head.output(block, tiling), out.target, scale_partials,
                 first, chunk, head.tokens, first_class, block.shape[1], head.width, loss.classes,
                 head.probability_stride, loss.softcap, loss.label_smoothing, loss.is_spread, itemsize == 4,
             )  # fmt: skip
+            write_entries(pullback, block, block.shape[1], head.order, first, first_class)
             if inputs is not None:
                 inputs.add(block, first, first_class)
             parameters.add(block, first, None)

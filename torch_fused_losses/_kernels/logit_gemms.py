@@ -8,7 +8,18 @@ import triton.language as tl
 
 from .fields import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
 from .gemm import TILE, live_rows, product, tile_position, write_tile
-from .tiles import argmax_key, exp, load_coefficients, logit_gradient, shift_for, spread, through_cap, transform
+from .tiles import (
+    argmax_key,
+    exp,
+    finite,
+    first_column,
+    load_coefficients,
+    logit_gradient,
+    shift_for,
+    spread,
+    through_cap,
+    transform,
+)
 
 # This leaves half of bf16's exponent range for the sum over tiles and for its reciprocal.
 LARGEST_SUM = tl.constexpr(2.0**63)
@@ -85,7 +96,7 @@ def logit_statistics(
 
         out = partials + tl.cast(capacity, tl.int64) * column_tile + local
         if WITH_ARGMAX:
-            best = column + tl.min(tl.where(key == peak[:, None], lane, COLUMNS), 1)
+            best = column + first_column(key, peak, lane)
             tl.store(out + ARGMAX * field, best.to(tl.float32, bitcast=True))
         centred = z - shift[:, None]
         if SPREAD:
@@ -94,7 +105,7 @@ def logit_statistics(
         e = exp(centred)
         total = tl.sum(e, 1)
         if WITH_ENTROPY:
-            tl.store(out + MOMENT * field, tl.sum(e * tl.maximum(centred, -1e30), 1))
+            tl.store(out + MOMENT * field, tl.sum(e * finite(centred), 1))
         if exponentials is not None:
             if softcap is not None:
                 e = through_cap(e, tl.maximum(z, -tl.cast(softcap, tl.float32)), softcap)
@@ -110,13 +121,13 @@ def logit_statistics(
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def logit_gradients(
-    hidden, head, bias, targets, probabilities, weight, scale, count, rows, factors,
+    hidden, head, bias, targets, probabilities, weight, scale, count, rows, factors, slopes,
     out, probability_gradient, scale_partials,
     first, capacity, tokens, first_class, block_classes, width, classes, probability_stride, softcap, smoothing,
     SPREAD: tl.constexpr, EXACT: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Rebuild the logits of `block_classes` classes and write their gradient. `rows` and `factors` are compacted."""
+    """Rebuild the logits of `block_classes` classes and write their gradient. What describes rows is compacted."""
     live_count = live_rows(count, first, capacity)
     row_tiles, column_tiles = tl.cdiv(live_count, TILE), tl.cdiv(block_classes, COLUMNS)
     of_scale = tl.zeros((TILE,), tl.float32)
@@ -128,12 +139,12 @@ def logit_gradients(
         local = row + tl.arange(0, TILE)
         live, position = local < live_count, first + local
         factor = tl.load(factors + position, live, other=0.0)
-        coefficients = load_coefficients(rows, tokens, position, live, tl.load(targets + position), factor)
+        coefficients = load_coefficients(rows, slopes, tokens, position, live, tl.load(targets + position), factor)
         columns = column + tl.arange(0, COLUMNS)[None, :]
         gradient, tile_of_scale = logit_gradient(
             coefficients, raw, columns, live[:, None] & (columns < classes), probabilities,
             position.to(tl.int64)[:, None] * probability_stride, weight, scale, probability_gradient,
-            classes, softcap, smoothing, SPREAD, EXACT,
+            classes, softcap, smoothing, SPREAD, slopes is not None, EXACT,
         )  # fmt: skip
         if scale_partials is not None:
             of_scale += tile_of_scale

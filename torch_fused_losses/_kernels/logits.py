@@ -1,4 +1,4 @@
-"""Cross entropy on logits in memory. Nothing here loops, so torch.compile can trace the launches."""
+"""The statistics and the gradient of logits in memory. Nothing here loops, so torch.compile can trace the launches."""
 
 import functools
 from typing import NamedTuple
@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .._launch import Eagerly, Launch
-from .._loss import Forward, Gradients, Loss
+from .._loss import Forward, Gradients, Loss, Pullback
 from . import plans
+from .chosen import write_entries
 from .objective import Objective
 from .plans import VECTOR, cdiv
 from .rows import row_gradient, row_statistics
@@ -49,39 +50,41 @@ def _plan(logits: Tensor, length: int, launch: Launch) -> _Plan:
 
 
 def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
-    """Whether a float32 gradient, of the logits, the scale or the target, could show the hardware tanh's error."""
-    return logits.dtype == torch.float32 or loss.logit_scale is not None or loss.target.is_floating_point()
+    """Whether a row's own result, or a float32 gradient, could show the hardware tanh's error."""
+    wide_gradient = logits.dtype == torch.float32 or loss.logit_scale is not None or loss.target.is_floating_point()
+    return wide_gradient or loss.reduction == "none"
 
 
-def forward(logits: Tensor, loss: Loss, launch: Launch) -> Forward:
+def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, launch: Launch) -> Forward:
     inner, tokens, strides, layout, tiling, blocks, splits = _plan(logits, loss.classes, launch)
-    partials = logits.new_empty((plans.partial_fields(loss), splits, tokens), dtype=torch.float32)
+    extras = entropy, argmax is not None
+    partials = logits.new_empty((plans.partial_fields(loss, any(extras)), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
         logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, partials, target_logits,
         inner, tokens, *strides, logits.shape[-1], loss.classes, loss.ignore_index, loss.softcap, loss.label_smoothing,
-        loss.is_spread, _exact_tanh(logits, loss), layout, tiling.rows, tiling.columns, num_warps=tiling.warps,
+        loss.is_spread, *extras, _exact_tanh(logits, loss), layout, tiling.rows, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
-    objective = Objective(loss, logits, tokens, most_splits=plans.most_row_splits(loss.classes, tiling), launch=launch)
+    most_splits = plans.most_row_splits(loss.classes, tiling)
+    objective = Objective(loss, logits, tokens, most_splits=most_splits, entropy=entropy, argmax=argmax, launch=launch)
     objective.add(partials, target_logits)
     return objective.finish()
 
 
-def backward(
-    logits: Tensor, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, out: Gradients,
-    launch: Launch,
-) -> None:  # fmt: skip
+def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, launch: Launch) -> None:
     assert out.input is not None
+    rows, upstream, divisor, slope = pullback[:4]
     width, out_strides = logits.shape[-1], _three_strides(out.input.stride())
     inner, tokens, strides, layout, tiling, blocks, _ = _plan(logits, width, launch)
     programs = blocks * cdiv(width, tiling.columns)
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
     launch(row_gradient)[(programs,)](
-        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, rows, upstream, divisor,
-        out.input, out.target, scale_partials,
+        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, rows, upstream.contiguous(), divisor,
+        slope, out.input, out.target, scale_partials,
         inner, tokens, *strides, *out_strides, width, loss.classes, loss.ignore_index, loss.softcap,
-        loss.label_smoothing, loss.is_spread, _exact_tanh(logits, loss), loss.reduction == "none", layout,
+        loss.label_smoothing, loss.is_spread, _exact_tanh(logits, loss), upstream.dim() > 0, layout,
         bool(strides == out_strides), tiling.rows, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
+    write_entries(pullback, out.input, loss.classes, launch=launch)
     if out.logit_scale is not None and scale_partials is not None:
         out.logit_scale.copy_(scale_partials.sum())

@@ -25,7 +25,7 @@ from .fields import (
     TOTAL,
 )  # fmt: skip
 from .plans import cdiv, objective_tiling
-from .tiles import argmax_key, by_class, exp, load_ids, shift_for
+from .tiles import argmax_key, by_class, exp, finite, load_ids, shift_for
 
 
 @triton.jit
@@ -107,7 +107,7 @@ def row_objective(
     own_spread = hard
     if ids is not None:
         valid = (target >= 0) | ~live
-        tl.device_assert(valid, "torch_fused_losses: a target is neither a class id nor ignore_index")
+        tl.device_assert(valid, "torch_fused_losses: a target or index is neither a class id nor ignore_index")
         # The NaN is for builds that drop asserts.
         chosen = tl.where(valid, tl.load(target_logits + position, live, other=0.0), float("nan"))
         class_weight = by_class(class_weight, weight, target, classes)
@@ -157,10 +157,10 @@ def row_objective(
     tl.store(out + LOG_SUM * row_field, tl.where(live, log_sum, 0.0), present)
     tl.store(out + LOSS * row_field, tl.where(live, loss, 0.0), present)
     tl.store(out + CLASS_WEIGHT * row_field, tl.where(live, class_weight, 0.0), present)
-    tl.store(out + LOG_PROB * row_field, tl.where(live & (target >= 0), centred - log_sum, 0.0), present)
+    tl.store(out + LOG_PROB * row_field, tl.where(live & (ids is not None), centred - log_sum, 0.0), present)
     entropy = tl.zeros((ROWS,), tl.float32)
     if WITH_ENTROPY:
-        entropy = log_sum - (moment + own * tl.maximum(centred, -1e30)) / total
+        entropy = log_sum - (moment + own * finite(centred)) / total
     tl.store(out + ENTROPY * row_field, tl.where(live, entropy, 0.0), present)
 
     if argmax is not None:

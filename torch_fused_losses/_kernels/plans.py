@@ -14,6 +14,10 @@ from .._loss import Loss
 TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
 VECTOR = 8  # elements to which rows are aligned: 16 bytes of the narrowest dtype
 
+# Costs in steps of a GEMM's main loop.
+EPILOGUE_STEPS = 8
+_LAUNCH_STEPS = 50  # starting and draining the three kernels of a block
+
 
 class Chip(NamedTuple):
     multiprocessors: int
@@ -162,29 +166,40 @@ def recompute_plan(
     if sum_rows > free_rows:
         sum_rows = min(sum_rows, free_rows + workspace_bytes // 8 // (4 * hidden))
         workspace_bytes -= (sum_rows - free_rows) * 4 * hidden
-    rows, width = _recompute_block(tokens, hidden, classes, itemsize, workspace_bytes, tilings.weight, chip)
+    rows, width = _recompute_block(padded, hidden, classes, itemsize, workspace_bytes, tilings.weight, chip)
     return RecomputePlan(rows, width, sum_rows if rows >= tokens else rows)
 
 
+@functools.lru_cache(1024)
 def _recompute_block(
     tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tiling: GemmTiling, chip: Chip
 ) -> tuple[int, int]:
+    """The block within the workspace for which the two gradients' GEMMs take the fewest steps.
+
+    Tall, narrow blocks give the weight gradient too few tiles for the chip, and add to the input gradient often.
+    """
     unit = 256  # a whole number of tiles in each of the three GEMMs
     classes = round_up(classes, unit)
-    # Each block adds to the whole input gradient, which costs too much if blocks get narrow.
+    if tokens * classes * itemsize <= workspace_bytes:
+        return tokens, classes
+
+    def product_steps(rows: int, depth: int) -> int:
+        waves = cdiv(rows // TILE_ROWS * cdiv(hidden, tiling.columns), chip.multiprocessors * tiling.resident)
+        return waves * (depth // tiling.depth + EPILOGUE_STEPS)
+
+    def block_steps(rows: int, width: int) -> int:
+        return width and product_steps(width, rows) + product_steps(rows, width) + _LAUNCH_STEPS
+
+    def steps(block: tuple[int, int]) -> int:
+        rows, width = block
+        return cdiv(tokens, rows) * (classes // width * block_steps(rows, width) + block_steps(rows, classes % width))
+
+    blocks = []
     narrowest = min(classes, 2048, max(unit, workspace_bytes // (1024 * itemsize) // unit * unit))
-    rows = token_chunk(tokens, narrowest * itemsize, workspace_bytes)
-    sums = 0 if rows >= tokens or itemsize == 4 else hidden
-    widest = max(unit, workspace_bytes // ((rows + sums) * itemsize) // unit * unit)
-    if widest >= classes:
-        return rows, classes
-
-    def waves(width: int) -> int:
-        tiles = width // TILE_ROWS * cdiv(hidden, tiling.columns)
-        return cdiv(tiles, chip.multiprocessors * tiling.resident)
-
-    def cost(width: int) -> float:
-        # Waves of the weight gradient's GEMM, and about a fifth of one for each block's launches.
-        return classes // width * waves(width) + waves(classes % width) + 0.2 * cdiv(classes, width)
-
-    return rows, min(range(widest, widest // 2, -unit), key=cost)
+    fewest = cdiv(tokens, token_chunk(tokens, narrowest * itemsize, workspace_bytes))
+    for chunks in (fewest * k for k in (1, 2, 3, 4, 6, 8) if k == 1 or tokens // (fewest * k) >= 8192):
+        rows = round_up(cdiv(tokens, chunks), TILE_ROWS)
+        sums = 0 if chunks == 1 or itemsize == 4 else hidden  # chunks add to a wider copy of the block's gradient
+        widest = min(classes, max(unit, workspace_bytes // ((rows + sums) * itemsize) // unit * unit))
+        blocks += [(rows, width) for width in range(widest, widest // 2, -unit)]
+    return min(blocks, key=steps)

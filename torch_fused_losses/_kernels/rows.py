@@ -7,8 +7,19 @@ vectors and, if rows are ragged, up to seven elements at each end.
 import triton
 import triton.language as tl
 
-from .fields import DOT, MASS, PEAK, TOTAL
-from .tiles import exp, load_coefficients, load_ids, logit_gradient, shift_for, spread, transform
+from .fields import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
+from .tiles import (
+    argmax_key,
+    exp,
+    finite,
+    first_column,
+    load_coefficients,
+    load_ids,
+    logit_gradient,
+    shift_for,
+    spread,
+    transform,
+)
 
 
 @triton.jit
@@ -44,28 +55,41 @@ def row_ends(head, body, length):
 
 @triton.jit
 def absorb(
-    state, raw, columns, mask, is_other, probabilities, at, weight, scale, classes, softcap, smoothing,
-    SPREAD: tl.constexpr, EXACT: tl.constexpr,
+    state, raw, offset, lanes, mask, target, probabilities, at, weight, scale, classes, softcap, smoothing,
+    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
-    """Add a tile to the running statistics."""
-    peak, total, mass, dot = state
+    """Add a tile to the running statistics, which are the fields of `Partial`.
+
+    Its columns are `offset + lanes`. Comparing lanes, which are constants, saves a tile of registers.
+    """
+    total, peak, moment, best, mass, dot = state
     z = transform(raw.to(tl.float32), scale, softcap, EXACT)
-    others = tl.where(mask & is_other, z, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(others, 1))
+    others = tl.where(mask & (lanes != (target - offset)[:, None]), z, -float("inf"))
+    key = argmax_key(others) if WITH_ARGMAX else others
+    tile_peak = tl.max(key, 1)
+    new_peak = tl.maximum(peak, tile_peak)
+    if WITH_ARGMAX:
+        column = offset + first_column(key, tile_peak, lanes)
+        best = tl.where((tile_peak > peak) | ((tile_peak == peak) & (column < best)), column, best)
     shift = shift_for(new_peak)
-    total = total * exp(peak - shift) + tl.sum(exp(others - shift[:, None]), 1)
+    centred = others - shift[:, None]
+    e, decay, gap = exp(centred), exp(peak - shift), shift_for(peak) - shift
+    if WITH_ENTROPY:
+        moment = decay * moment + decay * total * gap + tl.sum(e * finite(centred), 1)
+    total = total * decay + tl.sum(e, 1)
     if SPREAD:
-        q = spread(probabilities, at, weight, columns, mask, classes, smoothing)
-        dot += mass * (shift_for(peak) - shift) + tl.sum(q * (z - shift[:, None]), 1)
+        q = spread(probabilities, at, weight, offset[:, None] + lanes, mask, classes, smoothing)
+        dot += mass * gap + tl.sum(q * (z - shift[:, None]), 1)
         mass += tl.sum(q, 1)
-    return new_peak, total, mass, dot
+    return total, new_peak, moment, best, mass, dot
 
 
 @triton.jit(do_not_specialize=["inner", "tokens"])
 def row_statistics(
     logits, ids, probabilities, weight, scale, partials, target_logits,
     inner, tokens, outer_stride, inner_stride, class_stride, width, classes, ignore_index, softcap, smoothing,
-    SPREAD: tl.constexpr, EXACT: tl.constexpr, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
+    LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Grid: (row blocks, splits). The splits of a row take turns at its tiles."""
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -77,29 +101,34 @@ def row_statistics(
     at = (row * width)[:, None]
 
     zeros = tl.zeros((ROWS,), tl.float32)
-    state = (zeros - float("inf"), zeros, zeros, zeros)
+    state = (zeros, zeros - float("inf"), zeros, tl.full((ROWS,), 2**31 - 1, tl.int32), zeros, zeros)
     if LAYOUT == "ragged":
         ends, exist = row_ends(head, body, classes)
         exist = exist & live[:, None] & (split == 0)
         at_ends = tl.load(logits + base[:, None] + ends, exist, other=0.0)
         state = absorb(
-            state, at_ends, ends, exist, ends != target[:, None], probabilities, at, weight, scale, classes, softcap,
-            smoothing, SPREAD, EXACT,
+            state, at_ends, 0 * head, ends, exist, target, probabilities, at, weight, scale, classes, softcap,
+            smoothing, SPREAD, WITH_ENTROPY, WITH_ARGMAX, EXACT,
         )  # fmt: skip
     for first in range(split * COLUMNS, classes, splits * COLUMNS):
-        lane = first + tl.arange(0, COLUMNS)[None, :]
+        lanes = tl.arange(0, COLUMNS)[None, :]
+        lane = first + lanes
         mask = (lane < body[:, None]) & live[:, None]
         raw = tl.load(logits + start[:, None] + lane.to(tl.int64) * class_stride, mask, other=0.0)
         state = absorb(
-            state, raw, head[:, None] + lane, mask, lane != (target - head)[:, None], probabilities, at, weight, scale,
-            classes, softcap, smoothing, SPREAD, EXACT,
+            state, raw, head + first, lanes, mask, target, probabilities, at, weight, scale,
+            classes, softcap, smoothing, SPREAD, WITH_ENTROPY, WITH_ARGMAX, EXACT,
         )  # fmt: skip
 
-    peak, total, mass, dot = state
+    total, peak, moment, best, mass, dot = state
     field = tl.cast(tokens, tl.int64) * splits
     out = partials + tl.cast(tokens, tl.int64) * split + row
     tl.store(out + TOTAL * field, total, present)
     tl.store(out + PEAK * field, peak, present)
+    if WITH_ENTROPY:
+        tl.store(out + MOMENT * field, moment, present)
+    if WITH_ARGMAX:
+        tl.store(out + ARGMAX * field, best.to(tl.float32, bitcast=True), present)
     if SPREAD:
         tl.store(out + MASS * field, mass, present)
         tl.store(out + DOT * field, dot, present)
@@ -111,7 +140,8 @@ def row_statistics(
 
 @triton.jit(do_not_specialize=["inner", "tokens"])
 def row_gradient(
-    logits, ids, probabilities, weight, scale, rows, upstream, divisor, out, probability_gradient, scale_partials,
+    logits, ids, probabilities, weight, scale, rows, upstream, divisor, slopes,
+    out, probability_gradient, scale_partials,
     inner, tokens, outer_stride, inner_stride, class_stride, out_outer_stride, out_inner_stride, out_class_stride,
     width, classes, ignore_index, softcap, smoothing,
     SPREAD: tl.constexpr, EXACT: tl.constexpr, PER_ROW: tl.constexpr, LAYOUT: tl.constexpr, ALIKE: tl.constexpr,
@@ -131,7 +161,7 @@ def row_gradient(
 
     target, live = load_ids(ids, row, present, ignore_index, classes)
     factor = (tl.load(upstream + row, present, other=0.0) if PER_ROW else tl.load(upstream)) / tl.load(divisor)
-    coefficients = load_coefficients(rows, tokens, row, present, target, factor)
+    coefficients = load_coefficients(rows, slopes, tokens, row, present, target, factor)
     at = (row * width)[:, None]
     if ALIKE:
         out_base, out_start = base, start
@@ -142,7 +172,7 @@ def row_gradient(
     columns = head[:, None] + lane
     gradient, of_scale = logit_gradient(
         coefficients, raw.to(tl.float32), columns, inside & live[:, None] & (columns < classes), probabilities, at,
-        weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, EXACT,
+        weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, slopes is not None, EXACT,
     )  # fmt: skip
     tl.store(out + out_start[:, None] + lane.to(tl.int64) * out_class_stride, gradient, inside)
     if LAYOUT == "ragged":
@@ -152,7 +182,7 @@ def row_gradient(
             at_ends = tl.load(logits + base[:, None] + ends, exist, other=0.0).to(tl.float32)
             end_gradient, ends_of_scale = logit_gradient(
                 coefficients, at_ends, ends, exist & live[:, None] & (ends < classes), probabilities, at,
-                weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, EXACT,
+                weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, slopes is not None, EXACT,
             )  # fmt: skip
             # Several threads may read one element of so small a tile, and one of them is about to overwrite it.
             tl.debug_barrier()

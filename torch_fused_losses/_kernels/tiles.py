@@ -4,12 +4,17 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from .fields import LOG_SUM, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
+from .fields import LEAST_EXPONENT, LOG_SUM, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
 
 
 @triton.jit
 def exp(x):
     return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def finite(exponent):
+    return tl.maximum(exponent, LEAST_EXPONENT)
 
 
 @triton.jit
@@ -74,6 +79,12 @@ def argmax_key(z):
 
 
 @triton.jit
+def first_column(key, peak, columns):
+    """The lowest column at which each row has its `peak`."""
+    return tl.min(tl.where(key == peak[:, None], columns, 2**31 - 1), 1)
+
+
+@triton.jit
 def load_ids(ids, row, present, ignore_index, classes):
     """Each row's target column (-1 if it has none), and whether the row counts."""
     column = tl.full(row.shape, -1, tl.int32)
@@ -88,13 +99,16 @@ def load_ids(ids, row, present, ignore_index, classes):
 @triton.jit
 def logit_gradient(
     coefficients, raw, columns, mask, probabilities, at, weight, scale, probability_gradient,
-    classes, softcap, smoothing, SPREAD: tl.constexpr, EXACT: tl.constexpr,
+    classes, softcap, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     """The gradient of a tile of fp32 logits, zero outside `mask`, and each row's share of the scale's."""
-    target, shift, rate, target_gradient, share, log_sum = coefficients
+    target, shift, rate, slope, target_gradient, share, log_sum = coefficients
     z = transform(raw, scale, softcap, EXACT)
     centred = z - shift[:, None]
-    gradient = rate[:, None] * exp(centred)
+    if SLOPED:
+        gradient = (rate[:, None] + slope[:, None] * finite(centred)) * exp(centred)
+    else:
+        gradient = rate[:, None] * exp(centred)
     if SPREAD:
         gradient -= share[:, None] * spread(probabilities, at, weight, columns, mask, classes, smoothing)
     if probability_gradient is not None:
@@ -109,13 +123,14 @@ def logit_gradient(
 
 
 @triton.jit
-def load_coefficients(rows, tokens, row, live, target, factor):
+def load_coefficients(rows, slopes, tokens, row, live, target, factor):
     """What `logit_gradient` needs of each row, given its upstream gradient `factor`."""
     field = tl.cast(tokens, tl.int64)
     return (
         target,
         tl.load(rows + SHIFT * field + row, live, other=0.0),
         tl.load(rows + RATE * field + row, live, other=0.0) * factor,
+        0.0 if slopes is None else tl.load(slopes + row, live, other=0.0),
         tl.load(rows + TARGET_GRADIENT * field + row, live, other=0.0) * factor,
         tl.load(rows + SAMPLE_WEIGHT * field + row, live, other=0.0) * factor,
         tl.load(rows + LOG_SUM * field + row, live, other=0.0),

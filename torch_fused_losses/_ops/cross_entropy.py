@@ -1,52 +1,49 @@
 """`_cross_entropy`: logits of two or three dimensions, classes last."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._launch import Launch
-from .._loss import LOSS_SCHEMA, Forward, Gradients, Loss
+from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Loss, Pullback
 from .definition import op
-from .shared import Saved, implementation, option_gradients, or_empty, save
+from .shared import Saved, implementation, option_gradients, or_empty, save, unflatten
 
-_BACKWARD_SCHEMA = f"Tensor rows, Tensor upstream, Tensor divisor, bool of_target, bool of_scale, {LOSS_SCHEMA}"
+_BACKWARD_SCHEMA = f"bool of_target, bool of_scale, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}"
 
 
 @op("_cross_entropy", f"(Tensor logits, bool overwrite, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
 def cross_entropy(launch: Launch, logits: Tensor, overwrite: bool, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(implementation("logits", logits).forward(logits, Loss(*options).contiguous(), launch))
+    return tuple(implementation("logits", logits).forward(logits, Loss(*options).contiguous(), False, None, launch))
 
 
 @cross_entropy.definition.register_fake
 def _(logits: Tensor, overwrite: bool, *options: Any) -> tuple[Tensor, ...]:
-    tokens = logits.shape[0] if logits.dim() == 2 else logits.shape[0] * logits.shape[1]
-    return tuple(Forward.empty(logits, tokens, Loss(*options).reduction))
+    return tuple(Forward.empty(logits, math.prod(logits.shape[:-1]), Loss(*options).reduction))
 
 
 def _write_gradient(
-    launch: Launch, into: Tensor, logits: Tensor, rows: Tensor, upstream: Tensor, divisor: Tensor,
-    of_target: bool, of_scale: bool, *options: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    loss = Loss(*options).contiguous()
+    launch: Launch, into: Tensor, logits: Tensor, of_target: bool, of_scale: bool, *arguments: Any
+) -> tuple[Tensor, ...]:
+    pullback, loss = unflatten(arguments)
     out = Gradients(into, **option_gradients(logits, loss, of_target, of_scale))
-    implementation("logits", logits).backward(logits, loss, rows, upstream.contiguous(), divisor, out, launch)
+    implementation("logits", logits).backward(logits, loss, pullback, out, launch)
     return or_empty(logits, out.target, out.logit_scale)
 
 
-def _fake_option_gradients(
-    logits: Tensor, rows: Tensor, upstream: Tensor, divisor: Tensor, of_target: bool, of_scale: bool, *options: Any
-) -> tuple[Tensor, ...]:
-    return or_empty(logits, *option_gradients(logits, Loss(*options), of_target, of_scale).values())
+def _fake_option_gradients(logits: Tensor, of_target: bool, of_scale: bool, *arguments: Any) -> tuple[Tensor, ...]:
+    return or_empty(logits, *option_gradients(logits, unflatten(arguments)[1], of_target, of_scale).values())
 
 
 @op("_cross_entropy_backward", f"(Tensor logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
-def _backward(launch: Launch, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def backward(launch: Launch, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     gradient = torch.empty_like(logits)
     return gradient, *_write_gradient(launch, gradient, logits, *arguments)
 
 
-@_backward.definition.register_fake
+@backward.definition.register_fake
 def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return torch.empty_like(logits), *_fake_option_gradients(logits, *arguments)
 
@@ -61,7 +58,7 @@ _backward_in_place.definition.register_fake(_fake_option_gradients)
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     logits, ctx.overwrite, *options = inputs
-    save(ctx, Loss(*options), output, logits)
+    save(ctx, Loss(*options), output[1:], logits)
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -69,13 +66,13 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
         return (None,) * len(ctx.needs_input_grad)
     saved = Saved(ctx)
     (logits,), of_logits = saved.tensors, ctx.needs_input_grad[0]
-    arguments = saved.rows, upstream, saved.divisor, saved.of_target, saved.of_scale, *saved.loss
+    arguments = saved.of_target, saved.of_scale, *Pullback(saved.rows, upstream, saved.divisor), *saved.loss
     gradient = target = scale = None
     if ctx.overwrite and of_logits:
         gradient = logits.detach()
         target, scale = _backward_in_place(gradient, *arguments)
     elif of_logits or saved.of_target or saved.of_scale:
-        gradient, target, scale = _backward(logits, *arguments)
+        gradient, target, scale = backward(logits, *arguments)
     return gradient if of_logits else None, None, *saved.loss_gradients(upstream, target, scale)
 
 

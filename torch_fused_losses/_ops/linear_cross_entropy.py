@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._launch import Launch
-from .._loss import LOSS_SCHEMA, Forward, Gradients, Head, Loss
+from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Loss, Pullback
 from .definition import op
-from .shared import Saved, implementation, option_gradients, or_empty, save
+from .shared import Saved, argmax_buffer, implementation, option_gradients, or_empty, save, unflatten
 
-_HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
+HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
 
 
 def early_gradients(head: Head, loss: Loss, workspace_bytes: int) -> list[bool]:
@@ -61,45 +61,45 @@ def _buffers(head: Head, wanted: Sequence[bool], classes: int, wide_weight: bool
     return buffers
 
 
-def _argmax_buffer(input: Tensor, wanted: bool) -> Tensor | None:
-    return input.new_empty(input.shape[0], dtype=torch.int64) if wanted else None
-
-
 def _contiguous(head: Head) -> Head:
     return head if head.bias is None else head._replace(bias=head.bias.contiguous())
 
 
-@op(
-    "_linear_cross_entropy",
-    f"({_HEAD_SCHEMA}, bool[] early, bool wide_sum, bool entropy, bool argmax, {LOSS_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    inline=False,
-)
-def linear_cross_entropy(
-    _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, early: list[bool],
-    wide_sum: bool, entropy: bool, argmax: bool, *options: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
+def forward_pass(
+    head: Head, loss: Loss, workspace_bytes: int, early: Sequence[bool], wide_sum: bool, entropy: bool, argmax: bool
+) -> tuple[Tensor, ...]:
     """Returns a `Forward`, the argmax, and the three gradients of the summed loss."""
-    head, best = _contiguous(Head(input, weight, bias)), _argmax_buffer(input, argmax)
-    loss, schedules = Loss(*options).contiguous(), implementation("linear", input)
+    schedules, best = implementation("linear", head.input), argmax_buffer(head.input, len(head.input), argmax)
     gradients = _buffers(head, early, loss.classes, wide_sum)
-    arguments = head, loss, entropy, best, workspace_bytes
+    arguments = _contiguous(head), loss.contiguous(), entropy, best, workspace_bytes
     if any(early):
         forward = schedules.forward_with_gradients(*arguments, Gradients(*gradients))
     else:
         forward = schedules.forward(*arguments)
-    return *forward, *or_empty(input, best, *gradients)
+    return *forward, *or_empty(head.input, best, *gradients)
+
+
+def fake_forward_pass(
+    head: Head, loss: Loss, workspace_bytes: int, early: Sequence[bool], wide_sum: bool, entropy: bool, argmax: bool
+) -> tuple[Tensor, ...]:
+    input, gradients = head.input, _buffers(head, early, loss.classes, wide_sum)
+    forward = Forward.empty(input, input.shape[0], loss.reduction)
+    return *forward, *or_empty(input, argmax_buffer(input, input.shape[0], argmax), *gradients)
+
+
+@op(
+    "_linear_cross_entropy",
+    f"({HEAD_SCHEMA}, bool[] early, bool wide_sum, bool entropy, bool argmax, {LOSS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    inline=False,
+)
+def linear_cross_entropy(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
+    return forward_pass(Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
 
 
 @linear_cross_entropy.definition.register_fake
-def _(
-    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, early: list[bool],
-    wide_sum: bool, entropy: bool, argmax: bool, *options: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    loss = Loss(*options)
-    gradients = _buffers(Head(input, weight, bias), early, loss.classes, wide_sum)
-    forward = Forward.empty(input, input.shape[0], loss.reduction)
-    return *forward, *or_empty(input, _argmax_buffer(input, argmax), *gradients)
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    return fake_forward_pass(Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
 
 
 def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
@@ -108,46 +108,42 @@ def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
 
 @op(
     "_linear_cross_entropy_backward",
-    f"({_HEAD_SCHEMA}, Tensor rows, Tensor upstream, Tensor divisor, bool[] wanted, {LOSS_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"({HEAD_SCHEMA}, bool[] wanted, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     inline=False,
 )
-def _backward(
-    _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, rows: Tensor, upstream: Tensor,
-    divisor: Tensor, wanted: list[bool], *options: Any,
+def backward(
+    _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool],
+    *arguments: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    head, loss = _contiguous(Head(input, weight, bias)), Loss(*options).contiguous()
+    head, (pullback, loss) = _contiguous(Head(input, weight, bias)), unflatten(arguments)
     out = _gradients(head, loss, [False, *wanted[1:]])
-    of_input = implementation("linear", input).backward(
-        head, loss, rows, upstream, divisor, workspace_bytes, out, wanted[0]
-    )
+    of_input = implementation("linear", input).backward(head, loss, pullback, workspace_bytes, out, wanted[0])
     return or_empty(input, of_input, *out[1:])
 
 
-@_backward.definition.register_fake
+@backward.definition.register_fake
 def _(
-    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, rows: Tensor, upstream: Tensor,
-    divisor: Tensor, wanted: list[bool], *options: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    return or_empty(input, *_gradients(Head(input, weight, bias), Loss(*options), wanted))
+    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool], *arguments: Any
+) -> tuple[Tensor, ...]:
+    return or_empty(input, *_gradients(Head(input, weight, bias), unflatten(arguments)[1], wanted))
 
 
 @op("_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor", inline=True)
-def _rescale(launch: Launch, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
+def rescale(launch: Launch, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     """Out of place, so that backward can run again."""
     out = torch.empty_like(gradient, dtype=dtype)
     implementation("rescale", gradient).rescale(gradient, upstream.contiguous(), divisor, out, launch)
     return out
 
 
-@_rescale.definition.register_fake
+@rescale.definition.register_fake
 def _(gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(gradient, dtype=dtype)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.dtype, (ctx.workspace_bytes, ctx.early) = inputs[0].dtype, inputs[3:5]
-    save(ctx, Loss(*inputs[8:]), output, *(output[4:] if any(ctx.early) else inputs[:3]))
+    save(ctx, Loss(*inputs[8:]), output[1:], *(output[4:] if any(ctx.early) else inputs[:3]))
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -162,14 +158,13 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
                 "linear_cross_entropy was traced with fewer inputs requiring gradients than it has now: trace it again"
             )
         scaled = [
-            _rescale(t, upstream, saved.divisor, ctx.dtype) if w else None
+            rescale(t, upstream, saved.divisor, ctx.dtype) if w else None
             for t, w in zip(saved.tensors, wanted[:3], strict=True)
         ]
         gradients = [*scaled, None, None]
     elif any(wanted):
-        gradients = _backward(
-            *saved.tensors, ctx.workspace_bytes, saved.rows, upstream, saved.divisor, wanted, *saved.loss
-        )
+        pullback = Pullback(saved.rows, upstream, saved.divisor)
+        gradients = backward(*saved.tensors, ctx.workspace_bytes, wanted, *pullback, *saved.loss)
     *of_head, target, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
     return *of_head, *[None] * 5, *saved.loss_gradients(upstream, target, scale)
 

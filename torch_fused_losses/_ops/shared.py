@@ -2,13 +2,14 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._loss import Loss, statistics_dtype
+from .._loss import Loss, Pullback, statistics_dtype
 from .._objective import sample_weight_gradient
 
 
@@ -35,6 +36,16 @@ def or_empty(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
     return tuple([like.new_empty(0) if tensor is None else tensor for tensor in tensors])
 
 
+def argmax_buffer(like: Tensor, tokens: int, wanted: bool) -> Tensor | None:
+    return like.new_empty(tokens, dtype=torch.int64) if wanted else None
+
+
+def unflatten(arguments: Sequence[Any]) -> tuple[Pullback, Loss]:
+    """The last arguments of a backward op."""
+    fields = len(Pullback._fields)
+    return Pullback(*arguments[:fields]), Loss(*arguments[fields:]).contiguous()
+
+
 def option_gradients(like: Tensor, loss: Loss, of_target: bool, of_scale: bool) -> dict[str, Tensor | None]:
     """Buffers for the gradients of a probability target and of the logit scale."""
     target = None
@@ -45,12 +56,14 @@ def option_gradients(like: Tensor, loss: Loss, of_target: bool, of_scale: bool) 
     return {"target": target, "logit_scale": like.new_zeros((), dtype=statistics_dtype(like)) if of_scale else None}
 
 
-def save(ctx: Any, loss: Loss, output: tuple[Tensor, ...], *tensors: Tensor | None) -> None:
-    # The loss itself is not saved, so callers may go on to change it in place.
-    _, divisor, rows = output[:3]
-    ctx.save_for_backward(divisor, rows, *loss[:4], *tensors)
+def save(ctx: Any, loss: Loss, constants: Sequence[Tensor], *tensors: Tensor | None) -> None:
+    """`constants` are the outputs without a gradient, from the divisor and the `Row` table on.
+
+    The other outputs are not saved, so callers may go on to change them in place.
+    """
+    ctx.save_for_backward(*constants[:2], *loss[:4], *tensors)
     ctx.options = loss[4:]
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(*constants)
     ctx.set_materialize_grads(False)
 
 
@@ -61,7 +74,7 @@ class Saved:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "torch_fused_losses has no second derivatives: call backward without create_graph=True, "
-                "or use torch.nn.functional.cross_entropy for this loss"
+                "or use the unfused formula here"
             )
         self.divisor, self.rows, *tensors = ctx.saved_tensors
         self.loss = Loss(*tensors[:4], *ctx.options)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._loss import Gradients, Loss, Row, statistics_dtype
-from .._objective import Statistics, describe_rows, live_rows
+from .._loss import LEAST_EXPONENT, Gradients, Loss, Pullback, Row, statistics_dtype
+from .._objective import Statistics, describe_rows, live_rows, transform
 from .._torch_internals import assert_on_device
 
 _TEMPORARIES = 6  # the most copies of a chunk that are alive at once
@@ -18,10 +18,10 @@ def check_ids(loss: Loss) -> None:
     ids = loss.ids.long()
     invalid = ((ids < 0) | (ids >= loss.classes)) & live_rows(loss)
     if not ids.is_cpu:
-        assert_on_device(~invalid.any(), "torch_fused_losses: a target is neither a class id nor ignore_index")
+        assert_on_device(~invalid.any(), "torch_fused_losses: a target or index is neither a class id nor ignore_index")
     elif invalid.any():
         raise IndexError(
-            f"target {ids[invalid][0].item()} is out of bounds: it must be in [0, {loss.classes}) "
+            f"class id {ids[invalid][0].item()} is out of bounds: a target or index must be in [0, {loss.classes}) "
             f"or equal ignore_index ({loss.ignore_index})"
         )
 
@@ -38,15 +38,6 @@ def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Ten
         yield index, loss._replace(target=target[index], sample_weight=sample_weight)
 
 
-def _transform(raw: Tensor, loss: Loss) -> Tensor:
-    z = raw.to(statistics_dtype(raw))
-    if loss.logit_scale is not None:
-        z = z * loss.logit_scale
-    if loss.softcap is not None:
-        z = (z / loss.softcap).tanh_().mul_(loss.softcap)
-    return z
-
-
 def _columns(ids: Tensor, classes: int) -> Tensor:
     return ids.long().clamp(0, classes - 1)[:, None]
 
@@ -61,7 +52,7 @@ def _spread(loss: Loss, like: Tensor) -> Tensor:
 
 def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
     """The `Row` table of logits without padding."""
-    z = _transform(raw, loss)
+    z = transform(raw, loss)
     peak = z.amax(1)
     shift = peak.where(peak != -torch.inf, 0)
     centred = z - shift[:, None]
@@ -78,20 +69,25 @@ def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
         chosen = centred.gather(1, columns)[:, 0]
         centred.scatter_(1, columns, -torch.inf)
     e = centred.exp() if entropy else centred.exp_()
-    moment = centred.clamp_(min=-1e30).mul_(e).sum(1) if entropy else None
+    moment = centred.clamp_(min=LEAST_EXPONENT).mul_(e).sum(1) if entropy else None
     return describe_rows(Statistics(shift, chosen, e.sum(1), moment, mass, dot), loss)
 
 
 def argmax(raw: Tensor, loss: Loss) -> Tensor:
-    return _transform(raw, loss).argmax(1).where(live_rows(loss), 0)
+    return transform(raw, loss).argmax(1).where(live_rows(loss), 0)
 
 
-def gradient(raw: Tensor, loss: Loss, rows: Tensor, factors: Tensor, index: Tensor, out: Gradients) -> Tensor:
+def of_tokens(pullback: Pullback, index: Tensor) -> Pullback:
+    rows, upstream, divisor, *per_token = pullback
+    upstream = upstream.expand(rows.shape[1])[index]
+    return Pullback(rows[:, index], upstream, divisor, *(None if t is None else t[index] for t in per_token))
+
+
+def gradient(raw: Tensor, loss: Loss, pullback: Pullback, index: Tensor, out: Gradients) -> Tensor:
     """The gradient of logits without padding. Also adds this chunk to the target's and the scale's in `out`."""
-    rate, at_target, share = (
-        rows[f, :, None] * factors[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT)
-    )
-    z = _transform(raw, loss)
+    rows, factors = pullback.rows, pullback.upstream / pullback.divisor
+    rate, at_target, share = ((rows[f] * factors)[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT))
+    z = transform(raw, loss)
     result = z - rows[Row.SHIFT, :, None]
     if out.target is not None:
         surprise = (rows[Row.LOG_SUM, :, None] - result).mul_(share * (1 - loss.label_smoothing))
@@ -99,7 +95,10 @@ def gradient(raw: Tensor, loss: Loss, rows: Tensor, factors: Tensor, index: Tens
             surprise *= loss.weight[: loss.classes]
         out.target.flatten(0, -2)[index, : loss.classes] = surprise.to(out.target.dtype)
         del surprise
+    if pullback.slope is not None:
+        rate = result.clamp(min=LEAST_EXPONENT).mul_(pullback.slope[:, None]).add_(rate)
     result.exp_().mul_(rate)
+    del rate
     if loss.is_spread:
         result.addcmul_(_spread(loss, result), share, value=-1)
     if loss.ids is not None:
@@ -111,4 +110,8 @@ def gradient(raw: Tensor, loss: Loss, rows: Tensor, factors: Tensor, index: Tens
     if out.logit_scale is not None:
         # A masked logit would give 0 * -inf.
         out.logit_scale.add_((result * raw).masked_fill_(result == 0, 0).sum())
-    return result if loss.logit_scale is None else result.mul_(loss.logit_scale)
+    if loss.logit_scale is not None:
+        result *= loss.logit_scale
+    if pullback.ids is not None and pullback.entries is not None:
+        result.scatter_(1, pullback.ids.clamp(0, loss.classes - 1), pullback.entries)
+    return result

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._loss import Forward, Gradients, Head, Loss, Row, statistics_dtype
+from .._loss import Forward, Gradients, Head, Loss, Pullback, Row, statistics_dtype
 from .._objective import live_rows, reduce_rows
 from . import chunks
 
@@ -54,27 +54,25 @@ def forward_with_gradients(
     rows = head.input.new_zeros((len(Row), len(head.input)), dtype=statistics_dtype(head.input))
     if argmax is not None:
         argmax.zero_()
-    sums = _Sums(head, loss.classes, out)
+    sums, one = _Sums(head, loss.classes, out), rows.new_ones(())
     with torch.autocast(head.input.device.type, enabled=False):
         for index, part, hidden, raw in _logit_chunks(head, loss, workspace_bytes):
             rows[:, index] = described = chunks.describe(raw, part, entropy)
             if argmax is not None:
                 argmax[index] = chunks.argmax(raw, part)
             if any(gradient is not None for gradient in out):
-                sums.add(index, hidden, chunks.gradient(raw, part, described, rows.new_ones(len(index)), index, out))
+                sums.add(index, hidden, chunks.gradient(raw, part, Pullback(described, one, one), index, out))
     sums.finish()
     return reduce_rows(rows, loss.reduction)
 
 
 def backward(
-    head: Head, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, workspace_bytes: int, out: Gradients,
-    of_input: bool,
-) -> Tensor | None:  # fmt: skip
+    head: Head, loss: Loss, pullback: Pullback, workspace_bytes: int, out: Gradients, of_input: bool
+) -> Tensor | None:
     out = out._replace(input=head.input.new_empty(head.input.shape) if of_input else None)
-    factors = (upstream / divisor).expand(rows.shape[1])
     sums = _Sums(head, loss.classes, out)
     with torch.autocast(head.input.device.type, enabled=False):
         for index, part, hidden, raw in _logit_chunks(head, loss, workspace_bytes):
-            sums.add(index, hidden, chunks.gradient(raw, part, rows[:, index], factors[index], index, out))
+            sums.add(index, hidden, chunks.gradient(raw, part, chunks.of_tokens(pullback, index), index, out))
     sums.finish()
     return out.input

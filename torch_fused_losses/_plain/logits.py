@@ -1,10 +1,10 @@
-"""Cross entropy on logits in memory."""
+"""The statistics and the gradient of logits in memory."""
 
 import torch
 from torch import Tensor
 
 from .._launch import Launch
-from .._loss import Forward, Gradients, Loss, Row, statistics_dtype
+from .._loss import Forward, Gradients, Loss, Pullback, Row, statistics_dtype
 from .._objective import live_rows, reduce_rows
 from . import chunks
 
@@ -16,22 +16,24 @@ def _select(logits: Tensor, index: Tensor, classes: int) -> tuple[Tensor | slice
     return (*rows, slice(classes))
 
 
-def forward(logits: Tensor, loss: Loss, launch: Launch) -> Forward:
+def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, launch: Launch) -> Forward:
     chunks.check_ids(loss)
     rows = logits.new_zeros((len(Row), logits.shape[:-1].numel()), dtype=statistics_dtype(logits))
+    if argmax is not None:
+        argmax.zero_()
     for index, part in chunks.chunks(loss, logits, _WORKSPACE_BYTES):
-        rows[:, index] = chunks.describe(logits[_select(logits, index, loss.classes)], part)
+        raw = logits[_select(logits, index, loss.classes)]
+        rows[:, index] = chunks.describe(raw, part, entropy)
+        if argmax is not None:
+            argmax[index] = chunks.argmax(raw, part)
     return reduce_rows(rows, loss.reduction)
 
 
-def backward(
-    logits: Tensor, loss: Loss, rows: Tensor, upstream: Tensor, divisor: Tensor, out: Gradients, launch: Launch
-) -> None:
+def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, launch: Launch) -> None:
     assert out.input is not None
-    factors = (upstream / divisor).expand(rows.shape[1])
     for index, part in chunks.chunks(loss, logits, _WORKSPACE_BYTES):
         where = _select(logits, index, loss.classes)
-        gradient = chunks.gradient(logits[where], part, rows[:, index], factors[index], index, out)
+        gradient = chunks.gradient(logits[where], part, chunks.of_tokens(pullback, index), index, out)
         out.input[where] = gradient.to(logits.dtype)
     out.input[..., loss.classes :] = 0
     if loss.ids is not None and logits.is_cpu:

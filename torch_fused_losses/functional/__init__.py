@@ -1,6 +1,14 @@
-"""The losses as functions."""
+"""The losses and statistics as functions."""
 
 from ._cross_entropy import cross_entropy
-from ._linear_cross_entropy import TokenStats, linear_cross_entropy, linear_cross_entropy_with_stats
+from ._linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_with_stats
+from ._token_stats import TokenStats, linear_token_stats, token_stats
 
-__all__ = ["TokenStats", "cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats"]
+__all__ = [
+    "TokenStats",
+    "cross_entropy",
+    "linear_cross_entropy",
+    "linear_cross_entropy_with_stats",
+    "linear_token_stats",
+    "token_stats",
+]

@@ -1,11 +1,9 @@
 """Cross entropy on logits."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._ops.cross_entropy import cross_entropy as cross_entropy_op
 from . import _options
@@ -92,14 +90,6 @@ def _check_no_overlap(input: Tensor) -> None:
         extent = stride * size
 
 
-def _kernel_row_shape(logits: Tensor) -> tuple[int, ...]:
-    """One row dimension if that needs no copy, else two: enough for `logits[:, :-1]` and for images."""
-    rows = logits.shape[:-1]
-    if len(rows) < 2 or guard_or_false(logits.stride(0) == math.prod(rows[1:]) * logits.stride(-2)):
-        return (math.prod(rows),)
-    return rows[0], math.prod(rows[1:])
-
-
 def _cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, dim: int = 1, overwrite_input: bool = False,
     **options: Any,
@@ -116,7 +106,7 @@ def _cross_entropy(
         target = target.movedim(dim, -1) if target.is_floating_point() else target
     loss = _options.checked_loss(input, row_shape, input.shape[-1], target, weight, **options)
     if input.dim() != 2:
-        shape = _kernel_row_shape(input)
+        shape = _options.kernel_row_shape(input)
         input, loss = input.reshape(*shape, input.shape[-1]), _options.reshape_rows(loss, shape)
     value, _, _ = cross_entropy_op(input, overwrite_input, *loss)
     return _options.finish(value, loss, row_shape, options.get("normalizer"))

@@ -1,26 +1,18 @@
 """Cross entropy fused with the output layer."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._loss import Head, Row
+from .._log_probs import statistics
+from .._loss import Loss
 from .._ops.linear_cross_entropy import early_gradients, keeps_wide_sum
 from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy_op
 from . import _options
-
-_WORKSPACE_BYTES = 2**30
-
-
-class TokenStats(NamedTuple):
-    """Per-token statistics of the scaled and capped logits. Ignored tokens give zeros."""
-
-    log_prob: Tensor | None  # of the target id; None for probability targets
-    lse: Tensor
-    entropy: Tensor | None
-    argmax: Tensor | None
+from ._head import WORKSPACE_BYTES, checked_head, checked_workspace
+from ._token_stats import TokenStats, named
 
 
 def linear_cross_entropy(
@@ -30,7 +22,7 @@ def linear_cross_entropy(
     *,
     linear_bias: Tensor | None = None,
     weight: Tensor | None = None,
-    workspace_bytes: int = _WORKSPACE_BYTES,
+    workspace_bytes: int = WORKSPACE_BYTES,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -73,7 +65,7 @@ def linear_cross_entropy_with_stats(
     weight: Tensor | None = None,
     entropy: bool = False,
     argmax: bool = False,
-    workspace_bytes: int = _WORKSPACE_BYTES,
+    workspace_bytes: int = WORKSPACE_BYTES,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -101,54 +93,17 @@ def linear_cross_entropy_with_stats(
         outputs = op(input, linear_weight, target, **_options.op_options(options))
     else:
         outputs = _loss_with_stats(input, linear_weight, target, **options)
-    value, log_prob, lse, token_entropy, token_argmax = outputs
-    return value, TokenStats(
-        None if target.is_floating_point() else log_prob,
-        lse,
-        token_entropy if entropy else None,
-        token_argmax if argmax else None,
-    )
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    # The op cannot register an autocast rule, which would fix one dtype for good.
-    device = tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
-
-
-def _checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
-    _options.check_tensor("input", input)
-    _options.check_tensor("linear_weight", weight, input)
-    if input.dim() == 0:
-        raise ValueError("input must have a hidden dimension, got a 0-d tensor")
-    if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
-        hint = "; pass its transpose" if weight.dim() == 2 and weight.shape[0] == input.shape[-1] else ""
-        raise ValueError(
-            f"linear_weight must have shape (classes, {input.shape[-1]}) for input {tuple(input.shape)}, "
-            f"got {tuple(weight.shape)}{hint}"
-        )
-    if bias is not None:
-        _options.check_tensor("linear_bias", bias, input)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(f"linear_bias must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
-    head = Head(_autocast(input), _autocast(weight), None if bias is None else _autocast(bias))
-    for name, tensor in (("linear_weight", head.weight), ("linear_bias", head.bias)):
-        if tensor is not None and tensor.dtype != head.input.dtype:
-            raise TypeError(
-                f"{name} is {tensor.dtype} and input is {head.input.dtype}; cast one, or use torch.autocast"
-            )
-    return head
+    value, log_prob, *others = outputs
+    return value, named([None if target.is_floating_point() else log_prob, *others], entropy, argmax)
 
 
 def _run(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = None,
-    weight: Tensor | None = None, entropy: bool = False, argmax: bool = False, workspace_bytes: int = _WORKSPACE_BYTES,
+    weight: Tensor | None = None, entropy: bool = False, argmax: bool = False, workspace_bytes: int = WORKSPACE_BYTES,
     **options: Any,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The loss, the `Row` table and the flat argmax."""
-    head = _checked_head(input, linear_weight, linear_bias)
+) -> tuple[Tensor, Loss, Tensor, Tensor]:  # fmt: skip
+    """The loss, the request, the `Row` table and the flat argmax."""
+    head = checked_head(input, linear_weight, linear_bias)
     _options.check_target(target, input)
     row_shape, width = tuple(input.shape[:-1]), linear_weight.shape[0]
     if target.shape != ((*row_shape, width) if target.is_floating_point() else row_shape):
@@ -156,8 +111,7 @@ def _run(
             f"target must be integer class ids of shape {row_shape} or floating-point probabilities of shape "
             f"{(*row_shape, width)}, got {target.dtype} of shape {tuple(target.shape)}"
         )
-    if (workspace_bytes := _options.check_integer("workspace_bytes", workspace_bytes)) <= 0:
-        raise ValueError(f"workspace_bytes must be positive, got {workspace_bytes}")
+    workspace_bytes = checked_workspace(workspace_bytes)
     loss = _options.checked_loss(head.input, row_shape, width, target, weight, **options)
     if input.dim() != 2:
         tokens = math.prod(row_shape)
@@ -165,7 +119,7 @@ def _run(
         loss = _options.reshape_rows(loss, (tokens,))
     schedule = early_gradients(head, loss, workspace_bytes), keeps_wide_sum(head, workspace_bytes)
     value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
-    return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best
+    return _options.finish(value, loss, row_shape, options.get("normalizer")), loss, rows, best
 
 
 def _loss_alone(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> Tensor:
@@ -173,20 +127,20 @@ def _loss_alone(input: Tensor, linear_weight: Tensor, target: Tensor, **options:
 
 
 def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    value, rows, best = _run(input, linear_weight, target, **options)
-    shape = input.shape[:-1]
-    # Copies, because backward reads the table.
+    value, loss, rows, best = _run(input, linear_weight, target, **options)
+    shape, wants_entropy = input.shape[:-1], options.get("entropy", False)
+    log_prob, lse, entropy = statistics(rows, None, loss, wants_entropy)
     return (
         value,
-        rows.new_empty(0) if target.is_floating_point() else rows[Row.LOG_PROB].clone().view(shape),
-        (rows[Row.SHIFT] + rows[Row.LOG_SUM]).view(shape),
-        rows[Row.ENTROPY].clone().view(shape) if options.get("entropy") else rows.new_empty(0),
+        rows.new_empty(0) if target.is_floating_point() else log_prob.view(shape),
+        lse.view(shape),
+        entropy.view(shape) if wants_entropy else entropy,
         best.view(shape) if options.get("argmax") else rows.new_empty(0, dtype=torch.int64),
     )
 
 
 _HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None"
-_LAST_SCHEMA = f"int workspace_bytes={_WORKSPACE_BYTES}, {_options.OPTIONS_SCHEMA}"
+_LAST_SCHEMA = f"int workspace_bytes={WORKSPACE_BYTES}, {_options.OPTIONS_SCHEMA}"
 _options.public_op("linear_cross_entropy", f"({_HEAD_SCHEMA}, {_LAST_SCHEMA}) -> Tensor", _loss_alone)
 _options.public_op(
     "linear_cross_entropy_with_stats",

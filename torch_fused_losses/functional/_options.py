@@ -1,4 +1,4 @@
-"""Checking the options that every loss shares, and passing them through the public ops."""
+"""Checking the options that the functions share, and passing them through the public ops."""
 
 import math
 import operator
@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._loss import Loss, statistics_dtype
 
@@ -18,6 +19,10 @@ OPTIONS_SCHEMA = (
     "str reduction='mean', float label_smoothing=0.0, Tensor? sample_weight=None, float z_loss=0.0, "
     "Scalar? normalizer=None, int ignore_index=-100, float logit_scale=1.0, float? softcap=None, "
     "SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None"
+)
+LOGIT_OPTIONS_SCHEMA = (
+    "int ignore_index=-100, float logit_scale=1.0, float? softcap=None, SymInt? vocab_size=None, "
+    "Tensor? logit_scale_tensor=None"
 )
 _EITHER = ("normalizer", "logit_scale")
 
@@ -51,11 +56,25 @@ def check_tensor(name: str, value: object, like: Tensor | None = None, dtypes: S
         names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise TypeError(f"{name} has dtype {value.dtype}; convert it to one of {names}")
     if like is not None and value.device != like.device:
-        raise ValueError(f"{name} is on {value.device} and input is on {like.device}; move them to one device")
+        raise ValueError(
+            f"{name} is on {value.device} and the first argument on {like.device}; move them to one device"
+        )
 
 
 def check_target(target: Tensor, like: Tensor) -> None:
     check_tensor("target", target, like, _IDS + _FLOATS)
+
+
+def check_index(index: Tensor, like: Tensor) -> None:
+    check_tensor("index", index, like, _IDS)
+    row_shape = tuple(like.shape[:-1])
+    if index.dim() > like.dim() or index.shape[: len(row_shape)] != row_shape:
+        raise ValueError(
+            f"index must have shape {row_shape}, or one more dimension for several ids a token, "
+            f"got {tuple(index.shape)}"
+        )
+    if index.dim() == like.dim() and index.shape[-1] == 0:
+        raise ValueError(f"index must hold at least one id a token, got shape {tuple(index.shape)}")
 
 
 def check_integer(name: str, value: Any) -> int:
@@ -158,6 +177,14 @@ def checked_loss(
     return Loss(
         target, weight, sample_weight, scale, softcap, ignore_index, classes, label_smoothing, z_loss, reduction
     )
+
+
+def kernel_row_shape(logits: Tensor) -> tuple[int, ...]:
+    """One row dimension if that needs no copy, else two: enough for `logits[:, :-1]` and for images."""
+    rows = logits.shape[:-1]
+    if len(rows) < 2 or guard_or_false(logits.stride(0) == math.prod(rows[1:]) * logits.stride(-2)):
+        return (math.prod(rows),)
+    return rows[0], math.prod(rows[1:])
 
 
 def reshape_rows(loss: Loss, shape: Sequence[int]) -> Loss:
