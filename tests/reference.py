@@ -110,15 +110,16 @@ def assert_as_accurate(name, ours, eager, exact, dtype, eager_errors=()):
     assert error <= allowed, f"{name}: relative error {error:.3g} exceeds {allowed:.3g}"
 
 
-def _eager_errors_nearby(formula, arguments, upstream, name):
-    """Eager's error on slightly different inputs.
+def _eager_errors_nearby(formula, arguments, upstream, name, size):
+    """Eager's error on slightly different inputs, relative to the `size` of the gradient on these.
 
     These gradients are ruled by one sum whose terms cancel, so a single run's error is one random draw, and two
     equally good methods would often differ by more than a factor of two.
     """
     for step in range(1, 7) if name in ("logit_scale", "sample_weight", "normalizer") else ():
         nearby = arguments | {"input": arguments["input"] * (1 + step / 64)}
-        yield relative_error(*(results(formula, nearby, upstream, dtype)[name] for dtype in (None, torch.float64)))
+        eager, exact = (results(formula, nearby, upstream, dtype)[name] for dtype in (None, torch.float64))
+        yield (eager - exact).norm().item() / max(size, 1e-300)
 
 
 def _non_target_entries(arguments):
@@ -155,7 +156,7 @@ def assert_matches(function, arguments, formula=loss):
             eager[name],
             exact[name],
             precision,
-            _eager_errors_nearby(formula, arguments, upstream, name),
+            _eager_errors_nearby(formula, arguments, upstream, name, exact[name].norm().item()),
         )
     for name, entries in _non_target_entries(arguments).items():
         if name in exact:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import arguments
-from reference import assert_as_accurate, relative_error, results
+from reference import assert_as_accurate, results
 from test_commands import examples_of
 
 *DEFINITIONS, WITH_TRANSFORMERS = examples_of("docs/post-training.md")
