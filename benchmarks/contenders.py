@@ -75,6 +75,8 @@ def formula(case: Case, reduce: str | None = None) -> LossFunction:
         index, log_probs = target.view(len(target), -1), logits.log_softmax(1)
         live = index >= 0
         entropy = -(log_probs.exp() * log_probs).sum(1) * live[:, 0] if case.has_entropy else None
+        if target.dim() == 1:  # Inductor fuses this backward, where that of `gather` needs a buffer of zeros
+            return _columns(-F.nll_loss(log_probs, target, reduction="none"), entropy)
         return _columns(log_probs.gather(1, index.clamp(min=0)) * live, entropy)
 
     return loss
