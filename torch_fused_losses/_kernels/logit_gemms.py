@@ -89,14 +89,15 @@ def logit_statistics(
         # A branch on the product itself would stop the main loop from overlapping its steps.
         if column_tile == column_tiles - 1:
             z = tl.where(lane < classes - column, z, -float("inf"))
-        key = argmax_key(z) if WITH_ARGMAX else z
-        peak = tl.max(key, 1)
+        if WITH_ARGMAX:
+            z = argmax_key(z)
+        peak = tl.max(z, 1)
         if exponentials is None:
             shift = shift_for(peak)
 
         out = partials + tl.cast(capacity, tl.int64) * column_tile + local
         if WITH_ARGMAX:
-            best = column + first_column(key, peak, lane)
+            best = column + first_column(z, peak, lane)
             tl.store(out + ARGMAX * field, best.to(tl.float32, bitcast=True))
         centred = z - shift[:, None]
         if SPREAD:

@@ -65,12 +65,14 @@ def absorb(
     total, peak, moment, best, mass, dot = state
     z = transform(raw.to(tl.float32), scale, softcap, EXACT)
     others = tl.where(mask & (lanes != (target - offset)[:, None]), z, -float("inf"))
-    key = argmax_key(others) if WITH_ARGMAX else others
-    tile_peak = tl.max(key, 1)
+    if WITH_ARGMAX:
+        others = argmax_key(others)
+    tile_peak = tl.max(others, 1)
     new_peak = tl.maximum(peak, tile_peak)
     if WITH_ARGMAX:
-        column = offset + first_column(key, tile_peak, lanes)
-        best = tl.where((tile_peak > peak) | ((tile_peak == peak) & (column < best)), column, best)
+        if tl.max((tile_peak >= peak).to(tl.int32)) > 0:  # few tiles set a record
+            column = offset + first_column(others, tile_peak, lanes)
+            best = tl.where((tile_peak > peak) | ((tile_peak == peak) & (column < best)), column, best)
     shift = shift_for(new_peak)
     centred = others - shift[:, None]
     e, decay, gap = exp(centred), exp(peak - shift), shift_for(peak) - shift

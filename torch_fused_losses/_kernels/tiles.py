@@ -74,7 +74,7 @@ def shift_for(peak):
 
 @triton.jit
 def argmax_key(z):
-    """Ranks NaN first, as `torch.argmax` does."""
+    """Ranks NaN first, as `torch.argmax` does. An infinite logit makes the other statistics NaN all the same."""
     return tl.where(z != z, float("inf"), z)
 
 
