@@ -16,7 +16,7 @@ Step = Callable[[], tuple[Tensor, ...]]  # returns the loss, then the gradients
 LossFunction = Callable[..., Tensor]  # statistics come as columns of one tensor
 
 LOOP_TOKENS = 4096  # on these vocabularies, a chunk's logits take about as much as our default workspace
-FLOOR_TOKENS = 16384  # the floor of more tokens is a multiple of this one, since their logits would not fit
+FLOOR_TOKENS = 16384  # the floor takes more tokens in chunks, since their logits would not fit
 
 
 @dataclass
@@ -158,15 +158,17 @@ def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
         return lambda: (torch.neg(source, out=out),), 1.5
 
     live = inputs.operands[0].detach()[inputs.target.view(case.tokens, -1)[:, 0] >= 0]
-    hidden = live[:FLOOR_TOKENS]
     weight = F.pad(inputs.operands[1].detach(), (0, 0, 0, -case.classes % 128))
-    logits = hidden.new_empty(len(hidden), len(weight))
-    products = [(hidden, weight.T, logits)]
-    if inputs.operands[0].requires_grad:
-        products.append((logits, weight, torch.empty_like(hidden)))
-    if inputs.operands[1].requires_grad:
-        products.append((logits.T, hidden, torch.empty_like(weight)))
-    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in products), len(live) / len(hidden)
+    buffer, of_weight = live.new_empty(min(len(live), FLOOR_TOKENS), len(weight)), torch.empty_like(weight)
+    products = []
+    for hidden in live.split(FLOOR_TOKENS):
+        logits = buffer[: len(hidden)]
+        products.append((hidden, weight.T, logits))
+        if inputs.operands[0].requires_grad:
+            products.append((logits, weight, torch.empty_like(hidden)))
+        if inputs.operands[1].requires_grad:
+            products.append((logits.T, hidden, of_weight))
+    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in products), 1.0
 
 
 def exact(case: Case, inputs: Inputs) -> tuple[Tensor, ...]:

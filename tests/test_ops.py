@@ -72,10 +72,10 @@ def test_direct_calls_for_statistics(device, hidden):
         ({"overwrite_input": True}, ["_cross_entropy", "_cross_entropy_backward_"]),
         ({"hidden": 32}, ["_linear_cross_entropy", "_rescale", "_rescale"]),
         ({"hidden": 32, **OPTIONS["everything"]}, ["_linear_cross_entropy", "_linear_cross_entropy_backward"]),
-        (STATS_SCHEDULES["statistics of logits"], ["_token_stats", "_cross_entropy_backward"]),
+        (STATS_SCHEDULES["statistics of logits"], ["_choose", "_token_stats", "_pull_back", "_cross_entropy_backward"]),
         (
             STATS_SCHEDULES["linear statistics"],
-            ["_chosen_logits", "_linear_token_stats", "_linear_cross_entropy_backward"],
+            ["_chosen_logits", "_choose", "_linear_token_stats", "_pull_back", "_linear_cross_entropy_backward"],
         ),
     ],
 )
@@ -85,7 +85,7 @@ def test_a_dispatch_mode_sees_the_ops_and_they_pass_opcheck(where, options, expe
         loss(**made).sum().backward()
     assert [op.__name__.removesuffix(".default") for op, _ in recorder.calls] == expected
     for op, args in dict(recorder.calls).items():
-        if "backward" in op.__name__ or "rescale" in op.__name__:
+        if "back" in op.__name__ or "rescale" in op.__name__:
             torch.library.opcheck(op, [a.detach() if isinstance(a, torch.Tensor) else a for a in args])
         elif not options.get("overwrite_input"):
             torch.library.opcheck(op, args)

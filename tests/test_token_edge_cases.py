@@ -133,6 +133,14 @@ def test_the_lowest_id_wins_a_tie(device, width):
     assert tfl.token_stats(logits, index, argmax=True).argmax.tolist() == [1500] * 4
 
 
+@pytest.mark.parametrize("value", [1, math.nan])
+def test_the_argmax_is_found_at_each_end_of_a_ragged_row(device, value):
+    places = torch.tensor([0, 0, 1, 1500, 4095, 8200, 9001, 9002], device=device)
+    logits = torch.zeros(8, 9003, device=device).scatter(1, places[:, None], value)
+    logits[:-1, -1] = 1
+    assert torch.equal(tfl.token_stats(logits, 0 * places + 77, argmax=True).argmax, places)
+
+
 @pytest.mark.gpu
 def test_offsets_past_two_to_the_31():
     logits = torch.zeros(16385, 131072, dtype=torch.bfloat16, device="cuda", requires_grad=True)

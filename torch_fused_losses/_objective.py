@@ -80,6 +80,15 @@ def reduce_rows(rows: Tensor, reduction: str) -> Forward:
     return Forward(losses if reduction == "none" else losses.sum() / divisor, divisor, rows)
 
 
+def token_statistics(rows: Tensor, gaps: Tensor | None, entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probs, the log-sum-exp, and the entropy or an empty tensor. None is a view, as backward reads `rows`."""
+    return (
+        rows[Row.LOG_PROB].clone() if gaps is None else rows[Row.LOG_PROB, :, None] + gaps,
+        rows[Row.SHIFT] + rows[Row.LOG_SUM],
+        rows[Row.ENTROPY].clone() if entropy else rows.new_empty(0),
+    )
+
+
 def sample_weight_gradient(rows: Tensor, upstream: Tensor, divisor: Tensor, loss: Loss) -> Tensor:
     assert loss.sample_weight is not None
     gradient = rows[Row.LOSS]

@@ -1,13 +1,13 @@
-"""K ids a token: their logits from the output layer, and their entries in the logits' gradient."""
+"""K ids a token: their logits from the output layer, the one that becomes the target, and their gradient's entries."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .._launch import Eagerly, Launch
-from .._loss import Head, Pullback
-from .plans import cdiv, covering_power_of_two
-from .tiles import load_ids
+from .._loss import Chosen, Head, Loss, Pullback
+from .plans import cdiv, covering_power_of_two, id_tiling
+from .tiles import first_column, load_ids, transform
 
 
 @triton.jit
@@ -34,14 +34,62 @@ def chosen_products(
     tl.store(out + at, raw, present)
 
 
-def logits(
-    head: Head, index: Tensor, classes: int, ignore_index: int, workspace_bytes: int, out: Tensor, launch: Launch
-) -> None:
-    (tokens, ids_per_token), width = index.shape, head.input.shape[1]
-    ids = covering_power_of_two(ids_per_token, 2, 8)
+TUNE = [4, 256, 1]
+
+
+def logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor, launch: Launch) -> None:
+    (tokens, ids_per_token), width = out.shape, head.input.shape[1]
+    ids = covering_power_of_two(ids_per_token, 1, TUNE[0])
     launch(chosen_products)[(tokens, cdiv(ids_per_token, ids))](
-        *head, index, out, *head.input.stride(), *head.weight.stride(), width, ids_per_token, classes, ignore_index,
-        ids, 256, num_warps=1,
+        *head, loss.target, out, *head.input.stride(), *head.weight.stride(), width, ids_per_token, loss.classes,
+        loss.ignore_index, ids, TUNE[1], num_warps=TUNE[2],
+    )  # fmt: skip
+
+
+@triton.jit
+def load_chosen(index, raw_logits, row, present, slot, ids_per_token, ignore_index):
+    at, inside = row[:, None] * ids_per_token + slot, present[:, None] & (slot < ids_per_token)
+    ids = tl.load(index + at, inside)
+    return at, inside, ids, inside & (ids != ignore_index), tl.load(raw_logits + at, inside).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def choose_targets(
+    raw_logits, index, scale, targets, chosen_ids, chosen_logits, gaps,
+    tokens, ids_per_token, classes, ignore_index, softcap, ROWS: tl.constexpr, IDS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    present = row < tokens
+    peak, place = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int32)
+    for first in range(0, ids_per_token, IDS):
+        slot = first + tl.arange(0, IDS)[None, :]
+        _, _, ids, live, raw = load_chosen(index, raw_logits, row, present, slot, ids_per_token, ignore_index)
+        z = transform(raw, scale, softcap, True)
+        rank = tl.where(z == z, tl.minimum(tl.maximum(z, -3.4e38), 3.4e38), 0.0)
+        rank = tl.where(live, tl.where((ids < 0) | (ids >= classes), float("inf"), rank), -float("inf"))
+        tile_peak = tl.max(rank, 1)
+        place = tl.where(tile_peak > peak, first_column(rank, tile_peak, slot), place)
+        peak = tl.maximum(peak, tile_peak)
+
+    target = tl.load(index + row * ids_per_token + place, present)
+    tl.store(targets + row, target, present)
+    top_raw = tl.load(raw_logits + row * ids_per_token + place, present).to(tl.float32)[:, None]
+    top = transform(top_raw, scale, softcap, True)
+    for first in range(0, ids_per_token, IDS):
+        slot = first + tl.arange(0, IDS)[None, :]
+        at, inside, ids, live, raw = load_chosen(index, raw_logits, row, present, slot, ids_per_token, ignore_index)
+        z = transform(raw, scale, softcap, True)
+        tl.store(chosen_ids + at, tl.where(live, ids, target[:, None]), inside)
+        tl.store(chosen_logits + at, tl.where(live, raw, top_raw), inside)
+        tl.store(gaps + at, tl.where(live & (z != top), z - top, 0.0), inside)
+
+
+def choose(raw: Tensor, loss: Loss, target: Tensor, out: Chosen, launch: Launch) -> None:
+    tokens, ids_per_token = raw.shape
+    rows, ids = id_tiling(ids_per_token)
+    launch(choose_targets)[(cdiv(tokens, rows),)](
+        raw, loss.target, loss.logit_scale, target, *out,
+        tokens, ids_per_token, loss.classes, loss.ignore_index, loss.softcap, rows, ids,
     )  # fmt: skip
 
 
@@ -74,6 +122,6 @@ def write_entries(
     rows = tokens if order is None else min(len(out), tokens - first)
     block = 512
     launch(store_entries)[(cdiv(rows * ids_per_token, block),)](
-        out, pullback.ids.contiguous(), pullback.entries.contiguous(), order, first, rows, out.shape[-2],
+        out, pullback.ids, pullback.entries, order, first, rows, out.shape[-2],
         *(0, *out.stride())[-3:], ids_per_token, first_class, block_classes, block,
     )  # fmt: skip

@@ -140,10 +140,16 @@ def logit_gradients(
         local = row + tl.arange(0, TILE)
         live, position = local < live_count, first + local
         factor = tl.load(factors + position, live, other=0.0)
-        coefficients = load_coefficients(rows, slopes, tokens, position, live, tl.load(targets + position), factor)
-        columns = column + tl.arange(0, COLUMNS)[None, :]
+        target, columns, mask = tl.load(targets + position), tl.arange(0, COLUMNS)[None, :], None
+        if SPREAD or scale_partials is not None:
+            columns += column
+            mask = live[:, None] & (columns < classes)
+        else:
+            # No mask is needed, since the store drops the columns past the last class. Constant ones cost no additions.
+            target -= column
+        coefficients = load_coefficients(rows, slopes, tokens, position, live, target, factor)
         gradient, tile_of_scale = logit_gradient(
-            coefficients, raw, columns, live[:, None] & (columns < classes), probabilities,
+            coefficients, raw, columns, mask, probabilities,
             position.to(tl.int64)[:, None] * probability_stride, weight, scale, probability_gradient,
             classes, softcap, smoothing, SPREAD, slopes is not None, EXACT,
         )  # fmt: skip

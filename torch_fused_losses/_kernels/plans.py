@@ -97,6 +97,12 @@ def objective_tiling(most_splits: int) -> tuple[int, int]:
     return max(8, min(TILE_ROWS, 2048 // splits)), splits
 
 
+def id_tiling(ids_per_token: int) -> tuple[int, int]:
+    """The rows and ids that a kernel over K ids a token reads at a time."""
+    ids = covering_power_of_two(ids_per_token, 1, 32)
+    return 512 // ids, ids
+
+
 class GemmTiling(NamedTuple):
     columns: int
     depth: int

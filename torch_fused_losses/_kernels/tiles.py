@@ -101,7 +101,7 @@ def logit_gradient(
     coefficients, raw, columns, mask, probabilities, at, weight, scale, probability_gradient,
     classes, softcap, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of a tile of fp32 logits, zero outside `mask`, and each row's share of the scale's."""
+    """The gradient of a tile of fp32 logits, zero outside any `mask`, and each row's share of the scale's."""
     target, shift, rate, slope, target_gradient, share, log_sum = coefficients
     z = transform(raw, scale, softcap, EXACT)
     centred = z - shift[:, None]
@@ -115,7 +115,9 @@ def logit_gradient(
         surprise = (share * (1.0 - tl.cast(smoothing, tl.float32)))[:, None] * (log_sum[:, None] - centred)
         tl.store(probability_gradient + at + columns, by_class(surprise, weight, columns, classes), mask)
     gradient = tl.where(columns == target[:, None], target_gradient[:, None], gradient)
-    gradient = tl.where(mask, through_cap(gradient, z, softcap), 0.0)
+    gradient = through_cap(gradient, z, softcap)
+    if mask is not None:
+        gradient = tl.where(mask, gradient, 0.0)
     of_scale = tl.sum(tl.where(gradient == 0.0, 0.0, gradient * raw), 1)  # a masked logit would give 0 * -inf
     if scale is not None:
         gradient *= tl.load(scale).to(tl.float32)
@@ -124,11 +126,11 @@ def logit_gradient(
 
 @triton.jit
 def load_coefficients(rows, slopes, tokens, row, live, target, factor):
-    """What `logit_gradient` needs of each row, given its upstream gradient `factor`."""
+    """What `logit_gradient` needs of each row, given its upstream gradient `factor`. Other rows come out zero."""
     field = tl.cast(tokens, tl.int64)
     return (
         target,
-        tl.load(rows + SHIFT * field + row, live, other=0.0),
+        tl.load(rows + SHIFT * field + row, live, other=float("inf")),
         tl.load(rows + RATE * field + row, live, other=0.0) * factor,
         0.0 if slopes is None else tl.load(slopes + row, live, other=0.0),
         tl.load(rows + TARGET_GRADIENT * field + row, live, other=0.0) * factor,

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._log_probs import statistics
-from .._loss import Loss
+from .._objective import token_statistics
 from .._ops.linear_cross_entropy import early_gradients, keeps_wide_sum
 from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy_op
 from . import _options
@@ -101,8 +100,8 @@ def _run(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = None,
     weight: Tensor | None = None, entropy: bool = False, argmax: bool = False, workspace_bytes: int = WORKSPACE_BYTES,
     **options: Any,
-) -> tuple[Tensor, Loss, Tensor, Tensor]:  # fmt: skip
-    """The loss, the request, the `Row` table and the flat argmax."""
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """The loss, the `Row` table and the flat argmax."""
     head = checked_head(input, linear_weight, linear_bias)
     _options.check_target(target, input)
     row_shape, width = tuple(input.shape[:-1]), linear_weight.shape[0]
@@ -119,7 +118,7 @@ def _run(
         loss = _options.reshape_rows(loss, (tokens,))
     schedule = early_gradients(head, loss, workspace_bytes), keeps_wide_sum(head, workspace_bytes)
     value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
-    return _options.finish(value, loss, row_shape, options.get("normalizer")), loss, rows, best
+    return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best
 
 
 def _loss_alone(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> Tensor:
@@ -127,9 +126,9 @@ def _loss_alone(input: Tensor, linear_weight: Tensor, target: Tensor, **options:
 
 
 def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    value, loss, rows, best = _run(input, linear_weight, target, **options)
+    value, rows, best = _run(input, linear_weight, target, **options)
     shape, wants_entropy = input.shape[:-1], options.get("entropy", False)
-    log_prob, lse, entropy = statistics(rows, None, loss, wants_entropy)
+    log_prob, lse, entropy = token_statistics(rows, None, wants_entropy)
     return (
         value,
         rows.new_empty(0) if target.is_floating_point() else log_prob.view(shape),

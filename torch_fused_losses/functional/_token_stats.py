@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._log_probs import choose
 from .._loss import Loss
 from .._ops import token_stats as ops
+from .._ops.chosen import choose, chosen_logits
 from .._ops.linear_cross_entropy import early_gradients
 from . import _options
 from ._head import WORKSPACE_BYTES, checked_head, checked_workspace
@@ -98,26 +98,27 @@ def named(fields: Sequence[Any], entropy: bool, argmax: bool) -> TokenStats:
     return TokenStats(fields[0], fields[1], fields[2] if entropy else None, fields[3] if argmax else None)
 
 
-def _has_several_ids(index: Tensor, like: Tensor) -> bool:
-    return index.dim() == like.dim() and index.shape[-1] > 1
+def _several_ids(loss: Loss, row_shape: Sequence[int]) -> Loss | None:
+    """The request with an (N, K) target and no gradient, if a token has more than one id."""
+    index, scale = loss.target, loss.logit_scale
+    if index.dim() == len(row_shape) or index.shape[-1] == 1:
+        return None
+    flat = index.long().reshape(math.prod(row_shape), index.shape[-1])
+    return loss._replace(target=flat, logit_scale=None if scale is None else scale.detach())
 
 
 def _run(
-    op: Callable[..., Sequence[Tensor]], operands: Sequence[Any], loss: Loss, chosen_logits: Tensor | None,
+    op: Callable[..., Sequence[Tensor]], operands: Sequence[Any], loss: Loss, choice: Sequence[Tensor] | None,
     row_shape: Sequence[int], entropy: bool, argmax: bool,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """`loss.target` is the index as the caller shaped it, and `chosen_logits` its logits if there are K a token."""
-    target = index = loss.target
-    chosen: Sequence[Tensor | None] = None, None
-    if chosen_logits is not None:
-        index = index.long()
-        shape = math.prod(row_shape), index.shape[-1]
-        target, chosen = choose(index.reshape(shape), chosen_logits.reshape(shape), loss)
+    """`loss.target` is the index as the caller shaped it. `choice` is what `choose` made of several ids a token."""
+    index = loss.target
+    target, chosen = (index, [None] * 3) if choice is None else (choice[0], choice[1:])
     loss = loss._replace(target=target.reshape(operands[0].shape[:-1]))
     log_prob, lse, token_entropy, _, _, best, *_ = op(*operands, *chosen, entropy, argmax, *loss)
     log_prob = log_prob.view(index.shape)
     return (
-        log_prob if chosen_logits is None else log_prob.where(index != loss.ignore_index, 0),
+        log_prob if choice is None else log_prob.masked_fill(index.long() == loss.ignore_index, 0),
         lse.view(row_shape),
         token_entropy.view(row_shape) if entropy else token_entropy.detach(),
         best.view(row_shape) if argmax else best.long(),
@@ -133,10 +134,13 @@ def _token_stats(
     _options.check_index(index, logits)
     row_shape, width = logits.shape[:-1], logits.shape[-1]
     loss = _options.checked_loss(logits, row_shape, width, index, None, reduction="none", **options)
-    chosen = logits.detach().gather(-1, index.long().clamp(0, width - 1)) if _has_several_ids(index, logits) else None
+    choice = None
+    if several := _several_ids(loss, row_shape):
+        raw = logits.detach().gather(-1, index.long().clamp(0, width - 1))
+        choice = choose(raw.reshape(several.target.shape), *several)
     if logits.dim() != 2:
         logits = logits.reshape(*_options.kernel_row_shape(logits), width)
-    return _run(ops.token_stats, [logits], loss, chosen, row_shape, entropy, argmax)
+    return _run(ops.token_stats, [logits], loss, choice, row_shape, entropy, argmax)
 
 
 def _linear_token_stats(
@@ -151,12 +155,12 @@ def _linear_token_stats(
     )
     if input.dim() != 2:
         head = head._replace(input=head.input.reshape(tokens, input.shape[-1]))
-    chosen = None
-    if _has_several_ids(index, input):
-        constant, ids = (None if t is None else t.detach() for t in head), index.long().reshape(tokens, index.shape[-1])
-        chosen = ops.chosen_logits(*constant, workspace_bytes, ids, loss.classes, loss.ignore_index)
-    early = chosen is None and early_gradients(head, loss, workspace_bytes)[0]
-    return _run(ops.linear_token_stats, [*head, workspace_bytes, early], loss, chosen, row_shape, entropy, argmax)
+    choice = None
+    if several := _several_ids(loss, row_shape):
+        constant = (None if tensor is None else tensor.detach() for tensor in head)
+        choice = choose(chosen_logits(*constant, workspace_bytes, *several), *several)
+    early = choice is None and early_gradients(head, loss, workspace_bytes)[0]
+    return _run(ops.linear_token_stats, [*head, workspace_bytes, early], loss, choice, row_shape, entropy, argmax)
 
 
 _FIELDS_SCHEMA = "(Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)"

@@ -1,0 +1,58 @@
+"""The upstream gradients of the per-token statistics, as the fields of a `Pullback`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._launch import Launch
+from .._loss import LEAST_EXPONENT, Chosen, Loss, Row, Upstream
+from .._objective import live_rows, transform
+
+
+def _sum_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """For each entry, its row's sums over the entries with its id and over the rest."""
+    # Atomic additions would not be repeatable.
+    ordered, order = ids.sort(dim=1, stable=True)
+    running = F.pad(values.gather(1, order).cumsum(1, dtype=torch.float64), (1, 0))
+    before, after = (running.gather(1, torch.searchsorted(ordered, ids, right=right)) for right in (False, True))
+    return (after - before).to(values.dtype), (running[:, -1:] - after + before).to(values.dtype)
+
+
+def _at_ids(rows: Tensor, upstream: Upstream, log_prob: Tensor, own: Tensor, rest: Tensor) -> Tensor:
+    """The gradient of z at ids whose log-probs get the upstream gradient `own`, while the row's others get `rest`."""
+    factor = -rest if upstream.lse is None else upstream.lse[:, None] - rest
+    if upstream.entropy is not None:
+        factor = factor - upstream.entropy[:, None] * (log_prob.clamp(min=LEAST_EXPONENT) + rows[Row.ENTROPY, :, None])
+    return factor * log_prob.exp() - own * log_prob.expm1()
+
+
+def _through_cap(gradient: Tensor, chosen: Chosen, loss: Loss) -> Tensor:
+    return gradient if loss.softcap is None else gradient * (1 - (transform(chosen.logits, loss) / loss.softcap) ** 2)
+
+
+def pull_back(
+    rows: Tensor, upstream: Upstream, chosen: Chosen | None, loss: Loss, out: Tensor, slope: Tensor | None,
+    entries: Tensor | None, of_scale: Tensor | None, launch: Launch,
+) -> None:  # fmt: skip
+    log_prob = rows[Row.LOG_PROB, :, None]
+    own = rest = torch.zeros_like(log_prob)
+    if upstream.log_prob is not None and chosen is None:
+        own = upstream.log_prob[:, None]
+    elif upstream.log_prob is not None and chosen is not None:
+        is_target = chosen.ids == loss.target.reshape(-1, 1)
+        own, rest = (upstream.log_prob.where(kept, 0).sum(1, keepdim=True) for kept in (is_target, ~is_target))
+        of_z = _at_ids(rows, upstream, log_prob + chosen.gaps, *_sum_repeats(chosen.ids, upstream.log_prob))
+        of_raw = _through_cap(of_z, chosen, loss) * (1 if loss.logit_scale is None else loss.logit_scale)
+        assert entries is not None
+        entries.copy_(of_raw.where(live_rows(loss).reshape(-1, 1), 0))
+        if of_scale is not None:
+            terms = _through_cap(upstream.log_prob, chosen, loss) * chosen.logits
+            of_scale.copy_(terms.masked_fill(is_target | (upstream.log_prob == 0), 0).sum(1))
+
+    factor = -(own + rest)[:, 0] if upstream.lse is None else upstream.lse - (own + rest)[:, 0]
+    if upstream.entropy is not None and slope is not None:
+        factor = factor - upstream.entropy * (rows[Row.ENTROPY] - rows[Row.LOG_SUM])
+        slope.copy_(-upstream.entropy * rows[Row.RATE])
+    out.copy_(rows[: len(out)])
+    out[Row.RATE] *= factor
+    out[Row.TARGET_GRADIENT] = _at_ids(rows, upstream, log_prob, own, rest)[:, 0]
