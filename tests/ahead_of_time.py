@@ -1,6 +1,7 @@
 """Compiles the kernels that the ops launch for a named chip, on any machine, without running them.
 
-Usage: python tests/ahead_of_time.py CAPABILITY SHARED_KIB. Prints one JSON line for each compiled kernel.
+Usage: python tests/ahead_of_time.py CAPABILITY SHARED_KIB [CALL ...]. Prints one JSON line for each compiled kernel.
+With the one argument `writes`, prints which arguments torch.compile takes each inlined kernel to write.
 """
 
 import json
@@ -10,10 +11,12 @@ import sys
 import torch
 import triton
 from cases import OPTIONS, arguments, loss
+from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
+from torch_fused_losses import _launch
 from torch_fused_losses._kernels import plans
 from torch_fused_losses._ops import shared
 
@@ -85,10 +88,35 @@ def describe(kernel):
     }
 
 
-if __name__ == "__main__":
-    compiled = compile_instead_of_running(*map(int, sys.argv[1:]))
-    for name, call in CALLS.items():
+def print_kernels(capability, shared_kib, *names):
+    compiled = compile_instead_of_running(int(capability), int(shared_kib))
+    for name in names or CALLS:
         compiled.clear()
-        call()
+        CALLS[name]()
         for kernel in compiled.values():
             print(json.dumps({"call": name, **describe(kernel)}), flush=True)
+
+
+def print_writes():
+    written = {}
+
+    def analyse(self, grid, *values, num_warps=4):
+        numbers = kernel_side_table.add_kernel(self.kernel), kernel_side_table.add_constant_args({})
+        names = get_mutated_tensors(*numbers, dict(zip(self.kernel.arg_names, values, strict=True)), {})
+        written.setdefault(self.kernel.__name__, set()).update(names)
+
+    compile_instead_of_running(90)
+    _launch.Eagerly._run, JITFunction.run = analyse, lambda *_, **__: None
+    for hidden in (None, 32):
+        step(torch.bfloat16, "learned scale", hidden=hidden, bias=True, ids=(3,), entropy=True, argmax=True)
+    step(torch.bfloat16, "weighted probabilities")
+    step(torch.bfloat16, "mean", hidden=32)
+    for kernel, names in written.items():
+        print(f"{kernel}:", *sorted(names))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["writes"]:
+        print_writes()
+    else:
+        print_kernels(*sys.argv[1:])

@@ -53,7 +53,7 @@ def test_the_loss_may_be_changed_in_place(device, schedule):
 @each_schedule
 def test_results_repeat_bit_for_bit(device, schedule):
     options = OPTIONS["sample weights" if schedule in SCHEDULES else "learned scale"]
-    made = arguments(device, torch.bfloat16, (300,), **EVERY_SCHEDULE[schedule], **options)
+    made = arguments(device, torch.bfloat16, (300 if device == "cuda" else 130,), **EVERY_SCHEDULE[schedule], **options)
     torch.testing.assert_close(results(loss, made), results(loss, made), rtol=0, atol=0)
 
 

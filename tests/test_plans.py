@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from expecttest import assert_expected_inline
 
 from torch_fused_losses._kernels import plans
 
@@ -38,22 +39,42 @@ def test_recomputed_blocks_fit_the_workspace(chip):
         assert plan.sum_rows >= plan.tokens
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU compiles the kernels for itself")
-@pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
-def test_the_kernels_compile_and_fit_the_chip(capability):
+def ahead_of_time(*arguments):
+    if torch.cuda.is_available():
+        pytest.skip("a GPU compiles the kernels for itself")
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [
-        sys.executable,
-        Path(__file__).with_name("ahead_of_time.py"),
-        str(capability),
-        str(SHARED_KIB[capability]),
-    ]
-    output = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
-    kernels = [json.loads(line) for line in output.splitlines()]
+    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), *map(str, arguments)]
+    return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_torch_compile_sees_kernels_write_only_their_outputs():
+    """It would copy any other argument, or skip the CUDA graph."""
+    assert_expected_inline(
+        ahead_of_time("writes"),
+        """\
+choose_targets: chosen_ids chosen_logits gaps targets
+row_statistics: partials target_logits
+row_objective: argmax block_sums losses rows
+pull_back_rows: of_scale out slopes
+pull_back_entries: entries
+row_gradient: out probability_gradient scale_partials
+store_entries: out
+chosen_products: out
+reduce_blocks: divisor value
+scaled_copy: out
+""",
+    )
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
+def test_the_kernels_compile_and_fit_the_chip(capability):
+    # sm_89 differs from sm_80 only in the GEMMs' tiles.
+    calls = ["early gradients", "float32"] if capability == 89 else []
+    kernels = [json.loads(line) for line in ahead_of_time(capability, SHARED_KIB[capability], *calls).splitlines()]
     products = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
     streaming = products | {"row_statistics", "row_gradient", "chosen_products"}
-    assert {kernel["kernel"] for kernel in kernels} >= streaming
+    assert {kernel["kernel"] for kernel in kernels} >= (products if calls else streaming)
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert kernel["tensor_cores"] == (kernel["kernel"] in products), kernel

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._launch import Eagerly, Launch
 from .._loss import Chosen, Head, Loss, Pullback
-from .plans import cdiv, covering_power_of_two, id_tiling
+from .plans import cdiv, id_tiling
 from .tiles import first_column, load_ids, transform
 
 
@@ -34,23 +34,20 @@ def chosen_products(
     tl.store(out + at, raw, present)
 
 
-TUNE = [4, 256, 1]
-
-
 def logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor, launch: Launch) -> None:
     (tokens, ids_per_token), width = out.shape, head.input.shape[1]
-    ids = covering_power_of_two(ids_per_token, 1, TUNE[0])
+    _, ids = id_tiling(ids_per_token)
     launch(chosen_products)[(tokens, cdiv(ids_per_token, ids))](
         *head, loss.target, out, *head.input.stride(), *head.weight.stride(), width, ids_per_token, loss.classes,
-        loss.ignore_index, ids, TUNE[1], num_warps=TUNE[2],
+        loss.ignore_index, ids, 256, num_warps=cdiv(ids, 4),
     )  # fmt: skip
 
 
 @triton.jit
-def load_chosen(index, raw_logits, row, present, slot, ids_per_token, ignore_index):
-    at, inside = row[:, None] * ids_per_token + slot, present[:, None] & (slot < ids_per_token)
-    ids = tl.load(index + at, inside)
-    return at, inside, ids, inside & (ids != ignore_index), tl.load(raw_logits + at, inside).to(tl.float32)
+def locate_ids(row, present, first, ids_per_token, IDS: tl.constexpr):
+    """Takes no pointer: torch.compile would count it as written, once a store's address comes from here."""
+    slot = first + tl.arange(0, IDS)[None, :]
+    return slot, row[:, None] * ids_per_token + slot, present[:, None] & (slot < ids_per_token)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -62,9 +59,9 @@ def choose_targets(
     present = row < tokens
     peak, place = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int32)
     for first in range(0, ids_per_token, IDS):
-        slot = first + tl.arange(0, IDS)[None, :]
-        _, _, ids, live, raw = load_chosen(index, raw_logits, row, present, slot, ids_per_token, ignore_index)
-        z = transform(raw, scale, softcap, True)
+        slot, at, inside = locate_ids(row, present, first, ids_per_token, IDS)
+        ids, raw = tl.load(index + at, inside), tl.load(raw_logits + at, inside).to(tl.float32)
+        live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, True)
         rank = tl.where(z == z, tl.minimum(tl.maximum(z, -3.4e38), 3.4e38), 0.0)
         rank = tl.where(live, tl.where((ids < 0) | (ids >= classes), float("inf"), rank), -float("inf"))
         tile_peak = tl.max(rank, 1)
@@ -76,9 +73,9 @@ def choose_targets(
     top_raw = tl.load(raw_logits + row * ids_per_token + place, present).to(tl.float32)[:, None]
     top = transform(top_raw, scale, softcap, True)
     for first in range(0, ids_per_token, IDS):
-        slot = first + tl.arange(0, IDS)[None, :]
-        at, inside, ids, live, raw = load_chosen(index, raw_logits, row, present, slot, ids_per_token, ignore_index)
-        z = transform(raw, scale, softcap, True)
+        slot, at, inside = locate_ids(row, present, first, ids_per_token, IDS)
+        ids, raw = tl.load(index + at, inside), tl.load(raw_logits + at, inside).to(tl.float32)
+        live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, True)
         tl.store(chosen_ids + at, tl.where(live, ids, target[:, None]), inside)
         tl.store(chosen_logits + at, tl.where(live, raw, top_raw), inside)
         tl.store(gaps + at, tl.where(live & (z != top), z - top, 0.0), inside)

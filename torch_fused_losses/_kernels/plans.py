@@ -93,7 +93,7 @@ def row_splits(row_blocks: int, width: int, tiling: RowTiling, chip: Chip) -> in
 
 def objective_tiling(most_splits: int) -> tuple[int, int]:
     """The rows and splits that the objective's kernel reads at a time."""
-    splits = covering_power_of_two(most_splits, 1, 512)
+    splits = covering_power_of_two(most_splits, 1, 128)
     return max(8, min(TILE_ROWS, 2048 // splits)), splits
 
 

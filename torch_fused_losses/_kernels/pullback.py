@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._launch import Launch
 from .._loss import Chosen, Loss, Upstream
+from .chosen import locate_ids
 from .fields import ENTROPY, LOG_PROB, LOG_SUM, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
 from .plans import cdiv, id_tiling
 from .tiles import exp, finite, through_cap, transform
@@ -37,8 +38,7 @@ def pull_back_rows(
     if ids is not None:
         target = tl.load(targets + row, present)
         for first in range(0, ids_per_token, IDS):
-            slot = first + tl.arange(0, IDS)[None, :]
-            at, mask = row[:, None] * ids_per_token + slot, present[:, None] & (slot < ids_per_token)
+            _, at, mask = locate_ids(row, present, first, ids_per_token, IDS)
             gradient, is_target = tl.load(of_log_prob + at, mask, other=0.0), tl.load(ids + at, mask) == target[:, None]
             own += tl.sum(tl.where(is_target, gradient, 0.0), 1)
             rest += tl.sum(tl.where(is_target, 0.0, gradient), 1)
