@@ -1,23 +1,16 @@
 """The demo, the benchmark, the examples in the docs, and the package without Triton."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from helpers import examples_of
 
 from benchmarks import __main__ as benchmark
 from benchmarks import report
 from examples import train_language_model as demo
-
-ROOT = Path(__file__).parents[1]
-
-
-def examples_of(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the demo is full size: run `make demo`")

@@ -79,6 +79,18 @@ def test_a_token_count_that_depends_on_data(where, hidden):
         assert_matches(torch.compile(selected, fullgraph=True), arguments(where, torch.bfloat16, hidden=hidden))
 
 
+@pytest.mark.parametrize("hidden", [None, 32])
+def test_statistics_of_a_token_count_that_depends_on_data(where, hidden):
+    def selected(input, index, **rest):
+        keep = (index[:, 0] != -100).nonzero()[:, 0]
+        found = stats(input=input[keep], index=index[keep], **rest)
+        return found.log_prob.sum() - found.entropy.sum()
+
+    made = arguments(where, hidden=hidden, ids=(3,), entropy=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        torch.testing.assert_close(results(torch.compile(selected, fullgraph=True), made), results(selected, made))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 # torch 2.11 leaves the autocast dtype out of this cache's key, for its own ops too.
 @torch._functorch.config.patch(enable_autograd_cache=False)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from cases import arguments, loss
+from helpers import assert_equals
 from reference import assert_matches, relative_error, results
 
 import torch_fused_losses as tfl
@@ -39,10 +40,6 @@ def run(function, device, logits, target, dtype=torch.float32, **options):
     value = function(logits, torch.tensor(target, device=device), **options)
     value.sum().backward()
     return value.tolist(), logits.grad.float().cpu()
-
-
-def assert_equals(gradient, expected, rtol=1e-6):
-    torch.testing.assert_close(gradient, torch.tensor(expected, dtype=torch.float32), rtol=rtol, atol=0)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -6,25 +6,14 @@ import pytest
 import torch
 from cases import EVERY_SCHEDULE, OPTIONS, SCHEDULES, STATS_SCHEDULES, arguments, loss
 from expecttest import assert_expected_inline
+from helpers import Recorder
 from reference import assert_matches, assert_stats_match, results
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_fused_losses as tfl
 
 ops = torch.ops.fused_losses
 NAMES = "cross_entropy", "linear_cross_entropy", "linear_cross_entropy_with_stats", "token_stats", "linear_token_stats"
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args, kwargs=None):
-        if op.namespace == "fused_losses":
-            self.calls.append((op, args))
-        return op(*args, **kwargs or {})
 
 
 def test_public_schemas():

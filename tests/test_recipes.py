@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import arguments
+from helpers import examples_of
 from reference import assert_as_accurate, results
-from test_commands import examples_of
 
 *DEFINITIONS, WITH_TRANSFORMERS = examples_of("docs/post-training.md")
 

@@ -5,9 +5,12 @@ import math
 import pytest
 import torch
 from cases import arguments, stats
-from test_edge_cases import INF, LN2, assert_equals
+from helpers import assert_equals
 
 import torch_fused_losses as tfl
+
+INF = math.inf
+LN2 = math.log(2)
 
 
 def through_bias(logits, index, **options):

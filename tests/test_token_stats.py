@@ -7,8 +7,8 @@ import pytest
 import reference
 import torch
 from cases import DTYPES, OPTIONS, arguments, loss, stats
+from helpers import Recorder
 from reference import assert_as_accurate, assert_matches, assert_stats_match, results
-from test_ops import Recorder
 
 FIELDS = "log_prob", "lse", "entropy"
 ALL = {"entropy": True, "argmax": True}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._loss import Forward, Gradients, Head, Loss, Pullback, Row
 from . import plans
-from .chosen import write_entries
+from .entries import write_entries
 from .folding import fold_factors, subtract_smoothing
 from .gradient_sums import InputGradient, ParameterGradients
 from .head import CompactHead, padded_matrix

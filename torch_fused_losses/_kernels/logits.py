@@ -9,10 +9,11 @@ from torch import Tensor
 from .._launch import Eagerly, Launch
 from .._loss import Forward, Gradients, Loss, Pullback
 from . import plans
-from .chosen import write_entries
+from .entries import write_entries
 from .objective import Objective
 from .plans import VECTOR, cdiv
-from .rows import row_gradient, row_statistics
+from .row_gradient import row_gradient
+from .row_statistics import row_statistics
 
 
 class _Plan(NamedTuple):

@@ -1,4 +1,4 @@
-"""The ops that prepare K ids a token. They have no gradient: the ops of `token_stats.py` account for it."""
+"""The ops that prepare K ids a token. They have no gradient: `_pull_back` accounts for it."""
 
 from typing import Any
 

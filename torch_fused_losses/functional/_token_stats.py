@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from .._loss import Loss
-from .._ops import token_stats as ops
 from .._ops.chosen import choose, chosen_logits
 from .._ops.linear_cross_entropy import early_gradients
+from .._ops.linear_token_stats import linear_token_stats as linear_token_stats_op
+from .._ops.token_stats import token_stats as token_stats_op
 from . import _options
 from ._head import WORKSPACE_BYTES, checked_head, checked_workspace
 
@@ -140,7 +141,7 @@ def _token_stats(
         choice = choose(raw.reshape(several.target.shape), *several)
     if logits.dim() != 2:
         logits = logits.reshape(*_options.kernel_row_shape(logits), width)
-    return _run(ops.token_stats, [logits], loss, choice, row_shape, entropy, argmax)
+    return _run(token_stats_op, [logits], loss, choice, row_shape, entropy, argmax)
 
 
 def _linear_token_stats(
@@ -160,7 +161,7 @@ def _linear_token_stats(
         constant = (None if tensor is None else tensor.detach() for tensor in head)
         choice = choose(chosen_logits(*constant, workspace_bytes, *several), *several)
     early = choice is None and early_gradients(head, loss, workspace_bytes)[0]
-    return _run(ops.linear_token_stats, [*head, workspace_bytes, early], loss, choice, row_shape, entropy, argmax)
+    return _run(linear_token_stats_op, [*head, workspace_bytes, early], loss, choice, row_shape, entropy, argmax)
 
 
 _FIELDS_SCHEMA = "(Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)"

@@ -1,0 +1,28 @@
+"""Small tools that several test files use."""
+
+import re
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+ROOT = Path(__file__).parents[1]
+
+
+def examples_of(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        if op.namespace == "fused_losses":
+            self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def assert_equals(gradient, expected, rtol=1e-6):
+    torch.testing.assert_close(gradient, torch.tensor(expected, dtype=torch.float32), rtol=rtol, atol=0)

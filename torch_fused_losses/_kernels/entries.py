@@ -1,0 +1,43 @@
+"""Storing the gradient's entries at K ids a token over those of the dense pass."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._launch import Eagerly, Launch
+from .._loss import Pullback
+from .plans import cdiv
+
+
+@triton.jit(do_not_specialize=["first", "rows", "inner", "block_classes"])
+def store_entries(
+    out, ids, entries, order, first, rows, inner, outer_stride, inner_stride, class_stride,
+    ids_per_token, first_class, block_classes, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Repeated ids hold equal entries, so it does not matter which is stored last."""
+    flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = flat // ids_per_token
+    present, token = row < rows, first + row
+    if order is not None:
+        token = tl.load(order + token, present, other=0).to(tl.int64)
+    at = token * ids_per_token + flat % ids_per_token
+    column = tl.load(ids + at, present, other=-1) - first_class
+    inside = (column >= 0) & (column < block_classes)
+    place = row // inner * outer_stride + row % inner * inner_stride + column * class_stride
+    tl.store(out + place, tl.load(entries + at, inside), inside)
+
+
+def write_entries(
+    pullback: Pullback, out: Tensor, block_classes: int, order: Tensor | None = None, first: int = 0,
+    first_class: int = 0, launch: Launch = Eagerly,
+) -> None:  # fmt: skip
+    """Overwrite the chosen ids' entries in `out`, the gradient's block from position `first` and `first_class` on."""
+    if pullback.ids is None or pullback.entries is None:
+        return
+    tokens, ids_per_token = pullback.ids.shape
+    rows = tokens if order is None else min(len(out), tokens - first)
+    block = 512
+    launch(store_entries)[(cdiv(rows * ids_per_token, block),)](
+        out, pullback.ids, pullback.entries, order, first, rows, out.shape[-2],
+        *(0, *out.stride())[-3:], ids_per_token, first_class, block_classes, block,
+    )  # fmt: skip

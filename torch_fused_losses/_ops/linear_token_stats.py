@@ -1,0 +1,64 @@
+"""`_linear_token_stats`: `_token_stats` fused with the output layer, for an (N, D) input."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .._launch import Launch
+from .._loss import Head, Loss, Upstream
+from .._objective import token_statistics
+from . import linear_cross_entropy
+from .definition import op
+from .linear_cross_entropy import HEAD_SCHEMA
+from .pullback import pullback_of
+from .shared import Saved, save
+from .token_stats import OUTPUTS, REQUEST_SCHEMA, request_gradients
+
+
+def _outputs(
+    forward_pass: Callable[..., tuple[Tensor, ...]], input: Tensor, weight: Tensor, bias: Tensor | None,
+    workspace_bytes: int, early: bool, ids: Tensor | None, raw: Tensor | None, gaps: Tensor | None,
+    entropy: bool, argmax: bool, *options: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    head, loss = Head(input, weight, bias), Loss(*options)
+    _, one, rows, best, of_input, *_ = forward_pass(
+        head, loss, workspace_bytes, [early, False, False], False, entropy, argmax
+    )
+    return *token_statistics(rows, gaps, entropy), one, rows, best, of_input
+
+
+@op("_linear_token_stats", f"({HEAD_SCHEMA}, bool early, {REQUEST_SCHEMA}) -> ({OUTPUTS}, Tensor)", inline=False)
+def linear_token_stats(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
+    """With `early`, the last output is the input's gradient of each token's negated log-prob."""
+    return _outputs(linear_cross_entropy.forward_pass, *arguments)
+
+
+@linear_token_stats.definition.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    return _outputs(linear_cross_entropy.fake_forward_pass, *arguments)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.workspace_bytes, early, ctx.entropy = inputs[3], inputs[4], inputs[8]
+    save(ctx, Loss(*inputs[10:]), output[3:], *inputs[5:8], *inputs[:3], output[-1] if early else None)
+
+
+def _differentiate(
+    ctx: Any, log_prob: Tensor | None, lse: Tensor | None, entropy: Tensor | None, *_: None
+) -> tuple[Tensor | None, ...]:
+    upstream = Upstream(log_prob, lse, entropy if ctx.entropy else None)
+    if all(gradient is None for gradient in upstream):
+        return (None,) * len(ctx.needs_input_grad)
+    saved = Saved(ctx)
+    (*head, early), wanted = saved.tensors[3:], [*ctx.needs_input_grad[:3], False, saved.of_scale]
+    pullback, scale_part = pullback_of(saved, upstream)
+    if early is not None and upstream.lse is None and upstream.entropy is None and not any(wanted[1:]):
+        gradients = [linear_cross_entropy.rescale(early, pullback.upstream, pullback.divisor, early.dtype), *[None] * 4]
+    else:
+        gradients = linear_cross_entropy.backward(*head, ctx.workspace_bytes, wanted, *pullback, *saved.loss)
+    *of_head, _unused, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
+    return *of_head, None, None, *request_gradients(saved, scale, scale_part)
+
+
+linear_token_stats.register_autograd(_differentiate, _setup)
