@@ -55,6 +55,7 @@ def step(dtype, options, **sizes):
     loss(**arguments("cpu", dtype, **sizes, **OPTIONS[options])).sum().backward()
 
 
+@torch.no_grad()
 def with_stats():
     made = arguments("cpu", torch.bfloat16, width=512, hidden=256, bias=True, **OPTIONS["smoothing"])
     tfl.linear_cross_entropy_with_stats(**made, entropy=True, argmax=True)
@@ -68,13 +69,12 @@ CALLS = {
     "several chunks": lambda: step(
         torch.bfloat16, "mean", rows=(1700,), width=1001, hidden=2048, workspace_bytes=3200000
     ),
-    "recomputed gradients": lambda: step(torch.float16, "none", width=1001, hidden=256),
     "statistics": with_stats,
-    "odd hidden size": lambda: step(torch.bfloat16, "mean", width=1001, hidden=129),
+    "odd hidden size": lambda: step(torch.bfloat16, "none", width=1001, hidden=129),
     "float32": lambda: step(torch.float32, "everything", width=1001, hidden=256),
     "probabilities": lambda: step(torch.bfloat16, "probabilities", width=1001, hidden=256),
     "statistics of logits": lambda: step(torch.bfloat16, "mean", width=8201, ids=(3,), entropy=True, argmax=True),
-    "linear statistics": lambda: step(torch.bfloat16, "mean", width=1001, hidden=256, ids=(3,), entropy=True),
+    "linear statistics": lambda: step(torch.float16, "mean", width=1001, hidden=256, ids=(3,), entropy=True),
 }
 
 

@@ -35,10 +35,12 @@ def test_each_tensor_in_any_layout(device, layout, hidden, reduction):
         options = {"ids": (2,), "entropy": True}
     made = arguments(device, torch.bfloat16, (3, 7), 48, hidden, bias=True, ignored=0.1, **options)
     upstream = torch.randn(3, 7, device=device) if reduction == "none" else None
+    unchanged = results(loss, made, upstream)
     for name in [name for name, value in made.items() if isinstance(value, torch.Tensor)]:
         strided = LAYOUTS[layout](made[name])
         dense = strided.detach().clone(memory_format=torch.contiguous_format).requires_grad_(strided.requires_grad)
-        found, expected = (results(loss, made | {name: tensor}, upstream) for tensor in (strided, dense))
+        found = results(loss, made | {name: strided}, upstream)
+        expected = unchanged if torch.equal(dense, made[name]) else results(loss, made | {name: dense}, upstream)
         torch.testing.assert_close(found, expected, msg=lambda text, name=name: f"strided {name}: {text}")
     if upstream is not None:
         strided = LAYOUTS[layout](upstream)

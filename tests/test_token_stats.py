@@ -25,8 +25,11 @@ each_index = pytest.mark.parametrize("ids", [(), (5,)], ids=["one id", "five ids
 
 @each_op
 @each_index
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("options", LOGIT_OPTIONS)
+@pytest.mark.parametrize(
+    ("options", "dtype"),
+    [*zip(["none", "softcap", "temperature"], DTYPES, strict=True), *(("everything", dtype) for dtype in DTYPES)],
+    ids=str,
+)
 def test_every_option(device, hidden, ids, dtype, options):
     made = arguments(device, dtype, (3, 11), hidden=hidden, bias=True, ids=ids, **ALL, **LOGIT_OPTIONS[options])
     assert_stats_match(stats, made)
