@@ -132,6 +132,10 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
+    def with_dense_bias(self) -> "Head":
+        """Kernels take any strides for the two matrices, but none for the bias."""
+        return self if self.bias is None else self._replace(bias=self.bias.contiguous())
+
 
 class Gradients(NamedTuple):
     """Buffers for a pass to fill; ``None`` where the gradient is not wanted."""

@@ -20,7 +20,7 @@ def chosen_logits(
     launch: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, *options: Any
 ) -> Tensor:
     """The raw logits of the loss's (N, K) int64 target. Those of masked ids and bad ones mean nothing."""
-    head, loss = Head(input, weight, None if bias is None else bias.contiguous()), Loss(*options).contiguous()
+    head, loss = Head(input, weight, bias).with_dense_bias(), Loss(*options).contiguous()
     out = _empty_logits(input, loss)
     implementation("chosen", input).logits(head, loss, workspace_bytes, out, launch)
     return out

@@ -61,17 +61,13 @@ def _buffers(head: Head, wanted: Sequence[bool], classes: int, wide_weight: bool
     return buffers
 
 
-def _contiguous(head: Head) -> Head:
-    return head if head.bias is None else head._replace(bias=head.bias.contiguous())
-
-
 def forward_pass(
     head: Head, loss: Loss, workspace_bytes: int, early: Sequence[bool], wide_sum: bool, entropy: bool, argmax: bool
 ) -> tuple[Tensor, ...]:
     """Returns a `Forward`, the argmax, and the three gradients of the summed loss."""
     schedules, best = implementation("linear", head.input), argmax_buffer(head.input, len(head.input), argmax)
     gradients = _buffers(head, early, loss.classes, wide_sum)
-    arguments = _contiguous(head), loss.contiguous(), entropy, best, workspace_bytes
+    arguments = head.with_dense_bias(), loss.contiguous(), entropy, best, workspace_bytes
     if any(early):
         forward = schedules.forward_with_gradients(*arguments, Gradients(*gradients))
     else:
@@ -115,7 +111,7 @@ def backward(
     _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool],
     *arguments: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    head, (pullback, loss) = _contiguous(Head(input, weight, bias)), unflatten(arguments)
+    head, (pullback, loss) = Head(input, weight, bias).with_dense_bias(), unflatten(arguments)
     out = _gradients(head, loss, [False, *wanted[1:]])
     of_input = implementation("linear", input).backward(head, loss, pullback, workspace_bytes, out, wanted[0])
     return or_empty(input, of_input, *out[1:])

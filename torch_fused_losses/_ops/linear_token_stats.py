@@ -13,7 +13,7 @@ from .definition import op
 from .linear_cross_entropy import HEAD_SCHEMA
 from .pullback import pullback_of
 from .shared import Saved, save
-from .token_stats import OUTPUTS, REQUEST_SCHEMA, request_gradients
+from .token_stats import OUTPUTS, REQUEST_SCHEMA, constant_outputs, request_gradients
 
 
 def _outputs(
@@ -40,14 +40,13 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.workspace_bytes, early, ctx.entropy = inputs[3], inputs[4], inputs[8]
-    save(ctx, Loss(*inputs[10:]), output[3:], *inputs[5:8], *inputs[:3], output[-1] if early else None)
+    ctx.workspace_bytes, early = inputs[3:5]
+    constants = constant_outputs(output, inputs[8])
+    save(ctx, Loss(*inputs[10:]), constants, *inputs[5:8], *inputs[:3], output[-1] if early else None)
 
 
-def _differentiate(
-    ctx: Any, log_prob: Tensor | None, lse: Tensor | None, entropy: Tensor | None, *_: None
-) -> tuple[Tensor | None, ...]:
-    upstream = Upstream(log_prob, lse, entropy if ctx.entropy else None)
+def _differentiate(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    upstream = Upstream(*of_outputs[:3])
     if all(gradient is None for gradient in upstream):
         return (None,) * len(ctx.needs_input_grad)
     saved = Saved(ctx)
@@ -57,7 +56,7 @@ def _differentiate(
         gradients = [linear_cross_entropy.rescale(early, pullback.upstream, pullback.divisor, early.dtype), *[None] * 4]
     else:
         gradients = linear_cross_entropy.backward(*head, ctx.workspace_bytes, wanted, *pullback, *saved.loss)
-    *of_head, _unused, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
+    *of_head, _, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
     return *of_head, None, None, *request_gradients(saved, scale, scale_part)
 
 

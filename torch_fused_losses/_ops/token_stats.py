@@ -21,6 +21,11 @@ REQUEST_SCHEMA = f"{CHOSEN_SCHEMA}, bool entropy, bool argmax, {LOSS_SCHEMA}"
 OUTPUTS = "Tensor, Tensor, Tensor, Tensor, Tensor, Tensor"
 
 
+def constant_outputs(output: tuple[Tensor, ...], entropy: bool) -> tuple[Tensor, ...]:
+    """For `save`. The empty tensor that stands for no entropy has no gradient either."""
+    return output[3:] if entropy else (*output[3:], output[2])
+
+
 def request_gradients(saved: Saved, scale: Tensor | None, scale_part: Tensor | None) -> tuple[Tensor | None, ...]:
     if scale is not None and scale_part is not None:
         scale = scale + scale_part
@@ -47,19 +52,16 @@ def _(
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.entropy = inputs[4]
-    save(ctx, Loss(*inputs[6:]), output[3:], *inputs[1:4], inputs[0])
+    save(ctx, Loss(*inputs[6:]), constant_outputs(output, inputs[4]), *inputs[1:4], inputs[0])
 
 
-def _differentiate(
-    ctx: Any, log_prob: Tensor | None, lse: Tensor | None, entropy: Tensor | None, *_: None
-) -> tuple[Tensor | None, ...]:
-    upstream = Upstream(log_prob, lse, entropy if ctx.entropy else None)
+def _differentiate(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    upstream = Upstream(*of_outputs[:3])
     if all(gradient is None for gradient in upstream):
         return (None,) * len(ctx.needs_input_grad)
     saved = Saved(ctx)
     pullback, scale_part = pullback_of(saved, upstream)
-    gradient, _unused, scale = cross_entropy.backward(saved.tensors[3], False, saved.of_scale, *pullback, *saved.loss)
+    gradient, _, scale = cross_entropy.backward(saved.tensors[3], False, saved.of_scale, *pullback, *saved.loss)
     return gradient if ctx.needs_input_grad[0] else None, *request_gradients(saved, scale, scale_part)
 
 

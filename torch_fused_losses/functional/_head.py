@@ -1,5 +1,7 @@
 """Checking the output layer that the linear functions take."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,7 @@ def _autocast(tensor: Tensor) -> Tensor:
 
 
 def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
+    """Cast as autocast asks, with the input as (N, D)."""
     _options.check_tensor("input", input)
     _options.check_tensor("linear_weight", weight, input)
     if input.dim() == 0:
@@ -38,6 +41,8 @@ def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
             raise TypeError(
                 f"{name} is {tensor.dtype} and input is {head.input.dtype}; cast one, or use torch.autocast"
             )
+    if input.dim() != 2:
+        head = head._replace(input=head.input.reshape(math.prod(input.shape[:-1]), input.shape[-1]))
     return head
 
 

@@ -1,6 +1,5 @@
 """Cross entropy fused with the output layer."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from .._ops.linear_cross_entropy import early_gradients, keeps_wide_sum
 from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy_op
 from . import _options
 from ._head import WORKSPACE_BYTES, checked_head, checked_workspace
-from ._token_stats import TokenStats, named
+from ._token_stats import TokenStats, named, shaped_by_token
 
 
 def linear_cross_entropy(
@@ -113,9 +112,7 @@ def _run(
     workspace_bytes = checked_workspace(workspace_bytes)
     loss = _options.checked_loss(head.input, row_shape, width, target, weight, **options)
     if input.dim() != 2:
-        tokens = math.prod(row_shape)
-        head = head._replace(input=head.input.reshape(tokens, input.shape[-1]))
-        loss = _options.reshape_rows(loss, (tokens,))
+        loss = _options.reshape_rows(loss, head.input.shape[:1])
     schedule = early_gradients(head, loss, workspace_bytes), keeps_wide_sum(head, workspace_bytes)
     value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
     return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best
@@ -132,9 +129,7 @@ def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **opt
     return (
         value,
         rows.new_empty(0) if target.is_floating_point() else log_prob.view(shape),
-        lse.view(shape),
-        entropy.view(shape) if wants_entropy else entropy,
-        best.view(shape) if options.get("argmax") else rows.new_empty(0, dtype=torch.int64),
+        *shaped_by_token(lse, entropy, best, shape, wants_entropy, options.get("argmax", False)),
     )
 
 

@@ -99,6 +99,17 @@ def named(fields: Sequence[Any], entropy: bool, argmax: bool) -> TokenStats:
     return TokenStats(fields[0], fields[1], fields[2] if entropy else None, fields[3] if argmax else None)
 
 
+def shaped_by_token(
+    lse: Tensor, token_entropy: Tensor, best: Tensor, shape: Sequence[int], entropy: bool, argmax: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A public op's last three outputs, from an internal one's flat or empty tensors."""
+    return (
+        lse.view(shape),
+        token_entropy.view(shape) if entropy else token_entropy,
+        best.view(shape) if argmax else best.long(),
+    )
+
+
 def _several_ids(loss: Loss, row_shape: Sequence[int]) -> Loss | None:
     """The request with an (N, K) target and no gradient, if a token has more than one id."""
     index, scale = loss.target, loss.logit_scale
@@ -120,9 +131,7 @@ def _run(
     log_prob = log_prob.view(index.shape)
     return (
         log_prob if choice is None else log_prob.masked_fill(index.long() == loss.ignore_index, 0),
-        lse.view(row_shape),
-        token_entropy.view(row_shape) if entropy else token_entropy.detach(),
-        best.view(row_shape) if argmax else best.long(),
+        *shaped_by_token(lse, token_entropy, best, row_shape, entropy, argmax),
     )
 
 
@@ -150,12 +159,10 @@ def _linear_token_stats(
 ) -> tuple[Tensor, ...]:  # fmt: skip
     head, workspace_bytes = checked_head(input, linear_weight, linear_bias), checked_workspace(workspace_bytes)
     _options.check_index(index, input)
-    row_shape, tokens = input.shape[:-1], math.prod(input.shape[:-1])
+    row_shape = input.shape[:-1]
     loss = _options.checked_loss(
         head.input, row_shape, linear_weight.shape[0], index, None, reduction="none", **options
     )
-    if input.dim() != 2:
-        head = head._replace(input=head.input.reshape(tokens, input.shape[-1]))
     choice = None
     if several := _several_ids(loss, row_shape):
         constant = (None if tensor is None else tensor.detach() for tensor in head)
