@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from . import step
 from .cases import STATISTICS_USES, SUITES, USES, Case
 from .contenders import CONTENDERS
 from .measure import measure
@@ -25,7 +26,8 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--match", default="", help="only the cases whose title contains this")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    contenders = list(CONTENDERS | step.CONTENDERS)
+    parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--rounds", type=int, default=5, help="rounds of timings behind each median")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="folder for the JSON and the plot")
     own = parser.add_argument_group("your own shape, instead of the suites")
@@ -61,7 +63,7 @@ def main(argv: list[str] | None = None) -> None:
     results = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.title}", file=sys.stderr, flush=True)
-        results.append(measure(case, args.contenders, args.rounds))
+        results.append((step.measure if case.use == "step" else measure)(case, args.contenders, args.rounds))
         print(table(results[-1]), flush=True)
         (args.out / "results.json").write_text(json.dumps({**machine, "results": results}, indent=1))
     plot(results, card, args.out / "results.png")

@@ -84,4 +84,8 @@ SUITES = {
     "statistics": _each_use(STATISTICS_USES),
     "logit-statistics": [replace(LOGITS[0], use=use, target=None) for use in ("log-probs", "entropy", "top-32")],
     "long": [Case(f"{tokens} tokens", tokens, 1024, 151936, 1.45, "entropy") for tokens in (65536, 262144)],
+    "step": [
+        replace(LINEAR[1], name=name, use="step", target=None, ignored=ignored)
+        for name, ignored in [("qwen3-0.6b", 0.0), ("qwen3-0.6b, 70% ignored", 0.7)]
+    ],
 }

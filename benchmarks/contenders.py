@@ -142,6 +142,8 @@ CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
 
 
 def applies(name: str, case: Case) -> bool:
+    if name not in CONTENDERS:
+        return False
     if name == "loop":
         return case.hidden is not None and reduction(case) == "none"
     if name == "cce" and case.hidden is None:

@@ -108,7 +108,10 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
         floor_step = replayed(floor_step)
         if "ours" in steps:
             steps["ours-replayed"], results["ours-replayed"] = replayed(steps["ours"]), dict(results["ours"])
-    times = race({"floor": floor_step, **steps}, rounds)
+    return summary(case, results, race({"floor": floor_step, **steps}, rounds), factor)
+
+
+def summary(case: Case, results: dict[str, dict[str, Any]], times: dict[str, float], factor: float) -> dict[str, Any]:
     floor_ms = times.pop("floor") * factor
     for name, ms in times.items():
         results[name] |= {"ms": ms, "ratio": ms / floor_ms}

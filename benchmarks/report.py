@@ -7,27 +7,32 @@ COLOURS = {
     "ours": "#c2410c",
     "ours-compiled": "#fb923c",
     "ours-replayed": "#7c2d12",
+    "ours-logits": "#fdba74",
     "eager": "#9ca3af",
     "compile": "#2563eb",
+    "compile-logits": "#93c5fd",
+    "compile-replayed": "#1e3a8a",
     "loop": "#0e7490",
     "liger": "#059669",
+    "liger-all": "#6ee7b7",
     "cce": "#7c3aed",
 }
 
 
 def table(result: dict[str, Any]) -> str:
     target = "" if result["target"] is None else f", target {result['target']:.2f}x"
+    memory = f" and {result['floor_mib']:.0f} MiB" if "floor_mib" in result else ""
     lines = [
-        f"{result['title']}: floor {result['floor_ms']:.3f} ms{target}",
-        f"  {'':14}{'ms':>9}{'x floor':>9}{'peak MiB':>10}{'loss error':>12}{'gradient error':>16}",
+        f"{result['title']}: floor {result['floor_ms']:.3f} ms{memory}{target}",
+        f"  {'':17}{'ms':>9}{'x floor':>9}{'peak MiB':>10}{'loss error':>12}{'gradient error':>16}",
     ]
     for name, row in result["contenders"].items():
         if "skipped" in row:
-            lines.append(f"  {name:14}  {row['skipped']}")
+            lines.append(f"  {name:17}  {row['skipped']}")
             continue
         gradient = "" if row["gradient_error"] is None else f"{row['gradient_error']:.1e}"
         figures = f"{row['ms']:9.3f}{row['ratio']:9.3f}{row['peak_mib']:10.0f}{row['loss_error']:12.1e}{gradient:>16}"
-        lines.append(f"  {name:14}{figures}")
+        lines.append(f"  {name:17}{figures}")
     return "\n".join(lines)
 
 

@@ -1,3 +1,4 @@
+import copy
 import os
 
 import pytest
@@ -41,3 +42,35 @@ def device(request):
 def where(request):
     """Each real device, for tests that the interpreter has no part in."""
     return request.param
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Records what the backends make. On the CPU it then runs without Inductor's code generation, which is slow."""
+    from rewriting import Graphs
+
+    from torch_fused_losses.compiler import _backend
+
+    recorded, inductor = Graphs(), _backend.inductor
+
+    def recording(mode, options):
+        compile, cuda_graphs = inductor(mode, options)
+
+        def record(module, inputs):
+            on_gpu = any(getattr(value, "is_cuda", False) for value in inputs)
+            as_given = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+            compiled = (compile if on_gpu else torch._dynamo.lookup_backend("aot_eager"))(module, inputs)
+            recorded.modules.append(as_given)
+            return compiled
+
+        return record, cuda_graphs
+
+    monkeypatch.setattr(_backend, "inductor", recording)
+    return recorded
+
+
+@pytest.fixture
+def any_size(monkeypatch):
+    """Has the backends rewrite GPU graphs as they do CPU graphs, so that tests can stay small."""
+    for name in ("against_product", "against_logits"):
+        monkeypatch.setattr(f"torch_fused_losses.compiler._fusion.{name}", lambda *_, **__: None)

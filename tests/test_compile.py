@@ -40,6 +40,15 @@ def test_edge_values_survive_compilation(where):
     assert logits.grad.tolist() == [[-0.5, 0.5, 0], [0, 0, 0]]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("ids", [None, (3,)], ids=str)
+@pytest.mark.parametrize("ignore_index", [-(2**40), 2**40])
+def test_an_ignore_index_beyond_32_bits(ids, ignore_index):
+    made, name = arguments("cuda", ids=ids) | {"ignore_index": ignore_index}, "target" if ids is None else "index"
+    made[name] = made[name].where(made[name] != -100, ignore_index)
+    assert_matches(torch.compile(loss, fullgraph=True), made)
+
+
 @pytest.mark.parametrize("layout", ["shifted", "image"])
 def test_strided_logits(where, layout):
     made = arguments(where, rows=(3, 10), width=21)

@@ -5,6 +5,7 @@ Importing the package registers `torch.ops.fused_losses.*`.
 
 from . import nn
 from ._torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
+from .compiler import explain
 from .functional import (
     TokenStats,
     cross_entropy,
@@ -17,6 +18,7 @@ from .functional import (
 __all__ = [
     "TokenStats",
     "cross_entropy",
+    "explain",
     "linear_cross_entropy",
     "linear_cross_entropy_with_stats",
     "linear_token_stats",

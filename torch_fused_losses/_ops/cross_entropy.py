@@ -1,6 +1,7 @@
 """`_cross_entropy`: logits of two or three dimensions, classes last."""
 
 import math
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -8,19 +9,28 @@ from torch import Tensor
 
 from .._launch import Launch
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Loss, Pullback
+from .._plain import pointwise
 from .definition import op
 from .shared import Saved, implementation, option_gradients, or_empty, save, unflatten
 
 _BACKWARD_SCHEMA = f"bool of_target, bool of_scale, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}"
 
 
-@op("_cross_entropy", f"(Tensor logits, bool overwrite, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
-def cross_entropy(launch: Launch, logits: Tensor, overwrite: bool, *options: Any) -> tuple[Tensor, ...]:
+class Backward(IntEnum):
+    """How the logits' gradient is written."""
+
+    ALLOCATE = 0
+    OVERWRITE = 1
+    POINTWISE = 2  # by Inductor's own kernel
+
+
+@op("_cross_entropy", f"(Tensor logits, int backward, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
+def cross_entropy(launch: Launch, logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
     return tuple(implementation("logits", logits).forward(logits, Loss(*options).contiguous(), False, None, launch))
 
 
 @cross_entropy.definition.register_fake
-def _(logits: Tensor, overwrite: bool, *options: Any) -> tuple[Tensor, ...]:
+def _(logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
     return tuple(Forward.empty(logits, math.prod(logits.shape[:-1]), Loss(*options).reduction))
 
 
@@ -57,7 +67,7 @@ _backward_in_place.definition.register_fake(_fake_option_gradients)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, ctx.overwrite, *options = inputs
+    logits, ctx.way, *options = inputs
     save(ctx, Loss(*options), output[1:], logits)
 
 
@@ -66,9 +76,12 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
         return (None,) * len(ctx.needs_input_grad)
     saved = Saved(ctx)
     (logits,), of_logits = saved.tensors, ctx.needs_input_grad[0]
-    arguments = saved.of_target, saved.of_scale, *Pullback(saved.rows, upstream, saved.divisor), *saved.loss
+    pullback = Pullback(saved.rows, upstream, saved.divisor)
+    arguments = saved.of_target, saved.of_scale, *pullback, *saved.loss
     gradient = target = scale = None
-    if ctx.overwrite and of_logits:
+    if ctx.way == Backward.POINTWISE and not (saved.of_target or saved.of_scale):
+        gradient = pointwise.gradient(logits, saved.loss, pullback) if of_logits else None
+    elif ctx.way == Backward.OVERWRITE and of_logits:
         gradient = logits.detach()
         target, scale = _backward_in_place(gradient, *arguments)
     elif of_logits or saved.of_target or saved.of_scale:

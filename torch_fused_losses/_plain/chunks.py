@@ -42,11 +42,11 @@ def _columns(ids: Tensor, classes: int) -> Tensor:
     return ids.long().clamp(0, classes - 1)[:, None]
 
 
-def _spread(loss: Loss, like: Tensor) -> Tensor:
+def spread(loss: Loss, like: Tensor) -> Tensor:
     """The class-weighted share of the label that smoothing and probability targets put on each class."""
     q = torch.full_like(like, loss.label_smoothing / loss.classes)
     if loss.probabilities is not None:
-        q.add_(loss.probabilities[:, : loss.classes], alpha=1 - loss.label_smoothing)
+        q.add_(loss.probabilities[..., : loss.classes], alpha=1 - loss.label_smoothing)
     return q if loss.weight is None else q.mul_(loss.weight[: loss.classes])
 
 
@@ -59,7 +59,7 @@ def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
     del z
     mass = dot = torch.zeros_like(shift)
     if loss.is_spread:
-        q = _spread(loss, centred)
+        q = spread(loss, centred)
         mass = q.sum(1)
         dot = q.mul_(centred).sum(1)
         del q
@@ -100,7 +100,7 @@ def gradient(raw: Tensor, loss: Loss, pullback: Pullback, index: Tensor, out: Gr
     result.exp_().mul_(rate)
     del rate
     if loss.is_spread:
-        result.addcmul_(_spread(loss, result), share, value=-1)
+        result.addcmul_(spread(loss, result), share, value=-1)
     if loss.ids is not None:
         result.scatter_(1, _columns(loss.ids, loss.classes), at_target)
     if loss.softcap is not None:

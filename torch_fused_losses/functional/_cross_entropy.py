@@ -1,10 +1,12 @@
 """Cross entropy on logits."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._ops.cross_entropy import Backward
 from .._ops.cross_entropy import cross_entropy as cross_entropy_op
 from . import _options
 
@@ -92,7 +94,7 @@ def _check_no_overlap(input: Tensor) -> None:
 
 def _cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, dim: int = 1, overwrite_input: bool = False,
-    **options: Any,
+    backward: Backward = Backward.ALLOCATE, **options: Any,
 ) -> Tensor:  # fmt: skip
     _options.check_tensor("input", input)
     _options.check_target(target, input)
@@ -101,6 +103,7 @@ def _cross_entropy(
     _check_target_shape(input, target, dim, row_shape)
     if overwrite_input:
         _check_no_overlap(input)
+        backward = Backward.OVERWRITE
     if dim != input.dim() - 1:
         input = input.movedim(dim, -1)
         target = target.movedim(dim, -1) if target.is_floating_point() else target
@@ -108,7 +111,7 @@ def _cross_entropy(
     if input.dim() != 2:
         shape = _options.kernel_row_shape(input)
         input, loss = input.reshape(*shape, input.shape[-1]), _options.reshape_rows(loss, shape)
-    value, _, _ = cross_entropy_op(input, overwrite_input, *loss)
+    value, _, _ = cross_entropy_op(input, backward.value, *loss)
     return _options.finish(value, loss, row_shape, options.get("normalizer"))
 
 
@@ -117,4 +120,10 @@ _options.public_op(
     "(Tensor input, Tensor target, Tensor? weight=None, *, int dim=1, bool overwrite_input=False, "
     f"{_options.OPTIONS_SCHEMA}) -> Tensor",
     _cross_entropy,
+)
+# What the compiler backends call.
+_options.public_op(
+    "_cross_entropy_for_inductor",
+    f"(Tensor input, Tensor target, Tensor? weight=None, *, {_options.OPTIONS_SCHEMA}) -> Tensor",
+    partial(_cross_entropy, dim=-1, backward=Backward.POINTWISE),
 )

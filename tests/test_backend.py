@@ -1,0 +1,282 @@
+"""The backends as a user meets them: their names and options, returned logits, the report, and what they decline."""
+
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from helpers import ROOT
+from rewriting import DROP, KEEP, assert_same_meaning, tensors, used_by
+from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
+
+import torch_fused_losses as tfl
+
+
+def loss_only(x, w, y):
+    return F.cross_entropy(F.linear(x, w).float().flatten(0, 1), y.flatten())
+
+
+def with_logits(x, w, y):
+    logits = F.linear(x, w)
+    return {"loss": F.cross_entropy(logits.flatten(0, 1), y.flatten()), "logits": logits.float(), "hidden": x * 2}
+
+
+def with_a_break(x, w, y):
+    logits = F.linear(x, w)
+    loss = F.cross_entropy(logits.mT, y)
+    torch._dynamo.graph_break()
+    return loss + logits.mean()
+
+
+def report(explanation):
+    return re.sub(r"\S+\.py:\d+", "here", str(explanation))
+
+
+def test_returned_logits_are_kept_with_their_gradient(where, graphs, any_size):
+    compiled = torch.compile(with_logits, backend=KEEP, fullgraph=True)
+
+    def total(out):
+        return out["loss"] + out["logits"].sin().mean()
+
+    assert_same_meaning(lambda x, w, y: total(with_logits(x, w, y)), tensors(where), lambda **m: total(compiled(**m)))
+    assert graphs.ops() == ["cross_entropy"]
+
+
+def test_training_drops_the_logits_and_evaluation_keeps_them(where, graphs, any_size):
+    compiled, made = torch.compile(with_logits, backend=DROP, fullgraph=True), used_by(with_logits, tensors(where))
+    assert_same_meaning(loss_only, made, lambda **made: compiled(**made)["loss"])
+    out = compiled(**made)
+    assert out["logits"] is None and torch.equal(out["hidden"], made["x"] * 2)
+    for evaluation in (torch.no_grad, torch.inference_mode):
+        with evaluation():
+            torch.testing.assert_close(compiled(**made), with_logits(**made))
+    assert graphs.ops()[:2] == ["linear_cross_entropy", "cross_entropy"]
+
+
+def test_logits_needed_after_a_graph_break_are_not_dropped(graphs):
+    assert_same_meaning(with_a_break, tensors(), torch.compile(with_a_break, backend=DROP))
+    assert graphs.ops() == ["cross_entropy"]
+
+
+def test_logits_that_leave_a_checkpoint_are_not_dropped(graphs):
+    def region(x, w, y):
+        logits = F.linear(x, w)
+        return F.cross_entropy(logits.mT, y), logits
+
+    def program(x, w, y):
+        loss, logits = checkpoint(region, x, w, y, use_reentrant=False)
+        return loss * logits.mean()
+
+    assert_same_meaning(program, tensors(), torch.compile(program, backend=DROP, fullgraph=True))
+    assert graphs.ops() == ["cross_entropy"]
+
+
+class Layers(torch.nn.Module):
+    def __init__(self, goes_on):
+        super().__init__()
+        self.first, self.head = torch.nn.Linear(16, 600), torch.nn.Linear(600, 600)
+        self.after = torch.nn.Linear(600, 600) if goes_on else None
+
+    def forward(self, x, y):
+        logits = self.head(self.first(x))
+        loss = F.cross_entropy(logits.mT, y)
+        if self.after is not None:  # a layer between them puts the two uses of the logits in different pieces
+            return loss + self.after(logits).mean(), None
+        return loss, logits
+
+
+@pytest.mark.parametrize("goes_on", [False, True])
+def test_distributed_data_parallel_cuts_the_graph_into_pieces(graphs, goes_on):
+    model, made = Layers(goes_on), tensors()
+    expected = torch.autograd.grad(model(made["x"], made["y"])[0], model.parameters())
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+        loss, logits = torch.compile(parallel, backend=DROP)(made["x"], made["y"])
+        loss.backward()
+    finally:
+        dist.destroy_process_group()
+    torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
+    assert len(graphs.modules) > 1 and logits is None
+    assert graphs.ops() == ["cross_entropy" if goes_on else "linear_cross_entropy"]
+
+
+def test_inductor_computes_no_logits_and_copies_no_operand(where, any_size):
+    def program(x, w, y):
+        logits = F.linear(x, w)
+        batch, time, classes = logits.shape  # these keep the product in the rewritten graph
+        labels = y.view(batch * time).bitwise_not().bitwise_not()  # and this has its operands copied
+        return F.cross_entropy(logits.view(batch * time, classes), labels)
+
+    compiled, made = torch.compile(program, backend=KEEP, dynamic=True), tensors(where)
+    _, sources = run_and_get_code(assert_same_meaning, program, made, compiled)
+    calls = "".join(source[source.index("def call(") :] for source in sources)
+    assert "_linear_cross_entropy" in calls and "extern_kernels" not in calls and "clone" not in calls
+
+
+def test_options_reach_inductor():
+    seen, made = [], used_by(loss_only, tensors())
+    options = {"post_grad_custom_pre_pass": lambda graph: seen.extend(str(node.target) for node in graph.nodes)}
+    with torch.no_grad():
+        torch.compile(loss_only, backend=KEEP, options=options)(**made)
+    assert "fused_losses._linear_cross_entropy.default" in seen
+
+
+@pytest.mark.parametrize(("wrong", "message"), [({"mode": "quick"}, "mode=quick"), ({"options": {"a": 1}}, "option a")])
+def test_a_wrong_mode_or_option_is_named(wrong, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(loss_only, backend=KEEP, **wrong)(**used_by(loss_only, tensors()))
+
+
+def test_the_log(graphs, caplog):
+    made = used_by(loss_only, tensors())
+    with caplog.at_level(logging.INFO, "torch_fused_losses"):
+        torch.compile(with_logits, backend=KEEP)(**made)
+        torch.compile(with_logits, backend=DROP)(**made)
+        with torch.no_grad():
+            torch.compile(with_logits, backend=DROP)(**made)
+    assert_expected_inline(
+        "\n".join(f"{r.levelname} {report(r.getMessage())}" for r in caplog.records),
+        """\
+WARNING here: cross_entropy becomes cross_entropy. The output layer is not fused: the logits are returned. Compile a function that returns only the loss, or use backend="fused_losses_drop_logits".
+INFO here: cross_entropy becomes linear_cross_entropy, and the returned logits are None.
+INFO here: cross_entropy becomes cross_entropy. The output layer is not fused: the logits are returned, and evaluation keeps them. Compile a function that returns only the loss.""",
+    )
+
+
+def test_explain():
+    made = used_by(loss_only, tensors())
+    programs = [loss_only, with_a_break, torch.compile(with_logits, backend=DROP), lambda x, w, y: x + 1]
+    assert_expected_inline(
+        "\n".join(report(tfl.explain(program, **made)) for program in programs),
+        """\
+here: cross_entropy becomes linear_cross_entropy.
+here: cross_entropy becomes cross_entropy. The output layer is not fused: the logits are still needed after a graph break. Remove the break that follows the loss.
+here: the graph breaks. TORCH_LOGS=graph_breaks says why.
+here: cross_entropy becomes linear_cross_entropy, and the returned logits are None.
+No graph that reached the backend has a cross_entropy, or a log_softmax with nll_loss or gather.""",
+    )
+    (finding,) = tfl.explain(with_logits, *made.values()).findings
+    assert (finding.pattern, finding.op, finding.dropped_logits) == ("cross_entropy", "cross_entropy", False)
+    assert finding.location == f"{__file__}:{with_logits.__code__.co_firstlineno + 2}"
+
+
+def test_explain_sees_a_function_that_has_run_and_leaves_it_compiled(graphs):
+    compiled, made = torch.compile(loss_only, backend=KEEP), used_by(loss_only, tensors())
+    compiled(**made)
+    assert [finding.op for finding in tfl.explain(compiled, **made).findings] == ["linear_cross_entropy"]
+    with pytest.raises(TypeError, match="missing"):
+        tfl.explain(compiled, made["x"])
+    compiled(**made)
+    assert len(graphs.modules) == 2
+
+
+def test_explain_refuses_what_it_cannot_call():
+    with pytest.raises(TypeError, match="fn must be a function or a module, got Tensor"):
+        tfl.explain(torch.zeros(1))
+
+
+def test_a_device_without_kernels_is_left_alone():
+    (finding,) = tfl.explain(loss_only, **used_by(loss_only, tensors("meta"))).findings
+    assert (finding.op, finding.reason) == (None, "our kernels do not run on this device (meta)")
+
+
+def log_probs(x, w, ids):
+    return F.linear(x, w).float().log_softmax(-1).gather(-1, ids[..., None])
+
+
+def with_z_loss(x, w, y):
+    logits = F.linear(x, w).float()
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten()) + logits.logsumexp(-1).square().mean()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("program", "sizes", "changes", "op"),
+    [
+        (loss_only, (8192, 768, 50257), {}, "linear_cross_entropy"),
+        (loss_only, (4096, 768, 50257), {}, "cross_entropy"),
+        (loss_only, (4096, 256, 8192), {}, None),
+        (loss_only, (4096, 256, 8192), {"mode": "reduce-overhead"}, "linear_cross_entropy"),
+        (loss_only, (64, 768, 50257), {"dynamic": True}, "linear_cross_entropy"),
+        (loss_only, (2048, 4096, 128256), {}, "cross_entropy"),
+        (loss_only, (2**18, 64, 1000), {}, None),
+        (loss_only, (8192, 768, 50257), {"dtype": torch.float16}, "cross_entropy"),
+        (loss_only, (16384, 768, 50257), {"dtype": torch.float16}, "linear_cross_entropy"),
+        (loss_only, (4096, 256, 8192), {"dtype": torch.float64, "mode": "reduce-overhead"}, None),
+        (loss_only, (8192, 768, 50257), {"dtype": torch.float32, "precision": "tf32"}, "cross_entropy"),
+        (log_probs, (8192, 768, 50257), {}, "token_stats"),
+        (log_probs, (8192, 768, 50257), {"frozen": True}, "linear_token_stats"),
+        (with_z_loss, (8192, 768, 50257), {}, None),
+    ],
+)
+def test_a_gpu_graph_is_rewritten_only_for_a_gain(monkeypatch, program, sizes, changes, op):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("on other chips the output layer is fused only for memory")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", changes.get("precision", "ieee"))
+    with torch.device("cuda"):
+        made = tensors("cuda", changes.get("dtype", torch.bfloat16), (2, sizes[0] // 2), *sizes[1:])
+    made["w"].requires_grad_("frozen" not in changes)
+    compiled = torch.compile(program, backend=KEEP, mode=changes.get("mode"), dynamic=changes.get("dynamic"))
+    (finding,) = tfl.explain(compiled, **used_by(program, made)).findings
+    assert finding.op == op, finding
+    assert (finding.remedy is None) == (op or "").startswith("linear")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [KEEP, DROP])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_reduce_overhead_skips_no_graph(backend, dynamic):
+    def step(function, made):
+        torch.compiler.cudagraph_mark_step_begin()
+        loss = function(**made)["loss"]
+        return [result.clone() for result in (loss, *torch.autograd.grad(loss, [made["x"], made["w"]]))]
+
+    counters.clear()
+    compiled = torch.compile(with_logits, backend=backend, mode="reduce-overhead", dynamic=dynamic, fullgraph=True)
+    for _ in range(4):
+        made = used_by(with_logits, tensors("cuda", torch.float32, (2, 2048), 256, 8192))
+        with torch.profiler.profile() as profile:
+            found = step(compiled, made)
+            torch.cuda.synchronize()
+        torch.testing.assert_close(found, step(with_logits, made), rtol=1e-4, atol=1e-8)
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 2
+    assert any("row_objective" in event.name for event in profile.events())
+
+
+WITHOUT_IMPORT = """
+import sys, torch, torch.nn.functional as F
+def model(x):
+    logits = x @ x.T
+    return F.cross_entropy(logits, torch.tensor([0, 1])), logits
+assert "torch_fused_losses" not in sys.modules
+for backend in ("fused_losses", "fused_losses_drop_logits"):
+    loss, logits = torch.compile(model, backend=backend)(torch.zeros(2, 2, requires_grad=True))
+    print(round(loss.item(), 4), logits is None)
+print(sys.modules["torch_fused_losses"].__file__)
+"""
+
+
+def test_a_built_wheel_needs_no_import(tmp_path):
+    def run(*arguments, **options):
+        return subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, text=True, **options).stdout
+
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "torch_fused_losses", source / "torch_fused_losses")
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    run("-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation", source)
+    run("-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"))
+    assert "fused_losses_drop_logits" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
+    output = run("-c", WITHOUT_IMPORT, env=os.environ | {"PYTHONPATH": str(site)}, stdout=subprocess.PIPE)
+    assert output == f"0.6931 False\n0.6931 True\n{site / 'torch_fused_losses' / '__init__.py'}\n"

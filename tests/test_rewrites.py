@@ -1,0 +1,475 @@
+"""What the backend fuses, what it must not, and that the program means the same either way."""
+
+import random
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from rewriting import DROP, KEEP, assert_same_meaning, tensors, used_by
+from torch.utils.checkpoint import checkpoint
+
+import torch_fused_losses as tfl
+
+pytestmark = pytest.mark.usefixtures("any_size")
+V = 29
+
+
+def ce(logits, y, **options):
+    return F.cross_entropy(logits.reshape(-1, logits.size(-1)), y.reshape(-1), **options)
+
+
+def pick(log_probs, ids):
+    return log_probs.gather(-1, ids[..., None]).squeeze(-1)
+
+
+def in_place_steps(x, w, y):
+    logits = F.linear(x, w)
+    logits.div_(3.0)
+    logits *= 4.0
+    logits.tanh_()
+    return ce(logits, y)
+
+
+def result_changed_in_place(x, w, ids):
+    log_prob = F.linear(x, w).log_softmax(2).gather(2, ids[..., None])
+    log_prob *= 2
+    return log_prob
+
+
+def sizes_of_the_logits(x, w, y):
+    logits = F.linear(x, w)
+    batch, time, classes = logits.shape
+    return F.cross_entropy(logits.view(batch * time, classes), y.view(batch * time)).to(logits.dtype)
+
+
+def unused_cast(x, w, y):
+    logits = F.linear(x, w)
+    logits.detach().float()
+    return ce(logits, y)
+
+
+def operands_changed_before_the_loss(x, w, b, y):
+    hidden, weight, bias, scale = x.detach() * 1, w.detach() * 1, b * 1, x.new_full((), 0.5)
+    logits = F.linear(hidden, weight, bias) * scale.clone()
+    torch.nn.ReLU(inplace=True)(hidden[0])
+    weight[3], bias.data[2] = 7.0, 5.0
+    return ce(logits, y) + 0 * (x.sum() + w.sum())
+
+
+def labels_made_after_the_logits(x, w, ids):
+    logits, y = F.linear(x, w).float(), ids.clone()
+    y[:, 0] = -100
+    return ce(logits, y)
+
+
+def gradients_off_and_on_again(x, w, y):
+    logits = F.linear(x, w)
+    with torch.no_grad():
+        size = x.abs().mean()
+    return ce(logits, y) * size
+
+
+LOSS_MODULE = torch.nn.CrossEntropyLoss(reduction="sum", label_smoothing=0.1)
+LOG_SOFTMAX, NLL = torch.nn.LogSoftmax(dim=1), torch.nn.NLLLoss(reduction="none")
+
+# fmt: off
+WITH_THE_OUTPUT_LAYER = {
+    "linear": lambda x, w, b, y: ce(F.linear(x, w, b).float(), y),
+    "matmul": lambda x, w, y: ce(x @ w.T, y),
+    "weight stored transposed": lambda x, w, y: ce(torch.matmul(x, w.t().contiguous()), y),
+    "mm, then a bias": lambda x, w, b, y: ce(b[None] + torch.mm(x.flatten(0, 1), w.mT), y),
+    "addmm": lambda x, w, b, y: ce(torch.addmm(b, x[0], w.T), y[0], reduction="none"),
+    "keywords": lambda x, w, b, y: F.cross_entropy(
+        target=y, input=torch.transpose(input=F.linear(input=x, weight=w, bias=b), dim0=1, dim1=2)),
+    "module": lambda x, w, y: LOSS_MODULE(F.linear(x, w).flatten(0, 1), y.flatten()),
+    "class weights": lambda x, w, b, ids: ce(F.linear(x, w), ids, weight=b.detach().abs(), ignore_index=3) + b.sum(),
+    "probabilities": lambda x, w, b: F.cross_entropy(
+        F.linear(x, w).mT, (x[..., :1] * b).softmax(-1).mT, reduction="none"),
+    "one token": lambda x, w, ids: F.cross_entropy(F.linear(x[0, 0], w), ids[0, 0], reduction="none"),
+    "no tokens": lambda x, w, y: ce(F.linear(x, w)[:, :0], y[:, :0], reduction="sum"),
+    "shifted": lambda x, w, y: ce(F.linear(x, w)[..., :-1, :].contiguous(), y[..., 1:]),
+    "last token": lambda x, w, ids: F.cross_entropy(F.linear(x, w)[:, -1], ids[:, 0]),
+    "narrowed": lambda x, w, y: ce(F.linear(x, w).narrow(1, -3, 3), y[:, :3]),
+    "time first": lambda x, w, y: F.cross_entropy(F.linear(x, w).permute(1, 2, 0), y.T, reduction="none"),
+    "viewed, then sliced": lambda x, w, y: ce(F.linear(x.flatten(0, 1), w).view(7, 3, V)[1:, ::2], y[:2, :6]),
+    "padded vocabulary": lambda x, w, b, ids: ce(F.linear(x, w, b)[..., :20], ids % 20, label_smoothing=0.2),
+    "padded, with probabilities": lambda x, w: F.cross_entropy(F.linear(x[0], w)[:, :16], x[1].softmax(1)),
+    "temperature": lambda x, w, b, y: ce(-2 * F.linear(x, w, b) / 0.7, y),
+    "learned scale": lambda x, w, b, y: ce(b[:1].exp() * F.linear(x, w) / b[1].cosh(), y),
+    "soft cap": lambda x, w, y: ce(3.0 * torch.tanh(F.linear(x, w) / 3.0), y),
+    "uneven soft cap": lambda x, w, b, y: ce((F.linear(x, w) * b[0].sigmoid()).tanh() * -5 / 2, y),
+    "nll_loss": lambda x, w, y: F.nll_loss(F.linear(x, w).log_softmax(-1).view(-1, V), y.view(-1)),
+    "nll_loss modules": lambda x, w, y: NLL(LOG_SOFTMAX(F.linear(x, w).mT)[..., 1:], y[:, 1:]),
+    "gather": lambda x, w, b, ids: pick(F.log_softmax(F.linear(x, w, b) / 0.7, -1, dtype=torch.float32), ids),
+    "gather, shifted": lambda x, w, ids: pick(torch.log_softmax(F.linear(x, w), 2)[:, :-1], ids[:, 1:]),
+    "gather of several": lambda x, w, ids: torch.gather(
+        F.linear(x, w).mT.log_softmax(1), 1, torch.stack([ids, ids, ids // 2], 1)).view(-1),
+    **{program.__name__: program for program in (
+        in_place_steps, result_changed_in_place, sizes_of_the_logits, unused_cast, operands_changed_before_the_loss,
+        labels_made_after_the_logits, gradients_off_and_on_again,
+    )},
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("name", WITH_THE_OUTPUT_LAYER)
+def test_fused_with_the_output_layer(where, graphs, name):
+    assert_same_meaning(WITH_THE_OUTPUT_LAYER[name], tensors(where))
+    assert graphs.ops() in (["linear_cross_entropy"], ["linear_token_stats"])
+    shapes = [getattr(node.meta.get("example_value"), "shape", ()) for node in graphs.nodes()]
+    assert (3, 7, V) not in shapes or name == "probabilities", "the logits are still computed"
+
+
+def z_loss(x, w, y):
+    logits = F.linear(x, w).float()
+    return ce(logits, y) + 0.1 * logits.logsumexp(-1).square().mean()
+
+
+def masked_in_place(x, w, ids):
+    logits = F.linear(x, w) * 2
+    logits[..., 20:] = -torch.inf
+    return ce(logits, ids % 20)
+
+
+def changed_through_a_view(x, w, y):
+    logits = F.linear(x, w) / 2
+    logits[0].mul_(3)
+    return ce(logits, y)
+
+
+def source_changed_after_it_was_read(x, w, y):
+    raw = F.linear(x, w)
+    logits = raw * 2
+    raw.zero_()
+    return ce(logits, y)
+
+
+def scaled_in_place_and_used(x, w, y):
+    logits = F.linear(x, w)
+    first = logits[0]
+    logits /= 2
+    return ce(logits, y) + first.mean()
+
+
+def logits_without_gradients(x, w, b, y):
+    with torch.no_grad():
+        logits = F.linear(x, w)
+    return ce(logits * b[0].exp(), y) + x.sum() + w.sum()
+
+
+def its_own_target(x, w):
+    logits = F.linear(x[0], w)
+    return F.cross_entropy(logits, logits)
+
+
+# Each would be wrong if it were taken for one of the patterns above. The loss is still fused on the logits.
+# fmt: off
+ON_LOGITS = {
+    "an input": (lambda x, ids: ce(x.float()[:, 1:] * 2, ids[:, 1:] % 16), "computed outside this graph"),
+    "an activation": (lambda x, w, y: ce(F.linear(x, w).relu(), y), "come from `relu`"),
+    "a factor for each class": (lambda x, w, b, y: ce(F.linear(x, w) * b, y), "come from `mul`"),
+    "a factor for each token": (lambda x, w, y: ce(F.linear(x, w) * x[..., :1], y), "come from `mul`"),
+    "a number over the logits": (lambda x, w, b, y: ce(torch.div(b[0], F.linear(x.abs(), w.abs())), y), "from `div`"),
+    "rounded division": (lambda x, w, y: ce(F.linear(x, w).div(0.5, rounding_mode="floor"), y), "come from `div`"),
+    "a bias for each token": (lambda x, w, b, y: ce(F.linear(x, w) + x[..., :1] * b, y), "come from `add`"),
+    "a scaled bias": (lambda x, w, b, y: ce(torch.add(F.linear(x, w), b, alpha=2), y), "come from `add`"),
+    "a second bias": (lambda x, w, b, y: ce(F.linear(x, w, b) + b, y), "come from `add`"),
+    "an adapter": (lambda x, w, y: ce(F.linear(x, w) + F.linear(x[..., :2], w[:, 2:4]), y), "come from `add`"),
+    "a scaled addmm": (lambda x, w, b, y: ce(torch.addmm(b, x[0], w.T, beta=2), y[0]), "come from `addmm`"),
+    "a weight for each batch": (lambda x, w, y: ce(x @ (w.T * x[:, 0, :, None]), y), "come from `matmul`"),
+    "later classes": (lambda x, w, ids: ce(F.linear(x, w)[..., 9:], ids % 20), "come from `getitem`"),
+    "every other class": (lambda x, w, ids: ce(F.linear(x, w)[..., ::2], ids % 9), "come from `getitem`"),
+    "tokens by a list": (lambda x, w, y: ce(F.linear(x, w)[[2, 0]], y[:2]), "come from `getitem`"),
+    "classes mixed with tokens": (lambda x, w, y: F.cross_entropy(F.linear(x, w).view(3, V, 7), y), "from `view`"),
+    "tokens as classes": (lambda x, w, ids: F.cross_entropy(F.linear(x[0], w).T, ids.new_zeros(V)), "last dimension"),
+    "two caps": (lambda x, w, y: ce((F.linear(x, w).tanh() * 3).tanh() * 4, y), "come from `tanh`"),
+    "a learned cap": (lambda x, w, b, y: ce(F.linear(x, w).tanh() * b[0].exp(), y), "come from `tanh`"),
+    "float64": (lambda x, w, y: ce(F.linear(x, w).double(), y), "come from `double`"),
+    "detached": (lambda x, w, y: ce(F.linear(x, w).detach(), y) * x.sum() * w.sum(), "come from `detach`"),
+    "a second log_softmax": (lambda x, w, y: ce(F.linear(x, w).log_softmax(-1) * 2, y), "come from `log_softmax`"),
+    "gather after an activation": (lambda x, w, ids: pick(F.linear(x, w).relu().log_softmax(-1), ids), "from `relu`"),
+    "z-loss": (z_loss, "also used by `logsumexp`"),
+    "masked in place": (masked_in_place, "also used by `setitem`"),
+    "changed through a view": (changed_through_a_view, "also used by `mul_`"),
+    "changed after it was read": (source_changed_after_it_was_read, "also used by `zero_`"),
+    "scaled in place and used": (scaled_in_place_and_used, "also used by `mean`"),
+    "no gradients": (logits_without_gradients, "switched on or off"),
+    "its own target": (its_own_target, "also used by `cross_entropy`"),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("name", ON_LOGITS)
+def test_near_misses_are_fused_on_the_logits(where, graphs, caplog, name):
+    program, reason = ON_LOGITS[name]
+    with caplog.at_level("INFO", "torch_fused_losses"):
+        assert_same_meaning(program, tensors(where), torch.compile(program, backend=DROP, fullgraph=True))
+    assert graphs.ops() in (["cross_entropy"], ["token_stats"])
+    assert reason in caplog.text
+
+
+def with_entropy(x, w, ids):
+    log_probs = F.linear(x, w).log_softmax(-1)
+    return pick(log_probs, ids) + (log_probs.exp() * log_probs).sum(-1)
+
+
+def log_probs_scaled_in_place(x, w, y):
+    log_probs = F.linear(x.detach(), w.detach()).log_softmax(-1)
+    log_probs *= 2
+    return F.nll_loss(log_probs.mT, y) + x.sum() + w.sum()
+
+
+def under_vmap(x, w, y):
+    return torch.vmap(lambda rows, labels: F.cross_entropy(F.linear(rows, w), labels, reduction="sum"))(x, y)
+
+
+# fmt: off
+LEFT_ALONE = {
+    "log-probs used elsewhere": (with_entropy, "all the log-probs are also used by `exp`"),
+    "gather of some tokens": (lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1), ids[:, 1:]), "leaves out"),
+    "gather of many ids": (
+        lambda x, w, ids: F.linear(x, w).log_softmax(2).gather(2, ids[..., None].expand(3, 7, 129)), "from 1 to 128"),
+    "learned class weights": (
+        lambda x, w, b: F.cross_entropy(F.linear(x[0], w), w[:, :7].T.softmax(1), b.exp()), "weights are learned"),
+    "deprecated arguments": (lambda x, w, y: ce(F.linear(x, w), y, size_average=False), "deprecated"),
+    "vmap": (under_vmap, "under `torch.func`"),
+    "nll_loss of logits": (lambda x, w, y: F.nll_loss(F.linear(x, w).mT, y), None),
+    "gather of logits": (lambda x, w, ids: pick(F.linear(x, w), ids), None),
+    "softmax": (lambda x, w, ids: pick(F.linear(x, w).softmax(-1), ids), None),
+    "log_softmax over tokens": (lambda x, w, y: F.nll_loss(F.linear(x, w).log_softmax(1).mT, y), None),
+    "scaled log-probs": (lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1) * 2, ids), None),
+    "log-probs scaled in place": (log_probs_scaled_in_place, None),
+    "some classes' log-probs": (lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1)[..., :20], ids % 20), None),
+}
+# fmt: on
+
+
+@pytest.mark.filterwarnings("ignore:size_average")
+@pytest.mark.parametrize("name", LEFT_ALONE)
+def test_near_misses_are_left_alone(graphs, caplog, name):
+    program, reason = LEFT_ALONE[name]
+    with caplog.at_level("INFO", "torch_fused_losses"):
+        assert_same_meaning(program, tensors())
+    assert graphs.ops() == []
+    assert reason in caplog.text if reason else "torch_fused_losses" not in caplog.text
+
+
+def test_the_rewritten_graph(graphs):
+    def program(x, w, b, y):
+        logits = 30 * torch.tanh(F.linear(x, w, b)[:, :-1] / 0.5 / 30)
+        return F.cross_entropy(logits.float().transpose(1, 2), y[:, 1:], reduction="none")
+
+    assert_same_meaning(program, tensors(dtype=torch.bfloat16))
+    assert_expected_inline(
+        graphs.code(),
+        """\
+getitem_1 = y[(slice(None, None, None), slice(1, None, None))]
+getitem_2 = x[(slice(None, None, None), slice(None, -1, None))]
+_enter_autocast = _enter_autocast('cpu', None, False, None)
+reshape = getitem_1.reshape((3, 6))
+linear_cross_entropy = torch.ops.fused_losses.linear_cross_entropy(getitem_2, w, reshape, reduction='none', ignore_index=-100, linear_bias=b, softcap=30.0, logit_scale=2.0)
+reshape_as = linear_cross_entropy.reshape_as(getitem_1)
+_exit_autocast = _exit_autocast(_enter_autocast)
+return (reshape_as,)""",
+    )
+
+
+def test_the_rewritten_graph_on_logits(graphs):
+    def program(x, ids):
+        return pick(x[:, :-1].float().contiguous().view(-1, 16).log_softmax(-1), ids[:, 1:].flatten())
+
+    assert_same_meaning(program, tensors(dtype=torch.bfloat16, classes=16))
+    assert_expected_inline(
+        graphs.code(),
+        """\
+getitem_1 = ids[(slice(None, None, None), slice(1, None, None))]
+flatten = getitem_1.flatten()
+getitem_2 = flatten[(Ellipsis, None)]
+getitem_3 = x[(slice(None, None, None), slice(None, -1, None))]
+reshape = getitem_2.reshape((3, 6, 1))
+token_stats = torch.ops.fused_losses.token_stats(getitem_3, reshape, ignore_index=-2147483648)
+getitem_4 = token_stats[0]
+reshape_as = getitem_4.reshape_as(getitem_2)
+squeeze = reshape_as.squeeze(-1)
+return (squeeze,)""",
+    )
+
+
+def test_two_losses_in_a_graph(graphs):
+    def program(x, w, y, ids):
+        first = ce(F.linear(x, w), y)
+        return pick((F.linear(x.flip(0), w) / first).log_softmax(-1), ids)
+
+    assert_same_meaning(program, tensors())
+    assert graphs.ops() == ["linear_cross_entropy", "linear_token_stats"]
+
+
+def test_a_loss_inside_a_checkpoint(where, graphs):
+    def program(x, w, y):
+        return sum(checkpoint(lambda x, y: ce(F.linear(x, w), y), x[i:], y[i:], use_reentrant=False) for i in (0, 1))
+
+    assert_same_meaning(program, tensors(where))
+    assert graphs.ops() == ["linear_cross_entropy"] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("cast", ["both", "the product", "the loss", "outside"])
+def test_autocast(where, graphs, dtype, cast):
+    def program(x, w, b, y):
+        with torch.autocast(where, dtype, enabled=cast != "the loss"):
+            logits = F.linear(x, w, b)
+        with torch.autocast(where, dtype, enabled=cast != "the product"):
+            return ce(logits, y, reduction="none")
+
+    def bare(x, w, b, y):
+        return ce(F.linear(x, w, b), y)
+
+    if cast == "outside":
+        compiled = torch.autocast(where, dtype)(torch.compile(bare, backend=KEEP, fullgraph=True))
+        inside = torch.autocast(where, dtype)(bare)
+        assert_same_meaning(lambda x, w, b, y: inside(x, w, b, y), tensors(where), compiled, dtype)
+    else:
+        assert_same_meaning(program, tensors(where), precision=torch.float32 if cast == "the loss" else dtype)
+    assert graphs.ops() == ["linear_cross_entropy"]
+    casts = [node.args[1] for node in graphs.nodes() if node.target == "to"]
+    assert casts[:3] == ([] if cast == "the loss" else [dtype] * 3)
+
+
+@pytest.mark.parametrize("name", ["shifted", "sizes_of_the_logits", "gather, shifted", "time first", "soft cap"])
+def test_one_dynamic_graph_serves_every_size(where, graphs, name):
+    program = WITH_THE_OUTPUT_LAYER[name]
+    compiled = torch.compile(program, backend=KEEP, fullgraph=True, dynamic=True)
+    for rows in [(3, 7), (5, 4), (2, 130)]:
+        assert_same_meaning(program, tensors(where, rows=rows), compiled)
+    assert len(graphs.modules) == 1
+    assert graphs.ops() in (["linear_cross_entropy"], ["linear_token_stats"])
+
+
+def test_dynamic_sizes_between_a_view_and_a_slice(where, graphs):
+    def program(x, w, y):
+        return ce(F.linear(x.flatten(0, 1), w).view(*y.shape, -1)[:, : y.size(1) - 2], y[:, 2:], reduction="none")
+
+    compiled = torch.compile(program, backend=KEEP, fullgraph=True, dynamic=True)
+    for rows in [(3, 7), (5, 4)]:
+        assert_same_meaning(program, tensors(where, rows=rows), compiled)
+    assert graphs.ops() == ["linear_cross_entropy"]
+
+
+def test_numbers_that_change_between_calls(where, graphs):
+    def program(x, w, y, temperature, cap, smoothing):
+        return ce(cap * (F.linear(x, w) / temperature / cap).tanh(), y, label_smoothing=smoothing)
+
+    compiled, made = torch.compile(program, backend=KEEP, fullgraph=True, dynamic=True), tensors(where)
+    for count, numbers in [(1, (0.7, 3.0, 0.1)), (1, (1.9, 3.0, 0.1)), (2, (1.9, 2.0, 0.1)), (3, (0.4, 2.0, 0.3))]:
+        assert_same_meaning(
+            program, made | dict(zip(("temperature", "cap", "smoothing"), numbers, strict=True)), compiled
+        )
+        assert graphs.ops() == ["linear_cross_entropy"] * count
+
+
+def test_a_token_count_that_depends_on_data(where, graphs):
+    def program(x, w, y):
+        keep = y != -100
+        return F.cross_entropy(F.linear(x[keep], w).float(), y[keep])
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_same_meaning(program, tensors(where))
+    assert graphs.ops() == ["linear_cross_entropy"]
+
+
+@pytest.mark.parametrize("bad", [-100, V])
+def test_gather_still_refuses_an_id_out_of_range(graphs, bad):
+    program, made = WITH_THE_OUTPUT_LAYER["gather"], tensors()
+    made["ids"][1, 2] = bad
+    with pytest.raises(IndexError):
+        torch.compile(program, backend=KEEP)(**used_by(program, made))
+
+
+def test_forward_mode_derivatives_are_left_alone(graphs):
+    def program(x, w, y):
+        with torch.autograd.forward_ad.dual_level():
+            loss = ce(F.linear(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)), w), y)
+            return torch.autograd.forward_ad.unpack_dual(loss).tangent
+
+    (finding,) = tfl.explain(program, **used_by(program, tensors())).findings
+    assert (finding.op, finding.reason) == (None, "the graph takes derivatives itself")
+
+
+def random_step(generator, z, dim, log_probs):
+    """The source text of one operation on `z`, and where it leaves the classes."""
+    rank, other = z.dim(), generator.choice([d for d in range(z.dim()) if d != dim])
+    order = generator.sample(range(rank), rank)
+    part = generator.choice([":-1", "1:", "::2", "-2:"]) if z.shape[other] > 2 else ":"
+    steps = [
+        (generator.choice(["z.float()", "z.to(torch.float32)", "z.contiguous()", "z.clone()"]), dim),
+        (f"z.permute({order})", order.index(dim)),
+        (f"z.transpose({dim}, {other - rank})", other),
+        (f"z[{':, ' * other}{part}]", dim),
+        (f"z.movedim({dim}, -1).reshape(-1, {z.shape[dim]})", 1),
+        (f"z.unsqueeze({other})", dim + (other < dim)),
+        (
+            f"z.unflatten({other}, (-1, {generator.choice([n for n in (1, 2, 3) if z.shape[other] % n == 0])}))",
+            dim + (other < dim),
+        ),
+    ]
+    factor = generator.choice([0.5, -1.5, 3])
+    on_logits = [f"z * {factor}", f"{factor} * z", f"z / {factor}", "z * b[0].cosh()", f"{factor} * (z / 2).tanh()"]
+    on_logits += [f"z[{':, ' * dim}:-2]"]
+    return generator.choice(steps if log_probs or generator.random() < 0.6 else [(text, dim) for text in on_logits])
+
+
+def near_miss(generator, z, dim):
+    shape = [*z.shape[:dim], *z.shape[dim:][::-1]]
+    return generator.choice([
+        "z = z.relu()", f"z = z[{':, ' * dim}1:]", f"z = z.reshape({shape}).reshape({list(z.shape)}).flip(0)",
+        "extra = z.sin().mean()", "z = z * 1; z[0].mul_(2)",
+    ])  # fmt: skip
+
+
+def random_program(generator, made):
+    """Returns its source, and whether nothing in it should keep the output layer from being fused."""
+    lines, names = ["extra = 0"], {"torch": torch, "F": F, **made}
+
+    def add(line):
+        lines.append(line)
+        exec(line, names)
+
+    add("z = " + generator.choice(["F.linear(x, w)", "F.linear(x, w, b)", "x @ w.T", "x @ w.T + b"]))
+    dim, ending, is_miss = 2, generator.choice(["cross_entropy", "nll_loss", "gather"]), generator.random() < 0.25
+    for _ in range(generator.randrange(5)):
+        text, dim = random_step(generator, names["z"], dim, False)
+        add(f"z = {text}")
+    if is_miss:
+        add(near_miss(generator, names["z"], dim))
+    if ending != "cross_entropy":
+        add(f"z = z.log_softmax({dim})")
+        for _ in range(generator.randrange(3)):
+            text, dim = random_step(generator, names["z"], dim, True)
+            add(f"z = {text}")
+    shape = list(names["z"].shape)
+    classes = shape.pop(dim)
+    if ending == "gather":
+        shape.insert(dim, generator.choice([1, 1, 4]))
+        target, call = torch.randint(classes, shape), f"z.gather({dim}, y)"
+    else:
+        target = torch.randint(classes, shape).masked_fill(torch.rand(shape) < 0.2, -100)
+        target.view(-1)[0] = 0
+        dense = ".contiguous()" if len(shape) > 1 else ""  # eager's own backward refuses some strides
+        call = f"F.{ending}(z.movedim({dim}, 1){dense}, y, reduction={generator.choice(['mean', 'sum', 'none'])!r})"
+    made["y"] = target.to(made["x"].device)
+    source = "\n    ".join(["def program(x, w, b, y):", *lines, f"return {call} + extra + 0 * b.sum()"])
+    return source, not is_miss and source.count("tanh") <= 1 and "cosh" not in source.partition("tanh")[2]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_chains(where, graphs, seed):
+    generator = random.Random(seed)
+    torch.manual_seed(seed)
+    made = tensors(where, generator.choice([torch.float32, torch.bfloat16]), rows=(4, 6))
+    source, fusible = random_program(generator, made)
+    print(source, file=sys.stderr)
+    exec(source, names := {"torch": torch, "F": F})
+    assert_same_meaning(names["program"], made)
+    assert [op.startswith("linear_") for op in graphs.ops()] == [fusible]

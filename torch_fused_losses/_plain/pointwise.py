@@ -1,0 +1,33 @@
+"""The logits' gradient as one elementwise expression, for Inductor to compile.
+
+It can then write the gradient over logits that nothing else needs, and add their other gradients in the same pass. A
+kernel of ours needs a buffer of its own, and a further pass for the sum.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._loss import Loss, Pullback, Row
+from .._objective import live_rows, transform
+from .chunks import spread
+
+
+def gradient(logits: Tensor, loss: Loss, pullback: Pullback) -> Tensor:
+    def by_row(values: Tensor) -> Tensor:
+        return values.view(*logits.shape[:-1], 1)
+
+    rows, factors = pullback.rows, pullback.upstream / pullback.divisor
+    z = transform(logits[..., : loss.classes], loss)
+    result = by_row(rows[Row.RATE] * factors) * (z - by_row(rows[Row.SHIFT])).exp()
+    if loss.is_spread:
+        result = result - by_row(rows[Row.SAMPLE_WEIGHT] * factors) * spread(loss, z)
+    if loss.ids is not None:
+        is_target = torch.arange(loss.classes, device=z.device) == loss.ids[..., None]
+        result = by_row(rows[Row.TARGET_GRADIENT] * factors).where(is_target, result)
+    if loss.softcap is not None:
+        result = result * (1 - (z / loss.softcap).square())
+    if loss.logit_scale is not None:
+        result = result * loss.logit_scale
+    result = result.where(live_rows(loss)[..., None], 0).to(logits.dtype)
+    return F.pad(result, (0, logits.shape[-1] - loss.classes))

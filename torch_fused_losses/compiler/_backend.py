@@ -1,0 +1,101 @@
+"""The backends that `pyproject.toml` registers: apply the rules to a graph, then hand it to Inductor."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from torch.fx import GraphModule, Node
+
+from .._torch_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
+from . import _cross_entropy, _log_probs
+from ._chain import read_in_place_results
+from ._findings import Finding, Outcome
+from ._fusion import Context, Ending
+from ._nodes import location, operation, value
+
+_log = logging.getLogger("torch_fused_losses")
+
+
+class Rule(NamedTuple):
+    pattern: str
+    apply: Callable[[Node, Context], Outcome | None]  # None where the node does not end the pattern
+
+
+# By the operation that ends the pattern.
+RULES = {
+    "cross_entropy": Rule("cross_entropy", _cross_entropy.cross_entropy),
+    "nll_loss": Rule("log_softmax + nll_loss", _cross_entropy.nll_loss),
+    "gather": Rule("log_softmax + gather", _log_probs.gather),
+}
+
+# While this is set, it is told of each graph, which then runs without Inductor.
+observer: ContextVar[Callable[[GraphModule, list[Finding]], None] | None] = ContextVar("observer", default=None)
+
+
+def _rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, int]]:
+    """Yields what became of each loss, and the level at which to log it."""
+    ends = [(node, RULES[name]) for node in module.graph.nodes if (name := operation(node)) in RULES]
+    if ends:
+        read_in_place_results(module.graph)
+    for node, rule in ends:
+        where, trains = location(node), getattr(value(node), "requires_grad", False)
+        if outcome := rule.apply(node, context):
+            reason, remedy, costly = outcome.obstacle or (None, None, False)
+            finding = Finding(where, rule.pattern, outcome.op, reason, remedy, outcome.dropped_logits)
+            yield finding, logging.WARNING if costly and trains else logging.INFO
+    if ends:
+        module.graph.lint()
+        module.recompile()
+    for region in module.children():
+        if isinstance(region, GraphModule):
+            yield from _rewrite(region, context._replace(ending=Ending.REGION))
+
+
+def _compile_without_nones(
+    compile: Callable[..., Any], module: GraphModule, inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """Under DistributedDataParallel, PyTorch fails on a graph that has None among its outputs."""
+    output = module.graph.output_node()
+    results: Any = output.args[0]
+    output.args = (tuple(result for result in results if result is not None),)
+    module.recompile()
+    compiled, is_kept = compile(module, inputs), [result is not None for result in results]
+
+    def with_nones(*arguments: Any) -> tuple[Any, ...]:
+        values = iter(compiled(*arguments))
+        return tuple(next(values) if kept else None for kept in is_kept)
+
+    return with_nones
+
+
+class Backend:
+    def __init__(self, drop_logits: bool) -> None:
+        self._drop_logits = drop_logits
+        self.reset = reset_cuda_graphs  # `torch.compiler.reset` calls this
+
+    def __call__(
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        compile, cuda_graphs = inductor(mode, options)
+        ending = Ending.RETURN if graph_break_after(module) is None else Ending.BREAK
+        context = Context(ending, self._drop_logits, cuda_graphs, differentiates_itself(module.graph))
+        results = list(_rewrite(module, context))
+        if observe := observer.get():
+            observe(module, [finding for finding, _ in results])
+            return module.forward
+        dropped = any(finding.dropped_logits for finding, _ in results)
+        compiled = _compile_without_nones(compile, module, inputs) if dropped else compile(module, inputs)
+        # Only now, since Inductor may have Dynamo start over.
+        for finding, level in results:
+            _log.log(level, "%s", finding)
+        return compiled
+
+
+fused_losses = Backend(drop_logits=False)
+fused_losses_drop_logits = Backend(drop_logits=True)

@@ -1,0 +1,126 @@
+"""Following a loss's logits back towards the output layer, and finding who else needs them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from .._torch_internals import changes_gradient_mode, known_number
+from ._findings import Obstacle
+from ._nodes import COPIES_AND_VIEWS, METADATA, between, describe, first_argument, may_write, operation, value
+from ._products import Product, product_of
+from ._steps import IN_PLACE, LogSoftmax, Scale, Slice, Step, Tanh, step_before
+
+
+@dataclass(frozen=True)
+class Chain:
+    """`loss` reads `logits`, whose classes lie along `dim`. `steps` lead back from there, the latest first."""
+
+    loss: Node
+    logits: Node
+    dim: int
+    steps: tuple[Step, ...] = ()
+    product: Product | None = None  # what gives the `source`, if the loss is to be fused with it
+
+    @property
+    def source(self) -> Node:
+        return self.steps[-1].source if self.steps else self.logits
+
+    @property
+    def source_dim(self) -> int:
+        return self.steps[-1].source_dim if self.steps else self.dim
+
+    @property
+    def classes(self) -> int:
+        return value(self.logits).shape[self.dim]
+
+    @property
+    def nodes(self) -> list[Node]:
+        """What the fused op replaces, besides the loss."""
+        return [*(step.node for step in self.steps), *(self.product.nodes if self.product else ())]
+
+    def has(self, kind: type[Step]) -> bool:
+        return any(isinstance(step, kind) for step in self.steps)
+
+    def is_undisturbed_since(self, node: Node) -> bool:
+        """Whether what `node` reads or gives still holds the same values when the loss runs."""
+        own = self.nodes
+        return not any(may_write(other) and other not in own for other in between(node, self.loss))
+
+    def other_uses(self, node: Node) -> Iterator[tuple[Node, Node]]:
+        """Each use of `node` off the chain, looking through copies and views: what is used, and by whom."""
+        successor = dict(zip(self.nodes, [self.loss, *self.nodes], strict=False)).get(node)
+        for user in node.users:
+            if user is successor:
+                if [*user.args, *user.kwargs.values()].count(node) > 1:  # as its own target, say
+                    yield node, user
+            elif operation(user) in COPIES_AND_VIEWS and first_argument(user) is node and "out" not in user.kwargs:
+                yield from self.other_uses(user)
+            elif operation(user) not in METADATA:
+                yield node, user
+
+
+def read_in_place_results(graph: Graph) -> None:
+    """After `x.div_(t)`, have later nodes read the call's result. It is the same tensor, but now they form a chain."""
+    for node in graph.nodes:
+        if node.op == "call_method" and node.target in IN_PLACE:
+            for user in [user for user in node.args[0].users if user > node]:
+                user.replace_input_with(node.args[0], node)
+
+
+def follow(loss: Node, logits: Node, dim: int, *, log_probs: bool) -> Chain:
+    """The longest chain that one fused op can stand for. With `log_probs`, it may pass one `log_softmax`."""
+    chain = Chain(loss, logits, dim)
+    while (step := step_before(chain.source, chain.source_dim)) and _may_extend(chain, step, log_probs):
+        chain = replace(chain, steps=(*chain.steps, step))
+    return chain
+
+
+def _may_extend(chain: Chain, step: Step, log_probs: bool) -> bool:
+    if changes_gradient_mode(between(step.node, chain.loss)):
+        return False
+    if log_probs and not chain.has(LogSoftmax):
+        return not isinstance(step, Scale | Tanh) and not (isinstance(step, Slice) and step.cuts_classes)
+    if isinstance(step, Tanh):  # the factors after it make the cap, which is a constant of the kernels
+        factors = (later.factor for later in chain.steps if isinstance(later, Scale))
+        return not chain.has(Tanh) and all(_is_cap(value(factor)) for factor in factors)
+    return not isinstance(step, LogSoftmax)
+
+
+def _is_cap(factor: Any) -> bool:
+    return not isinstance(factor, Tensor) and 2**-60 < abs(known_number(factor) or 0) < 2**60
+
+
+def on_logits(chain: Chain) -> Chain:
+    """The part of a chain that may be fused while the rest, and its other users, stay."""
+    for length, step in enumerate(chain.steps):
+        shared = any(chain.other_uses(step.node))
+        if operation(step.node) in IN_PLACE or (shared and not chain.is_undisturbed_since(step.node)):
+            return replace(chain, steps=chain.steps[:length])
+    return chain
+
+
+def with_product(chain: Chain) -> Chain | Obstacle:
+    """The chain from its output layer on, whoever else uses the logits."""
+    source, product = chain.source, product_of(chain.source)
+    if source.op == "placeholder":
+        return Obstacle(
+            "the logits are computed outside this graph",
+            "Compile the output layer and the loss together, with no graph break between them",
+        )
+    if changes_gradient_mode(between(product.nodes[-1] if product else source, chain.loss)):
+        return Obstacle(
+            "gradients are switched on or off before the loss", "Compute the logits and the loss in one mode"
+        )
+    if product is None:
+        return Obstacle(
+            f"the logits come from {describe(source)}, which the fused op cannot take over",
+            "Keep to one weight matrix, followed only by casts, views, token slices, scalar factors and a soft cap",
+        )
+    if chain.source_dim != value(source).dim() - 1:
+        return Obstacle(
+            "the classes do not run along the last dimension of the product", "Write the product as `hidden @ weight.T`"
+        )
+    return replace(chain, product=product)

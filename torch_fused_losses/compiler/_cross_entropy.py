@@ -1,0 +1,82 @@
+"""`cross_entropy`, and `log_softmax` + `nll_loss`."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from .._torch_internals import is_plain_tensor, known_number
+from ._chain import Chain, follow
+from ._findings import Obstacle, Outcome
+from ._fusion import Context, fuse
+from ._gains import Request
+from ._nodes import arguments, value
+from ._operands import Operands
+from ._steps import LogSoftmax
+
+_SIGNATURE = "input target weight size_average ignore_index reduce reduction label_smoothing"
+_DEFAULTS = dict(weight=None, size_average=None, ignore_index=-100, reduce=None, reduction="mean", label_smoothing=0.0)
+
+
+def cross_entropy(node: Node, context: Context) -> Outcome | None:
+    given = arguments(node, _SIGNATURE, **_DEFAULTS)
+    return None if given is None else _rewrite(_chain(node, given["input"], log_probs=False), given, context)
+
+
+def nll_loss(node: Node, context: Context) -> Outcome | None:
+    given = arguments(node, _SIGNATURE, **_DEFAULTS)
+    if given is None or not (chain := _chain(node, given["input"], log_probs=True)).has(LogSoftmax):
+        return None
+    return _rewrite(chain, given, context)
+
+
+def _chain(node: Node, input: Node, log_probs: bool) -> Chain:
+    return follow(node, input, min(value(input).dim() - 1, 1), log_probs=log_probs)
+
+
+def _unsupported(given: dict[str, Any]) -> Obstacle | None:
+    if given["size_average"] is not None or given["reduce"] is not None:
+        return Obstacle("it takes the deprecated `size_average` or `reduce`", "Pass `reduction` instead")
+    if given["weight"] is not None and value(given["weight"]).requires_grad:
+        return Obstacle("its class weights are learned", "Detach them, or learn a `sample_weight` of `cross_entropy`")
+    if not all(given[name] is None or is_plain_tensor(value(given[name])) for name in ("target", "weight")):
+        return Obstacle("its target or weight is a tensor subclass, or under `torch.func`", "Pass plain tensors")
+    smoothing, ignore_index = (known_number(value(given[name])) for name in ("label_smoothing", "ignore_index"))
+    if smoothing is None or ignore_index is None or not 0 <= smoothing <= 1:
+        return Obstacle(
+            "`label_smoothing` or `ignore_index` is not a valid constant", "Pass a Python number, and not a tensor"
+        )
+    return None
+
+
+def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome:
+    if obstacle := _unsupported(given):
+        return Outcome(obstacle=obstacle)
+    has_probabilities, smoothing = value(given["target"]).is_floating_point(), float(value(given["label_smoothing"]))
+
+    def call(operands: Operands) -> Any:
+        options = dict(reduction=given["reduction"], ignore_index=int(value(given["ignore_index"])), **operands.options)
+        options |= {"label_smoothing": smoothing} if smoothing else {}
+        options |= {} if given["weight"] is None else {"weight": operands.proxy(given["weight"])}
+        target = operands.proxy(given["target"])
+        if has_probabilities:
+            labels = operands.by_token(target.movedim(chain.dim, -1), target.size(chain.dim))
+            if "vocab_size" in options:
+                labels = F.pad(labels, (0, operands.width - options["vocab_size"]))
+        else:
+            labels = operands.by_token(target)
+        if operands.weight is not None:
+            loss = torch.ops.fused_losses.linear_cross_entropy(operands.rows, operands.weight, labels, **options)
+        elif chain.source.op == "placeholder":  # Inductor could not write the gradient over an input either
+            loss = torch.ops.fused_losses.cross_entropy(operands.rows, labels, dim=-1, **options)
+        else:
+            loss = torch.ops.fused_losses._cross_entropy_for_inductor(operands.rows, labels, **options)
+        if given["reduction"] != "none":
+            return loss
+        if value(chain.loss).dim() == 0:
+            return loss.reshape(())
+        return loss.reshape_as(target.select(chain.dim, 0) if has_probabilities else target)
+
+    request = Request(value(given["target"]), given["reduction"], smoothing)
+    return fuse(chain, context, "cross_entropy", request, call)

@@ -1,0 +1,110 @@
+"""How much of a chain to fuse: the output layer too, the part on logits, or nothing."""
+
+from collections.abc import Callable, Iterable
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from ._chain import Chain, on_logits, with_product
+from ._findings import Obstacle, Outcome
+from ._gains import Request, against_logits, against_product
+from ._nodes import COPIES_AND_VIEWS, METADATA, describe, operation, value
+from ._operands import Operands, replace_loss
+from ._steps import LogSoftmax, is_supported
+
+
+class Ending(Enum):
+    """Who receives a graph's outputs."""
+
+    RETURN = auto()
+    BREAK = auto()  # the rest of the function
+    REGION = auto()  # the graph around it, as with activation checkpointing
+
+
+class Context(NamedTuple):
+    ending: Ending
+    drop_logits: bool
+    cuda_graphs: bool
+    differentiates_itself: bool
+
+
+def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callable[[Operands], Any]) -> Outcome:
+    """Replace the loss by `op`, or by `linear_<op>`, whose call `call` writes."""
+    if obstacle := _against_any_fusion(chain, context):
+        return Outcome(obstacle=obstacle)
+    whole, partial, returned = with_product(chain), on_logits(chain), []
+    if isinstance(whole, Obstacle):
+        obstacle = whole
+    else:
+        uses = [use for node in whole.nodes for use in whole.other_uses(node)]
+        kept = _needs_logits(uses, chain, context)
+        returned = [] if kept else [node for node, _ in uses]
+        obstacle = against_product(whole, request, context.cuda_graphs, context.ending is Ending.REGION) or kept
+    if isinstance(whole, Chain) and obstacle is None:
+        chain, op = whole, f"linear_{op}"
+    elif no_gain := against_logits(partial, context.cuda_graphs):
+        return Outcome(obstacle=no_gain)
+    else:
+        chain = partial
+    replace_loss(chain, call)
+    output = chain.logits.graph.output_node()
+    for node in returned:
+        output.replace_input_with(node, None)  # type: ignore[arg-type]
+    _erase_unused([*returned, *chain.nodes])
+    return Outcome(op, obstacle, bool(returned))
+
+
+def _against_any_fusion(chain: Chain, context: Context) -> Obstacle | None:
+    if context.differentiates_itself:
+        return Obstacle("the graph takes derivatives itself", "Take them outside the compiled function")
+    if not all(is_supported(value(node)) for node in (chain.logits, chain.loss)):
+        return Obstacle("the logits are a tensor subclass, or under `torch.func`", "Pass plain tensors")
+    if chain.has(LogSoftmax):
+        for step in chain.steps:
+            for _, user in chain.other_uses(step.node):
+                use = "returned" if user.op == "output" else f"used by {describe(user)}"
+                return Obstacle(
+                    f"all the log-probs are also {use}",
+                    "Take what you need from `token_stats`, which has the entropy, the argmax and several ids a token",
+                )
+            if isinstance(step, LogSoftmax):
+                break
+    return None
+
+
+def _needs_logits(uses: list[tuple[Node, Node]], chain: Chain, context: Context) -> Obstacle | None:
+    for _, user in uses:
+        if user.op != "output":
+            return Obstacle(
+                f"the logits are also used by {describe(user)}",
+                "Remove that use; `linear_cross_entropy_with_stats` has accuracy, entropy and z-loss without logits",
+            )
+    if not uses:
+        return None
+    if context.ending is Ending.BREAK:
+        return Obstacle("the logits are still needed after a graph break", "Remove the break that follows the loss")
+    if context.ending is Ending.REGION:
+        return Obstacle("the logits leave a checkpointed or nested region", "Return only the loss from it")
+    if not value(chain.loss).requires_grad:
+        return Obstacle(
+            "the logits are returned, and evaluation keeps them", "Compile a function that returns only the loss", False
+        )
+    if not context.drop_logits:
+        return Obstacle(
+            "the logits are returned",
+            'Compile a function that returns only the loss, or use backend="fused_losses_drop_logits"',
+        )
+    return None
+
+
+def _erase_unused(nodes: Iterable[Node]) -> None:
+    """Only these nodes, and the views and sizes taken of them: a general pass would take `x.add_(1)` for dead."""
+    found = set(nodes)
+    for graph in {node.graph for node in found}:
+        for node in graph.nodes:
+            if operation(node) in COPIES_AND_VIEWS | METADATA and found.intersection(node.all_input_nodes):
+                found.add(node)
+    for node in sorted(found, reverse=True):
+        if not node.users:
+            node.graph.erase_node(node)

@@ -1,0 +1,125 @@
+"""Whether a rewrite would save time or memory. docs/compiler.md has the measurements behind these limits."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._loss import Head, Loss
+from .._ops.linear_cross_entropy import early_gradients
+from .._torch_internals import known_number
+from ..functional._head import WORKSPACE_BYTES
+from ._chain import Chain
+from ._findings import Obstacle
+from ._nodes import describe, value
+from ._products import Product
+from ._steps import Scale, Tanh
+
+# A graph for any token count is judged at this many, or more if it was traced with more. Judging the traced count
+# alone would let one short batch decide, and a guard would compile the whole model again.
+_DYNAMIC_TOKENS = 8192
+_FEWEST_CLASSES = 2048
+# Without and with CUDA graphs. Without, the gain must cover our ops' time on the host.
+_FEWEST_LOGITS = (2**27, 2**24)
+_FEWEST_MULTIPLICATIONS = (2**38, 2**33)
+
+
+class Request(NamedTuple):
+    """What the loss asks of the op, as far as its cost depends on it."""
+
+    target: Tensor
+    reduction: str
+    label_smoothing: float = 0.0
+    several_ids: bool = False
+
+
+def _size(size: Any) -> int:
+    return known_number(size) or 0
+
+
+def _tokens(chain: Chain) -> int:
+    tokens = value(chain.logits).numel() // chain.classes
+    return tokens if isinstance(tokens, int) else max(_size(tokens), _DYNAMIC_TOKENS)
+
+
+def _no_gain(reason: str, remedy: str = "Nothing needs to change") -> Obstacle:
+    return Obstacle(reason, remedy, costly=False)
+
+
+def _against_device(logits: Tensor) -> Obstacle | None:
+    if not logits.is_cuda or torch.version.hip or torch.cuda.get_device_capability(logits.device) < (8, 0):
+        return _no_gain(f"our kernels do not run on this device ({logits.device})", "Use an NVIDIA GPU from Ampere on")
+    return _no_gain("float64 has no kernels", "Use a narrower dtype") if logits.dtype == torch.float64 else None
+
+
+def against_logits(chain: Chain, cuda_graphs: bool) -> Obstacle | None:
+    logits = value(chain.source)
+    if _size(chain.classes) == 0:
+        return _no_gain("it has no known classes")
+    if logits.is_cpu:
+        return None
+    if obstacle := _against_device(logits):
+        return obstacle
+    tokens, classes = _tokens(chain), _size(chain.classes)
+    if classes < _FEWEST_CLASSES or tokens * classes < _FEWEST_LOGITS[cuda_graphs]:
+        return _no_gain(f"Inductor's own code is as fast on {tokens} x {classes} logits")
+    if _size(logits.stride(chain.source_dim)) != 1:
+        return _no_gain("the classes of a token are not adjacent in memory", "Store the logits with the classes last")
+    for node in (*chain.nodes, chain.source):
+        for _, user in chain.other_uses(node):
+            if getattr(value(user), "requires_grad", False):
+                return Obstacle(
+                    f"{describe(user)} also sends the logits a gradient, and Inductor shares its passes with the loss",
+                    "For a z-loss, call `linear_cross_entropy` with `z_loss`",
+                )
+    return None
+
+
+def against_product(chain: Chain, request: Request, cuda_graphs: bool, recomputed: bool) -> Obstacle | None:
+    """`recomputed` says that backward may run the loss again, as under activation checkpointing."""
+    assert chain.product is not None
+    logits, product = value(chain.source), chain.product
+    if logits.is_cpu:
+        return None
+    if obstacle := _against_device(logits):
+        return obstacle
+    if product.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return Obstacle("our TF32 products are several times slower than cuBLAS's", "Use bfloat16 autocast")
+    tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(product.input).shape[-1])
+    trains = value(chain.loss).requires_grad
+    # What the op holds in place of the logits: its workspace, a wide sum for the weight, and copies of the tokens.
+    sums = 2 * classes * hidden * (trains and value(product.weight).requires_grad) + 4 * tokens * hidden
+    if (tokens * classes - sums) * product.dtype.itemsize > WORKSPACE_BYTES:
+        return None
+    if tokens < hidden or classes < max(4 * hidden, _FEWEST_CLASSES):
+        slower = "the weight and the hidden states cost more than the logits"
+    elif tokens * classes * hidden < _FEWEST_MULTIPLICATIONS[cuda_graphs]:
+        slower = "the gain would not cover the op's launches"
+    elif trains and (recomputed or not _takes_fewest_products(chain, product, request)):
+        slower = "backward would repeat a matrix product"
+    elif not _runs_at_full_speed(product):
+        slower = "our products are tuned for Hopper and a weight with aligned rows"
+    else:
+        return None
+    return _no_gain(f"at {tokens} x {hidden} x {classes} the logits fit in our workspace, and {slower}")
+
+
+def _takes_fewest_products(chain: Chain, product: Product, request: Request) -> bool:
+    def stand_in(node: Any) -> Any:
+        return node and torch.empty(0, dtype=product.dtype, device="meta", requires_grad=value(node).requires_grad)
+
+    factors = (value(step.factor) for step in chain.steps if isinstance(step, Scale))
+    learned = next((factor for factor in factors if isinstance(factor, Tensor) and factor.requires_grad), None)
+    loss = Loss(
+        request.target, None, None, learned, 1.0 if chain.has(Tanh) else None, -100, _size(chain.classes),
+        request.label_smoothing, 0.0, request.reduction,
+    )  # fmt: skip
+    head = Head(stand_in(product.input), stand_in(product.weight), stand_in(product.bias))
+    with torch.enable_grad():
+        return not request.several_ids and any(early_gradients(head, loss, WORKSPACE_BYTES))
+
+
+def _runs_at_full_speed(product: Product) -> bool:
+    weight = value(product.weight)
+    row, column = (_size(stride) for stride in weight.stride()[:: -1 if product.transposed else 1])
+    return torch.cuda.get_device_capability(weight.device)[0] == 9 and column == 1 and row % 8 == 0

@@ -1,0 +1,52 @@
+"""`log_softmax` + `gather`."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from .._torch_internals import is_plain_tensor, known_number
+from ._chain import follow
+from ._findings import Obstacle, Outcome
+from ._fusion import Context, fuse
+from ._gains import Request
+from ._nodes import arguments, value
+from ._operands import Operands
+from ._steps import LogSoftmax
+
+_MOST_IDS = 128  # backward compares all pairs of a token's ids
+_NO_ID = -(2**31)  # `gather` ignores nothing, so -100 must stay an error
+
+
+def gather(node: Node, context: Context) -> Outcome | None:
+    given = arguments(node, "input dim index")
+    if given is None or type(given["dim"]) is not int or not (rank := value(given["input"]).dim()):
+        return None
+    dim, index = given["dim"] % rank, value(given["index"])
+    chain = follow(node, given["input"], dim, log_probs=True)
+    if not chain.has(LogSoftmax):
+        return None
+    shape = value(chain.logits).shape
+    covers_tokens = index.dim() == rank and all(
+        guard_or_false(index.shape[d] == shape[d]) for d in range(rank) if d != dim
+    )
+    if not (is_plain_tensor(index) and covers_tokens):
+        return Outcome(obstacle=Obstacle("its index leaves out some tokens", "Slice the logits to the index's tokens"))
+    if not 1 <= (ids := known_number(index.shape[dim]) or 0) <= _MOST_IDS:
+        reason = f"it does not take a known number of ids a token, from 1 to {_MOST_IDS}"
+        return Outcome(obstacle=Obstacle(reason, "Call `linear_token_stats` yourself, which takes more", False))
+
+    def call(operands: Operands) -> Any:
+        chosen = operands.proxy(given["index"])
+        chosen = chosen if dim == rank - 1 else chosen.movedim(dim, -1)
+        by_token = operands.by_token(chosen, ids if type(index.shape[dim]) is int else chosen.size(-1))
+        options = operands.options | {"ignore_index": _NO_ID}
+        if operands.weight is None:
+            stats = torch.ops.fused_losses.token_stats(operands.rows, by_token, **options)
+        else:
+            stats = torch.ops.fused_losses.linear_token_stats(operands.rows, operands.weight, by_token, **options)
+        log_prob = stats[0].reshape_as(chosen)
+        return log_prob if dim == rank - 1 else log_prob.movedim(-1, dim).contiguous()
+
+    return fuse(chain, context, "token_stats", Request(index, "none", several_ids=ids > 1), call)

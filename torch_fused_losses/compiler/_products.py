@@ -1,0 +1,60 @@
+"""The ways to write an output layer."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ._nodes import arguments, operation, value
+from ._steps import is_supported
+
+
+class Product(NamedTuple):
+    nodes: tuple[Node, ...]  # the one that gives the logits first
+    input: Node
+    weight: Node
+    bias: Node | None
+    transposed: bool  # the weight is (D, V)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Under autocast, not that of the operands."""
+        return value(self.nodes[-1]).dtype
+
+
+def product_of(node: Any) -> Product | None:
+    """`node` as one weight matrix applied to every token, with the classes last."""
+    name = operation(node) if isinstance(node, Node) and is_supported(value(node)) else None
+    if name == "linear" and (given := arguments(node, "input weight bias", bias=None)):
+        product = Product((node,), given["input"], given["weight"], given["bias"], False)
+    elif name in ("matmul", "mm") and (given := arguments(node, "input other")):
+        product = Product((node,), given["input"], given["other"], None, True)
+    elif name == "addmm" and (given := arguments(node, "input mat1 mat2")):
+        product = Product((node,), given["mat1"], given["mat2"], given["input"], True)
+    elif name == "add" and (given := arguments(node, "input other")):
+        return _with_bias(node, given["input"], given["other"]) or _with_bias(node, given["other"], given["input"])
+    else:
+        return None
+    fits = is_supported(value(product.input)) and is_supported(value(product.weight))
+    fits = fits and value(product.weight).dim() == 2 and not statically_known_true(value(product.weight).numel() == 0)
+    return product if fits and (product.bias is None or _is_bias(product.bias, node)) else None
+
+
+def _with_bias(node: Node, unbiased: Any, bias: Any) -> Product | None:
+    is_sum = isinstance(unbiased, Node) and operation(unbiased) == "add"
+    product = None if is_sum else product_of(unbiased)
+    if product is None or product.bias is not None or not _is_bias(bias, unbiased):
+        return None
+    # A wider bias would be rounded on its way into the fused op.
+    return product._replace(nodes=(node, unbiased), bias=bias) if value(bias).dtype == product.dtype else None
+
+
+def _is_bias(node: Any, of: Node) -> bool:
+    bias, logits = value(node), value(of)
+    return (
+        is_supported(bias)
+        and 1 <= bias.dim() <= logits.dim()
+        and statically_known_true(bias.shape[-1] == logits.shape[-1])
+        and statically_known_true(bias.numel() == logits.shape[-1])
+    )

@@ -1,0 +1,162 @@
+"""The operations that may stand between an output layer and its loss, each read against the class dimension."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from .._torch_internals import is_plain_tensor, known_number
+from ._nodes import CASTS, PERMUTATIONS, RESHAPES, arguments, first_argument, operation, value
+
+IN_PLACE = {"mul_", "div_", "tanh_", "imul", "itruediv"}
+
+
+@dataclass(frozen=True)
+class Step:
+    """`node` comes from `source`, and each has its classes along one dimension. This class only casts or copies."""
+
+    node: Node
+    dim: int
+    source: Node
+    source_dim: int
+
+
+class Reshape(Step):
+    pass
+
+
+@dataclass(frozen=True)
+class Permute(Step):
+    order: list[int]  # of the token dimensions
+
+
+@dataclass(frozen=True)
+class Slice(Step):
+    index: tuple[Any, ...]  # into the token dimensions
+    cuts_classes: bool
+
+
+@dataclass(frozen=True)
+class Scale(Step):
+    factor: Any  # a number, or a node that gives a number or a one-element tensor
+    divides: bool
+
+
+class Tanh(Step):
+    pass
+
+
+class LogSoftmax(Step):
+    pass
+
+
+def step_before(node: Node, dim: int) -> Step | None:
+    """How `node`, whose classes lie along `dim`, comes from one other tensor, if the fused ops can do the same."""
+    name, source = operation(node), first_argument(node)
+    if name in ("mul", "multiply", "mul_", "imul", "truediv", "div", "divide", "true_divide", "div_", "itruediv"):
+        step = _scale(node, dim, divides="div" in name)
+    elif not is_plain_tensor(value(source)) or "out" in node.kwargs:
+        return None
+    elif name in CASTS:
+        step = Step(node, dim, source, dim)
+    elif name in RESHAPES:
+        step = _reshape(node, source, dim)
+    elif name in PERMUTATIONS:
+        step = _permute(node, source, dim)
+    elif name in ("getitem", "narrow"):
+        step = _slice(node, source, dim)
+    elif name in ("tanh", "tanh_"):
+        step = Tanh(node, dim, source, dim)
+    elif name == "log_softmax":
+        along = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+        step = LogSoftmax(node, dim, source, dim) if along in (dim, dim - value(node).dim()) else None
+    else:
+        return None
+    return step if step is not None and _keeps_kind(value(step.source), value(node)) else None
+
+
+def _keeps_kind(before: Tensor, after: Tensor) -> bool:
+    # Our statistics of narrower logits are float32, which is less than a program that casts to float64 asks for.
+    widens = after.dtype == torch.float64 and before.dtype != torch.float64
+    return is_supported(before) and before.device == after.device and not widens
+
+
+def is_supported(tensor: Any) -> bool:
+    return is_plain_tensor(tensor) and tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def _scale(node: Node, dim: int, divides: bool) -> Step | None:
+    if node.kwargs or len(node.args) != 2:
+        return None
+    commutes = not divides and operation(node) not in IN_PLACE
+    source: Any
+    for source, factor in (node.args, node.args[::-1])[: 1 + commutes]:
+        if is_plain_tensor(value(source)) and value(source).dim() == value(node).dim() and _is_factor(value(factor)):
+            return Scale(node, dim, source, dim, factor, divides)
+    return None
+
+
+def _is_factor(factor: Any) -> bool:
+    if isinstance(factor, Tensor):
+        return is_plain_tensor(factor) and statically_known_true(factor.numel() == 1)
+    if isinstance(factor, int | float):
+        return 2**-60 < abs(factor) < 2**60
+    return isinstance(factor, torch.SymInt | torch.SymFloat)
+
+
+def _reshape(node: Node, source: Node, dim: int) -> Step | None:
+    before, after = value(source), value(node)
+    if before.dtype != after.dtype:  # `view(dtype)` reads the same bits as other numbers
+        return None
+    for old in range(before.dim()):
+        same_rest = math.prod(before.shape[old + 1 :]) == math.prod(after.shape[dim + 1 :])
+        if statically_known_true(same_rest) and guard_or_false(before.shape[old] == after.shape[dim]):
+            return Reshape(node, dim, source, old)
+    return None
+
+
+def _permute(node: Node, source: Node, dim: int) -> Step | None:
+    if len(node.all_input_nodes) > 1:
+        return None
+    # Where the same call takes dimensions of sizes 0, 1, 2... is the permutation.
+    probe, name = torch.empty(tuple(range(value(source).dim())), device="meta"), str(operation(node))
+    options = {key: option for key, option in node.kwargs.items() if key != "input"}
+    moved = getattr(probe, name) if node.target is getattr else getattr(probe, name)(*node.args[1:], **options)
+    old = moved.shape[dim]
+    return Permute(node, dim, source, old, [d - (d > old) for d in moved.shape if d != old])
+
+
+def _entries(node: Node, rank: int) -> list[Any] | None:
+    """The index of a `getitem` or a `narrow`, with an entry for every dimension."""
+    if operation(node) == "narrow":
+        given = arguments(node, "input dim start length")
+        if given is None or not all(type(given[name]) is int for name in ("dim", "start", "length")):
+            return None
+        start, stop = given["start"], given["start"] + given["length"]
+        entries: list[Any] = [slice(None)] * (given["dim"] % rank) + [slice(start, None if start < 0 == stop else stop)]
+    else:
+        entries = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
+    if not all(e is None or e is ... or type(value(e)) in (slice, int, torch.SymInt) for e in entries):
+        return None
+    at = entries.index(...) if ... in entries else len(entries)
+    rest = [slice(None)] * (rank - sum(e is not None and e is not ... for e in entries))
+    return entries[:at] + rest + entries[at + 1 :]
+
+
+def _slice(node: Node, source: Node, dim: int) -> Step | None:
+    entries = _entries(node, value(source).dim())
+    if entries is None or "unbacked_bindings" in node.meta:  # a second slice would give a second, unrelated size
+        return None
+    at = [i for i, entry in enumerate(entries) if entry is None or isinstance(entry, slice)][dim]
+    old, classes = sum(entry is not None for entry in entries[:at]), entries[at]
+    if classes is None or classes.start not in (None, 0) or classes.step not in (None, 1):
+        return None
+    kept, width = value(node).shape[dim], value(source).shape[old]
+    cuts_classes = not statically_known_true(kept == width)
+    if cuts_classes and (known_number(kept) is None or known_number(width) is None):
+        return None
+    return Slice(node, dim, source, old, (*entries[:at], *entries[at + 1 :]), cuts_classes)
