@@ -49,6 +49,16 @@ def test_an_ignore_index_beyond_32_bits(ids, ignore_index):
     assert_matches(torch.compile(loss, fullgraph=True), made)
 
 
+@pytest.mark.gpu
+def test_a_sequence_of_logits_beyond_32_bits():
+    logits = torch.zeros(1, 16386, 131072, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    target = torch.zeros(1, 16385, dtype=torch.int64, device="cuda")
+    value = torch.compile(lambda: tfl.cross_entropy(logits[:, :-1], target, dim=-1, reduction="none"), fullgraph=True)()
+    value.sum().backward()
+    assert value[0, -1].item() == pytest.approx(11.7835, rel=1e-5)
+    assert logits.grad[0, -2:, :2].tolist() == [[-1, 2**-17], [0, 0]]
+
+
 @pytest.mark.parametrize("layout", ["shifted", "image"])
 def test_strided_logits(where, layout):
     made = arguments(where, rows=(3, 10), width=21)

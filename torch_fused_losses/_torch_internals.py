@@ -1,6 +1,7 @@
 """Every use of a private part of PyTorch. The tests of ops, compilation and capture pin each of them."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,8 +46,9 @@ def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any], runs_kernels
         first = args[0]
         # A size that depends on data may be zero, which only the opaque op can find out.
         opaque = torch.compiler.is_exporting() or has_free_unbacked_symbols(first.shape)
-        # Inductor passes any negative integer as 32 bits.
-        opaque = opaque or any(type(argument) is int and argument < -(2**31) for argument in args)
+        # Inductor fails on a kernel's constant argument that needs 64 bits, such as the stride of a long sequence.
+        numbers = (*args, *first.stride(), math.prod(first.shape[1:]))
+        opaque = opaque or any(type(number) is int and not -(2**31) <= number < 2**31 for number in numbers)
         if opaque or not runs_kernels(first):
             return mode.__torch_dispatch__(overload, types, args, kwargs)
         with mode:
