@@ -133,6 +133,7 @@ def cce(case: Case) -> LossFunction:
 CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
     "ours": ours,
     "ours-compiled": lambda case: torch.compile(ours(case), fullgraph=True, dynamic=False),
+    "backend": lambda case: torch.compile(formula(case), backend="fused_losses", dynamic=False),
     "eager": formula,
     "compile": lambda case: torch.compile(formula(case), dynamic=False),
     "loop": loop,
@@ -144,6 +145,8 @@ CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
 def applies(name: str, case: Case) -> bool:
     if name not in CONTENDERS:
         return False
+    if name == "backend":  # the formula's entropy reads all the log-probs, which the backend leaves alone
+        return not case.has_entropy and case.use != "128MiB"
     if name == "loop":
         return case.hidden is not None and reduction(case) == "none"
     if name == "cce" and case.hidden is None:

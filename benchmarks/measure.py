@@ -16,7 +16,7 @@ from .contenders import CONTENDERS, Step, applies, as_step, exact, floor, make_i
 
 # Below this floor the host's speed decides an eager call, so CUDA-graph replays are timed as well.
 HOST_BOUND_MS = 0.5
-CLOSE = ("floor", "ours", "ours-compiled", "compile", "loop")
+CLOSE = ("floor", "ours", "ours-compiled", "ours-logits", "backend", "compile", "compile-logits", "loop")
 
 
 def progress(message: str) -> None:
@@ -97,7 +97,7 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
         except ImportError:
             results[name] = {"skipped": "not installed"}
         except Exception as error:  # a peer may run out of memory, or not take this shape or dtype
-            if name.startswith("ours"):
+            if name.startswith(("ours", "backend")):
                 raise
             results[name] = {"skipped": f"{type(error).__name__}: {str(error)[:80]}"}
     del wanted

@@ -8,6 +8,7 @@ COLOURS = {
     "ours-compiled": "#fb923c",
     "ours-replayed": "#7c2d12",
     "ours-logits": "#fdba74",
+    "backend": "#eab308",
     "eager": "#9ca3af",
     "compile": "#2563eb",
     "compile-logits": "#93c5fd",

@@ -74,3 +74,10 @@ def any_size(monkeypatch):
     """Has the backends rewrite GPU graphs as they do CPU graphs, so that tests can stay small."""
     for name in ("against_product", "against_logits"):
         monkeypatch.setattr(f"torch_fused_losses.compiler._fusion.{name}", lambda *_, **__: None)
+
+
+@pytest.fixture
+def allow_tf32():
+    """A function that turns TF32 on for the rest of the test."""
+    yield lambda: torch.set_float32_matmul_precision("high")
+    torch.set_float32_matmul_precision("highest")

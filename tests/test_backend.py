@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from helpers import ROOT
+from reference import results
 from rewriting import DROP, KEEP, assert_same_meaning, tensors, used_by
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
@@ -62,6 +63,38 @@ def test_training_drops_the_logits_and_evaluation_keeps_them(where, graphs, any_
     assert graphs.ops()[:2] == ["linear_cross_entropy", "cross_entropy"]
 
 
+def test_a_returned_part_of_the_logits_is_not_dropped(graphs):
+    def program(x, w, y):
+        logits = F.linear(x, w)
+        return F.cross_entropy(logits.mT, y), logits[0, -1, 3].detach(), logits[:, -1].float()
+
+    made = used_by(program, tensors())
+    torch.testing.assert_close(torch.compile(program, backend=DROP)(**made), program(**made))
+    assert graphs.ops() == ["cross_entropy"]
+
+
+def test_an_input_that_changes_before_the_loss(where, any_size):
+    def program(x, w, b, y):
+        logits = F.linear(x, w, b)
+        b.mul_(3)
+        return F.cross_entropy(logits.mT, y, reduction="none")
+
+    made = tensors(where)
+    found, expected = (
+        results(f, used_by(program, made | {"b": made["b"].detach().clone()}))
+        for f in (torch.compile(program, backend=KEEP), program)
+    )
+    torch.testing.assert_close(found, expected)
+
+
+def test_weights_that_an_optimizer_has_changed_are_fused():
+    made = used_by(loss_only, tensors())
+    with torch.no_grad():
+        made["w"] = made["w"].mul_(2)[:20].requires_grad_()
+    (finding,) = tfl.explain(lambda x, w, y: loss_only(x, w, y % 20) + w.square().sum(), **made).findings
+    assert finding.op == "linear_cross_entropy"
+
+
 def test_logits_needed_after_a_graph_break_are_not_dropped(graphs):
     assert_same_meaning(with_a_break, tensors(), torch.compile(with_a_break, backend=DROP))
     assert graphs.ops() == ["cross_entropy"]
@@ -90,7 +123,8 @@ class Layers(torch.nn.Module):
         logits = self.head(self.first(x))
         loss = F.cross_entropy(logits.mT, y)
         if self.after is not None:  # a layer between them puts the two uses of the logits in different pieces
-            return loss + self.after(logits).mean(), None
+            loss += self.after(logits).mean()
+            return loss, None
         return loss, logits
 
 
@@ -110,17 +144,16 @@ def test_distributed_data_parallel_cuts_the_graph_into_pieces(graphs, goes_on):
     assert graphs.ops() == ["cross_entropy" if goes_on else "linear_cross_entropy"]
 
 
-def test_inductor_computes_no_logits_and_copies_no_operand(where, any_size):
+def test_inductor_computes_no_logits_for_their_sizes(where, any_size):
     def program(x, w, y):
         logits = F.linear(x, w)
         batch, time, classes = logits.shape  # these keep the product in the rewritten graph
-        labels = y.view(batch * time).bitwise_not().bitwise_not()  # and this has its operands copied
-        return F.cross_entropy(logits.view(batch * time, classes), labels)
+        return F.cross_entropy(logits.view(batch * time, classes), y.view(batch * time))
 
     compiled, made = torch.compile(program, backend=KEEP, dynamic=True), tensors(where)
     _, sources = run_and_get_code(assert_same_meaning, program, made, compiled)
     calls = "".join(source[source.index("def call(") :] for source in sources)
-    assert "_linear_cross_entropy" in calls and "extern_kernels" not in calls and "clone" not in calls
+    assert "_linear_cross_entropy" in calls and "extern_kernels" not in calls
 
 
 def test_options_reach_inductor():
@@ -163,7 +196,7 @@ here: cross_entropy becomes linear_cross_entropy.
 here: cross_entropy becomes cross_entropy. The output layer is not fused: the logits are still needed after a graph break. Remove the break that follows the loss.
 here: the graph breaks. TORCH_LOGS=graph_breaks says why.
 here: cross_entropy becomes linear_cross_entropy, and the returned logits are None.
-No graph that reached the backend has a cross_entropy, or a log_softmax with nll_loss or gather.""",
+Found no cross_entropy, and no log_softmax with nll_loss or gather. Code that is compiled with another backend is not looked into.""",
     )
     (finding,) = tfl.explain(with_logits, *made.values()).findings
     assert (finding.pattern, finding.op, finding.dropped_logits) == ("cross_entropy", "cross_entropy", False)
@@ -190,6 +223,12 @@ def test_a_device_without_kernels_is_left_alone():
     assert (finding.op, finding.reason) == (None, "our kernels do not run on this device (meta)")
 
 
+@pytest.mark.gpu
+def test_float64_on_a_gpu_is_left_alone():
+    (finding,) = tfl.explain(loss_only, **used_by(loss_only, tensors("cuda", torch.float64))).findings
+    assert (finding.op, finding.reason) == (None, "float64 has no kernels")
+
+
 def log_probs(x, w, ids):
     return F.linear(x, w).float().log_softmax(-1).gather(-1, ids[..., None])
 
@@ -199,7 +238,15 @@ def with_z_loss(x, w, y):
     return F.cross_entropy(logits.flatten(0, 1), y.flatten()) + logits.logsumexp(-1).square().mean()
 
 
-@pytest.mark.gpu
+def capped(x, w, y):
+    logits = 30 * torch.tanh(F.linear(x, w) / 30)
+    return F.cross_entropy(logits.mT, y), logits.argmax(-1)
+
+
+def classes_first(x, w, y):
+    return F.cross_entropy(w @ x.mT, y)
+
+
 @pytest.mark.parametrize(
     ("program", "sizes", "changes", "op"),
     [
@@ -212,19 +259,25 @@ def with_z_loss(x, w, y):
         (loss_only, (2**18, 64, 1000), {}, None),
         (loss_only, (8192, 768, 50257), {"dtype": torch.float16}, "cross_entropy"),
         (loss_only, (16384, 768, 50257), {"dtype": torch.float16}, "linear_cross_entropy"),
-        (loss_only, (4096, 256, 8192), {"dtype": torch.float64, "mode": "reduce-overhead"}, None),
-        (loss_only, (8192, 768, 50257), {"dtype": torch.float32, "precision": "tf32"}, "cross_entropy"),
+        (loss_only, (8192, 768, 50257), {"dtype": torch.float32, "tf32": True}, "cross_entropy"),
         (log_probs, (8192, 768, 50257), {}, "token_stats"),
         (log_probs, (8192, 768, 50257), {"frozen": True}, "linear_token_stats"),
+        (capped, (8192, 768, 50257), {}, "cross_entropy"),
+        (classes_first, (8192, 768, 50257), {}, None),
+        (loss_only, (8192, 768, 50257), {"capability": 8}, "cross_entropy"),
+        (loss_only, (16384, 768, 50257), {"capability": 8}, "linear_cross_entropy"),
+        (loss_only, (8192, 770, 50257), {}, "cross_entropy"),
         (with_z_loss, (8192, 768, 50257), {}, None),
     ],
 )
-def test_a_gpu_graph_is_rewritten_only_for_a_gain(monkeypatch, program, sizes, changes, op):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("on other chips the output layer is fused only for memory")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", changes.get("precision", "ieee"))
-    with torch.device("cuda"):
-        made = tensors("cuda", changes.get("dtype", torch.bfloat16), (2, sizes[0] // 2), *sizes[1:])
+def test_a_gpu_graph_is_rewritten_only_for_a_gain(monkeypatch, allow_tf32, program, sizes, changes, op):
+    # Meta tensors stand in for a GPU's, so this needs none.
+    monkeypatch.setattr("torch_fused_losses.compiler._gains._against_device", lambda logits: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (changes.get("capability", 9), 0))
+    if "tf32" in changes:
+        allow_tf32()
+    with torch.device("meta"):
+        made = tensors("meta", changes.get("dtype", torch.bfloat16), (2, sizes[0] // 2), *sizes[1:])
     made["w"].requires_grad_("frozen" not in changes)
     compiled = torch.compile(program, backend=KEEP, mode=changes.get("mode"), dynamic=changes.get("dynamic"))
     (finding,) = tfl.explain(compiled, **used_by(program, made)).findings

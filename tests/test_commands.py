@@ -68,6 +68,13 @@ def test_the_examples_in_the_docs_run(page):
     assert names["loss"].isfinite()
 
 
+def test_the_examples_of_the_backends_run(graphs):
+    names = {}
+    for example in examples_of("docs/compiler.md"):
+        exec(example, names)
+    assert graphs.ops() == ["linear_cross_entropy"]
+
+
 WITHOUT_TRITON = """
 import sys
 sys.modules["triton"] = None

@@ -140,11 +140,11 @@ def test_float16_overflow_reaches_the_scaler(device):
 
 
 @pytest.mark.gpu
-def test_float32_follows_the_tf32_setting(monkeypatch):
+def test_float32_follows_the_tf32_setting(allow_tf32):
     made = arguments("cuda", rows=(256,), width=1024, hidden=256)
     exact = results(reference.linear_cross_entropy, made, dtype=torch.float64)["input"]
     assert relative_error(results(loss, made)["input"], exact) < 1e-6
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    allow_tf32()
     ours, eager = (results(function, made)["input"] for function in (loss, reference.linear_cross_entropy))
     assert 1e-5 < relative_error(ours, exact) < 2 * relative_error(eager, exact)
 

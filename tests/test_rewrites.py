@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from rewriting import DROP, KEEP, assert_same_meaning, tensors, used_by
+from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch.utils.checkpoint import checkpoint
 
 import torch_fused_losses as tfl
@@ -50,12 +51,16 @@ def unused_cast(x, w, y):
     return ce(logits, y)
 
 
-def operands_changed_before_the_loss(x, w, b, y):
-    hidden, weight, bias, scale = x.detach() * 1, w.detach() * 1, b * 1, x.new_full((), 0.5)
-    logits = F.linear(hidden, weight, bias) * scale.clone()
-    torch.nn.ReLU(inplace=True)(hidden[0])
-    weight[3], bias.data[2] = 7.0, 5.0
-    return ce(logits, y) + 0 * (x.sum() + w.sum())
+def hidden_changed_in_place_earlier(x, w, b, y):
+    hidden = (x * 2).relu_()
+    logits = hidden @ w.T
+    logits += b
+    return ce(logits, y) + F.linear(hidden, w[:2]).mean()
+
+
+def only_the_dtype_is_used(x, w, y):
+    logits = F.linear(x, w)
+    return logits.new_ones(()) + (ce(logits, y, reduction="none") * (y > 3).flatten().type_as(logits)).mean()
 
 
 def labels_made_after_the_logits(x, w, ids):
@@ -92,6 +97,8 @@ WITH_THE_OUTPUT_LAYER = {
     "shifted": lambda x, w, y: ce(F.linear(x, w)[..., :-1, :].contiguous(), y[..., 1:]),
     "last token": lambda x, w, ids: F.cross_entropy(F.linear(x, w)[:, -1], ids[:, 0]),
     "narrowed": lambda x, w, y: ce(F.linear(x, w).narrow(1, -3, 3), y[:, :3]),
+    "selected": lambda x, w, ids: F.cross_entropy(torch.div(F.linear(x, w), other=2).select(0, 1), ids[0]),
+    "narrowed by a size": lambda x, w, y: ce(F.linear(x, w).narrow(1, 0, x.size(1) - 1), y[:, 1:]),
     "time first": lambda x, w, y: F.cross_entropy(F.linear(x, w).permute(1, 2, 0), y.T, reduction="none"),
     "viewed, then sliced": lambda x, w, y: ce(F.linear(x.flatten(0, 1), w).view(7, 3, V)[1:, ::2], y[:2, :6]),
     "padded vocabulary": lambda x, w, b, ids: ce(F.linear(x, w, b)[..., :20], ids % 20, label_smoothing=0.2),
@@ -107,7 +114,8 @@ WITH_THE_OUTPUT_LAYER = {
     "gather of several": lambda x, w, ids: torch.gather(
         F.linear(x, w).mT.log_softmax(1), 1, torch.stack([ids, ids, ids // 2], 1)).view(-1),
     **{program.__name__: program for program in (
-        in_place_steps, result_changed_in_place, sizes_of_the_logits, unused_cast, operands_changed_before_the_loss,
+        in_place_steps, result_changed_in_place, sizes_of_the_logits, unused_cast, hidden_changed_in_place_earlier,
+        only_the_dtype_is_used,
         labels_made_after_the_logits, gradients_off_and_on_again,
     )},
 }
@@ -119,7 +127,10 @@ def test_fused_with_the_output_layer(where, graphs, name):
     assert_same_meaning(WITH_THE_OUTPUT_LAYER[name], tensors(where))
     assert graphs.ops() in (["linear_cross_entropy"], ["linear_token_stats"])
     shapes = [getattr(node.meta.get("example_value"), "shape", ()) for node in graphs.nodes()]
-    assert (3, 7, V) not in shapes or name == "probabilities", "the logits are still computed"
+    assert (3, 7, V) not in shapes or name in ("probabilities", "only_the_dtype_is_used"), "the logits remain"
+    if name != "gradients_off_and_on_again":
+        for node in graphs.nodes():
+            check_node_safe(node)  # or every process would compile the whole model anew
 
 
 def z_loss(x, w, y):
@@ -151,6 +162,49 @@ def scaled_in_place_and_used(x, w, y):
     first = logits[0]
     logits /= 2
     return ce(logits, y) + first.mean()
+
+
+def operand_changed(name, when):
+    def program(x, w, b, y):
+        hidden, weight, bias = x.detach() * 1, w.detach() * 1, b * 1
+        logits = F.linear(hidden, weight, bias)
+        changed = {"hidden": hidden[0], "weight": weight, "bias": bias.data}[name]
+        if when == "before":
+            F.relu(changed, inplace=True)
+        loss = ce(logits, y, reduction="none")
+        if when == "after":
+            changed.mul_(3)
+        return loss + 0 * (x.sum() + w.sum())
+
+    return program
+
+
+def changed_after_a_view_was_taken(x, w, ids):
+    logits = F.linear(x, w)
+    flat = logits.float().view(-1, V)
+    logits[..., 20:] = -1e4
+    return F.cross_entropy(flat, ids.view(-1) % 20)
+
+
+def scaled_after_a_slice_was_taken(x, w, ids):
+    logits = F.linear(x, w)
+    shifted = logits[:, :-1]
+    logits /= 0.5
+    return pick(shifted.log_softmax(-1), ids[:, 1:])
+
+
+def renormalised_after_the_product(x, w, ids):
+    table = w.detach() * 1
+    logits = F.linear(x.detach(), table)
+    rows = F.embedding(ids, table, max_norm=0.5)
+    return ce(logits, ids) * (x * rows).sum() + w.sum()
+
+
+def bias_without_gradients(x, w, b, y):
+    logits = F.linear(x, w)
+    with torch.no_grad():
+        logits = logits + b
+    return ce(logits, y) + x.sum() + w.sum() + b.sum()
 
 
 def logits_without_gradients(x, w, b, y):
@@ -191,10 +245,16 @@ ON_LOGITS = {
     "a second log_softmax": (lambda x, w, y: ce(F.linear(x, w).log_softmax(-1) * 2, y), "come from `log_softmax`"),
     "gather after an activation": (lambda x, w, ids: pick(F.linear(x, w).relu().log_softmax(-1), ids), "from `relu`"),
     "z-loss": (z_loss, "also used by `logsumexp`"),
-    "masked in place": (masked_in_place, "also used by `setitem`"),
-    "changed through a view": (changed_through_a_view, "also used by `mul_`"),
-    "changed after it was read": (source_changed_after_it_was_read, "also used by `zero_`"),
-    "scaled in place and used": (scaled_in_place_and_used, "also used by `mean`"),
+    "masked in place": (masked_in_place, "`setitem` may change"),
+    "changed through a view": (changed_through_a_view, "`mul_` may change"),
+    "changed after it was read": (source_changed_after_it_was_read, "`zero_` may change"),
+    "changed after a view": (changed_after_a_view_was_taken, "`setitem` may change"),
+    "scaled after a slice": (scaled_after_a_slice_was_taken, "`itruediv` may change"),
+    "scaled in place and used": (scaled_in_place_and_used, "also used by `getitem`"),
+    **{f"{name} changed {when} the loss": (operand_changed(name, when), "may change")
+       for name in ("hidden", "weight", "bias") for when in ("before", "after")},
+    "a tied table that is renormalised": (renormalised_after_the_product, "`embedding` may change"),
+    "a bias without gradients": (bias_without_gradients, "switched on or off"),
     "no gradients": (logits_without_gradients, "switched on or off"),
     "its own target": (its_own_target, "also used by `cross_entropy`"),
 }
@@ -221,6 +281,16 @@ def log_probs_scaled_in_place(x, w, y):
     return F.nll_loss(log_probs.mT, y) + x.sum() + w.sum()
 
 
+def changed_after_the_loss(change):
+    def program(x, w, y):
+        logits = F.linear(x[0], w)
+        loss = F.cross_entropy(logits, y[0])
+        change(logits)
+        return loss
+
+    return program
+
+
 def under_vmap(x, w, y):
     return torch.vmap(lambda rows, labels: F.cross_entropy(F.linear(rows, w), labels, reduction="sum"))(x, y)
 
@@ -234,6 +304,10 @@ LEFT_ALONE = {
     "learned class weights": (
         lambda x, w, b: F.cross_entropy(F.linear(x[0], w), w[:, :7].T.softmax(1), b.exp()), "weights are learned"),
     "deprecated arguments": (lambda x, w, y: ce(F.linear(x, w), y, size_average=False), "deprecated"),
+    "a deprecated name": (lambda x, w, y: ce(F.linear(x, w), y, reduction="elementwise_mean"), "deprecated"),
+    "scaled after the loss": (changed_after_the_loss(lambda z: z.div_(3)), "`div_` may change"),
+    "data changed after the loss": (changed_after_the_loss(lambda z: z.data.mul_(3)), "may change"),
+    "reshaped after the loss": (changed_after_the_loss(lambda z: z.unsqueeze_(0)), "`unsqueeze_` may change"),
     "vmap": (under_vmap, "under `torch.func`"),
     "nll_loss of logits": (lambda x, w, y: F.nll_loss(F.linear(x, w).mT, y), None),
     "gather of logits": (lambda x, w, ids: pick(F.linear(x, w), ids), None),
@@ -246,7 +320,7 @@ LEFT_ALONE = {
 # fmt: on
 
 
-@pytest.mark.filterwarnings("ignore:size_average")
+@pytest.mark.filterwarnings("ignore:size_average", "ignore:reduction=")
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_near_misses_are_left_alone(graphs, caplog, name):
     program, reason = LEFT_ALONE[name]
@@ -267,11 +341,9 @@ def test_the_rewritten_graph(graphs):
         """\
 getitem_1 = y[(slice(None, None, None), slice(1, None, None))]
 getitem_2 = x[(slice(None, None, None), slice(None, -1, None))]
-_enter_autocast = _enter_autocast('cpu', None, False, None)
-reshape = getitem_1.reshape((3, 6))
+reshape = torch.reshape(getitem_1, (3, 6))
 linear_cross_entropy = torch.ops.fused_losses.linear_cross_entropy(getitem_2, w, reshape, reduction='none', ignore_index=-100, linear_bias=b, softcap=30.0, logit_scale=2.0)
-reshape_as = linear_cross_entropy.reshape_as(getitem_1)
-_exit_autocast = _exit_autocast(_enter_autocast)
+reshape_as = torch.ops.aten.reshape_as(linear_cross_entropy, getitem_1)
 return (reshape_as,)""",
     )
 
@@ -288,10 +360,10 @@ getitem_1 = ids[(slice(None, None, None), slice(1, None, None))]
 flatten = getitem_1.flatten()
 getitem_2 = flatten[(Ellipsis, None)]
 getitem_3 = x[(slice(None, None, None), slice(None, -1, None))]
-reshape = getitem_2.reshape((3, 6, 1))
+reshape = torch.reshape(getitem_2, (3, 6, 1))
 token_stats = torch.ops.fused_losses.token_stats(getitem_3, reshape, ignore_index=-2147483648)
 getitem_4 = token_stats[0]
-reshape_as = getitem_4.reshape_as(getitem_2)
+reshape_as = torch.ops.aten.reshape_as(getitem_4, getitem_2)
 squeeze = reshape_as.squeeze(-1)
 return (squeeze,)""",
     )
@@ -337,7 +409,9 @@ def test_autocast(where, graphs, dtype, cast):
     assert casts[:3] == ([] if cast == "the loss" else [dtype] * 3)
 
 
-@pytest.mark.parametrize("name", ["shifted", "sizes_of_the_logits", "gather, shifted", "time first", "soft cap"])
+@pytest.mark.parametrize(
+    "name", ["shifted", "narrowed by a size", "sizes_of_the_logits", "gather, shifted", "time first", "soft cap"]
+)
 def test_one_dynamic_graph_serves_every_size(where, graphs, name):
     program = WITH_THE_OUTPUT_LAYER[name]
     compiled = torch.compile(program, backend=KEEP, fullgraph=True, dynamic=True)

@@ -16,7 +16,6 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.library import CustomOpDef, wrap_triton
 
-NATIVE_PAD = torch._C._nn.pad  # what Dynamo records for `F.pad`
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
 
 
@@ -84,6 +83,11 @@ def is_compiled(function: Callable[..., Any]) -> bool:
     return hasattr(function, "get_compiler_config") or getattr(function, "_compiled_call_impl", None) is not None
 
 
+def _last_result(graph: Graph) -> tuple[Any, int] | None:
+    values = ((node.target, node.meta.get("example_value")) for node in reversed(graph.nodes))
+    return next(((target, id(value)) for target, value in values if isinstance(value, Tensor)), None)
+
+
 def _cause_of_end(module: GraphModule) -> Any:
     """DistributedDataParallel cuts a graph into pieces, of which the last ends as the whole graph did."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -91,8 +95,7 @@ def _cause_of_end(module: GraphModule) -> Any:
     cause: Any = module.compile_subgraph_reason
     if cause.reason.startswith("DDPOptimizer"):
         whole = InstructionTranslator.current_tx().output
-        *_, last = (value for node in whole.graph.nodes if isinstance(value := node.meta.get("example_value"), Tensor))
-        if any(node.meta.get("example_value") is last for node in module.graph.nodes):
+        if _last_result(module.graph) == _last_result(whole.graph):
             return whole.compile_subgraph_reason
     return cause
 
@@ -106,6 +109,16 @@ def graph_break_after(module: GraphModule) -> str | None:
 def is_plain_tensor(traced: Any) -> bool:
     """Whether a traced value stands for a dense tensor, and not a subclass or a wrapper of `torch.func`."""
     return type(traced) is FakeTensor and traced.layout == torch.strided and not traced.is_nested
+
+
+def was_written(traced: Any) -> bool:
+    """Whether anything in the graph changed a traced tensor in place."""
+    return is_plain_tensor(traced) and (traced.is_inference() or traced._version > 0)
+
+
+def may_hide_writes(node: Node) -> bool:
+    """Tracing does not run a user's Triton kernel."""
+    return node.target is torch.ops.higher_order.triton_kernel_wrapper_mutation
 
 
 def known_number(traced: Any) -> Any:
@@ -131,7 +144,10 @@ def differentiates_itself(graph: Graph) -> bool:
 
 @contextmanager
 def autocast_off_in(graph: Graph, device: str) -> Iterator[None]:
-    """For the nodes that are added meanwhile."""
+    """For the nodes that are added meanwhile. A graph that never switches autocast needs none, and stays cacheable."""
+    if not any("autocast" in getattr(node.target, "__name__", "") for node in graph.nodes):
+        yield
+        return
     entered = graph.call_function(torch.amp.autocast_mode._enter_autocast, (device, None, False, None))
     yield
     graph.call_function(torch.amp.autocast_mode._exit_autocast, (entered,))

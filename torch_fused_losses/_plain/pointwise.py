@@ -4,6 +4,8 @@ It can then write the gradient over logits that nothing else needs, and add thei
 kernel of ours needs a buffer of its own, and a further pass for the sum.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -19,11 +21,12 @@ def gradient(logits: Tensor, loss: Loss, pullback: Pullback) -> Tensor:
 
     rows, factors = pullback.rows, pullback.upstream / pullback.divisor
     z = transform(logits[..., : loss.classes], loss)
-    result = by_row(rows[Row.RATE] * factors) * (z - by_row(rows[Row.SHIFT])).exp()
+    # With `exp`, or with 64-bit ids, arithmetic and not memory would set the kernel's speed.
+    result = by_row(rows[Row.RATE] * factors) * ((z - by_row(rows[Row.SHIFT])) * math.log2(math.e)).exp2()
     if loss.is_spread:
         result = result - by_row(rows[Row.SAMPLE_WEIGHT] * factors) * spread(loss, z)
     if loss.ids is not None:
-        is_target = torch.arange(loss.classes, device=z.device) == loss.ids[..., None]
+        is_target = torch.arange(loss.classes, dtype=torch.int32, device=z.device) == loss.ids.int()[..., None]
         result = by_row(rows[Row.TARGET_GRADIENT] * factors).where(is_target, result)
     if loss.softcap is not None:
         result = result * (1 - (z / loss.softcap).square())

@@ -9,10 +9,10 @@ from torch.fx import GraphModule, Node
 
 from .._torch_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
 from . import _cross_entropy, _log_probs
-from ._chain import read_in_place_results
 from ._findings import Finding, Outcome
 from ._fusion import Context, Ending
 from ._nodes import location, operation, value
+from ._writes import read_in_place_results
 
 _log = logging.getLogger("torch_fused_losses")
 
@@ -37,7 +37,7 @@ def _rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, i
     """Yields what became of each loss, and the level at which to log it."""
     ends = [(node, RULES[name]) for node in module.graph.nodes if (name := operation(node)) in RULES]
     if ends:
-        read_in_place_results(module.graph)
+        read_in_place_results(list(module.graph.nodes))
     for node, rule in ends:
         where, trains = location(node), getattr(value(node), "requires_grad", False)
         if outcome := rule.apply(node, context):

@@ -5,13 +5,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from .._torch_internals import changes_gradient_mode, known_number
 from ._findings import Obstacle
-from ._nodes import COPIES_AND_VIEWS, METADATA, between, describe, first_argument, may_write, operation, value
+from ._nodes import (
+    CASTS,
+    COPIES_AND_VIEWS,
+    METADATA,
+    RESHAPES,
+    SLICES,
+    between,
+    describe,
+    first_argument,
+    operation,
+    value,
+)
 from ._products import Product, product_of
-from ._steps import IN_PLACE, LogSoftmax, Scale, Slice, Step, Tanh, step_before
+from ._steps import LogSoftmax, Scale, Slice, Step, Tanh, step_before
+from ._writes import IN_PLACE, writer_after
 
 
 @dataclass(frozen=True)
@@ -44,36 +56,33 @@ class Chain:
     def has(self, kind: type[Step]) -> bool:
         return any(isinstance(step, kind) for step in self.steps)
 
-    def is_undisturbed_since(self, node: Node) -> bool:
-        """Whether what `node` reads or gives still holds the same values when the loss runs."""
-        own = self.nodes
-        return not any(may_write(other) and other not in own for other in between(node, self.loss))
+    def writer_after(self, *nodes: Node) -> Node | None:
+        """What may change the operands or the result of one of `nodes` after it ran."""
+        own = {self.loss, *self.nodes, *nodes}
+        return next(filter(None, (writer_after(node, [node, *node.all_input_nodes], own) for node in nodes)), None)
 
     def other_uses(self, node: Node) -> Iterator[tuple[Node, Node]]:
-        """Each use of `node` off the chain, looking through copies and views: what is used, and by whom."""
-        successor = dict(zip(self.nodes, [self.loss, *self.nodes], strict=False)).get(node)
+        """Each use of `node` off the chain, looking through whole copies and views: what is used, and by whom."""
+        line = self.nodes if self.product else [*self.nodes, self.source]
+        successor = dict(zip(line, [self.loss, *line], strict=False)).get(node)
         for user in node.users:
             if user is successor:
                 if [*user.args, *user.kwargs.values()].count(node) > 1:  # as its own target, say
                     yield node, user
             elif operation(user) in COPIES_AND_VIEWS and first_argument(user) is node and "out" not in user.kwargs:
-                yield from self.other_uses(user)
-            elif operation(user) not in METADATA:
+                uses = list(self.other_uses(user))
+                yield from [(node, user)] if uses and operation(user) in SLICES else uses
+            elif operation(user) not in METADATA | CASTS | RESHAPES:  # `x.type_as(node)` reads no values
                 yield node, user
-
-
-def read_in_place_results(graph: Graph) -> None:
-    """After `x.div_(t)`, have later nodes read the call's result. It is the same tensor, but now they form a chain."""
-    for node in graph.nodes:
-        if node.op == "call_method" and node.target in IN_PLACE:
-            for user in [user for user in node.args[0].users if user > node]:
-                user.replace_input_with(node.args[0], node)
 
 
 def follow(loss: Node, logits: Node, dim: int, *, log_probs: bool) -> Chain:
     """The longest chain that one fused op can stand for. With `log_probs`, it may pass one `log_softmax`."""
     chain = Chain(loss, logits, dim)
-    while (step := step_before(chain.source, chain.source_dim)) and _may_extend(chain, step, log_probs):
+    while chain.writer_after(chain.source) is None:
+        step = step_before(chain.source, chain.source_dim)
+        if step is None or not _may_extend(chain, step, log_probs):
+            break
         chain = replace(chain, steps=(*chain.steps, step))
     return chain
 
@@ -94,10 +103,9 @@ def _is_cap(factor: Any) -> bool:
 
 
 def on_logits(chain: Chain) -> Chain:
-    """The part of a chain that may be fused while the rest, and its other users, stay."""
+    """The part of a chain that may be fused while the logits stay: their other users must see a change in place."""
     for length, step in enumerate(chain.steps):
-        shared = any(chain.other_uses(step.node))
-        if operation(step.node) in IN_PLACE or (shared and not chain.is_undisturbed_since(step.node)):
+        if operation(step.node) in IN_PLACE:
             return replace(chain, steps=chain.steps[:length])
     return chain
 
@@ -110,17 +118,26 @@ def with_product(chain: Chain) -> Chain | Obstacle:
             "the logits are computed outside this graph",
             "Compile the output layer and the loss together, with no graph break between them",
         )
-    if changes_gradient_mode(between(product.nodes[-1] if product else source, chain.loss)):
+    nodes = product.nodes if product else (source,)
+    if writer := chain.writer_after(*nodes):
+        return changed_in_place(writer)
+    if any(changes_gradient_mode(between(node, chain.loss)) for node in nodes):
         return Obstacle(
             "gradients are switched on or off before the loss", "Compute the logits and the loss in one mode"
         )
     if product is None:
         return Obstacle(
             f"the logits come from {describe(source)}, which the fused op cannot take over",
-            "Keep to one weight matrix, followed only by casts, views, token slices, scalar factors and a soft cap",
+            "Keep to one weight matrix and a bias of the product's dtype, "
+            "followed only by casts, views, token slices, scalar factors and a soft cap",
         )
     if chain.source_dim != value(source).dim() - 1:
         return Obstacle(
             "the classes do not run along the last dimension of the product", "Write the product as `hidden @ weight.T`"
         )
     return replace(chain, product=product)
+
+
+def changed_in_place(writer: Node) -> Obstacle:
+    reason = f"{describe(writer)} may change the logits, or what they are made from, in place"
+    return Obstacle(reason, "Use an operation that returns a new tensor")

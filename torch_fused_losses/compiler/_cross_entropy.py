@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
 from .._torch_internals import is_plain_tensor, known_number
@@ -12,7 +11,7 @@ from ._findings import Obstacle, Outcome
 from ._fusion import Context, fuse
 from ._gains import Request
 from ._nodes import arguments, value
-from ._operands import Operands
+from ._operands import Operands, aten
 from ._steps import LogSoftmax
 
 _SIGNATURE = "input target weight size_average ignore_index reduce reduction label_smoothing"
@@ -36,8 +35,8 @@ def _chain(node: Node, input: Node, log_probs: bool) -> Chain:
 
 
 def _unsupported(given: dict[str, Any]) -> Obstacle | None:
-    if given["size_average"] is not None or given["reduce"] is not None:
-        return Obstacle("it takes the deprecated `size_average` or `reduce`", "Pass `reduction` instead")
+    if given["size_average"] is not None or given["reduce"] is not None or given["reduction"] == "elementwise_mean":
+        return Obstacle("it names its reduction in a deprecated way", "Pass `reduction` as 'mean', 'sum' or 'none'")
     if given["weight"] is not None and value(given["weight"]).requires_grad:
         return Obstacle("its class weights are learned", "Detach them, or learn a `sample_weight` of `cross_entropy`")
     if not all(given[name] is None or is_plain_tensor(value(given[name])) for name in ("target", "weight")):
@@ -63,7 +62,7 @@ def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome:
         if has_probabilities:
             labels = operands.by_token(target.movedim(chain.dim, -1), target.size(chain.dim))
             if "vocab_size" in options:
-                labels = F.pad(labels, (0, operands.width - options["vocab_size"]))
+                labels = aten.pad(labels, (0, int(value(chain.source).shape[chain.source_dim] - chain.classes)))
         else:
             labels = operands.by_token(target)
         if operands.weight is not None:
@@ -75,8 +74,8 @@ def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome:
         if given["reduction"] != "none":
             return loss
         if value(chain.loss).dim() == 0:
-            return loss.reshape(())
-        return loss.reshape_as(target.select(chain.dim, 0) if has_probabilities else target)
+            return torch.reshape(loss, ())
+        return aten.reshape_as(loss, target.select(chain.dim, 0) if has_probabilities else target)
 
     request = Request(value(given["target"]), given["reduction"], smoothing)
     return fuse(chain, context, "cross_entropy", request, call)

@@ -25,7 +25,10 @@ class Explanation:
     graph_breaks: tuple[str, ...]
 
     def __str__(self) -> str:
-        nothing = "No graph that reached the backend has a cross_entropy, or a log_softmax with nll_loss or gather."
+        nothing = (
+            "Found no cross_entropy, and no log_softmax with nll_loss or gather. "
+            "Code that is compiled with another backend is not looked into."
+        )
         breaks = (f"{place}: the graph breaks. TORCH_LOGS=graph_breaks says why." for place in self.graph_breaks)
         return "\n".join([*(map(str, self.findings) if self.findings else [nothing]), *breaks])
 

@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from ._chain import Chain, on_logits, with_product
+from .._torch_internals import known_number
+from ._chain import Chain, changed_in_place, on_logits, with_product
 from ._findings import Obstacle, Outcome
 from ._gains import Request, against_logits, against_product
 from ._nodes import COPIES_AND_VIEWS, METADATA, describe, operation, value
 from ._operands import Operands, replace_loss
 from ._steps import LogSoftmax, is_supported
+from ._writes import writer_after
 
 
 class Ending(Enum):
@@ -51,7 +53,7 @@ def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callab
     output = chain.logits.graph.output_node()
     for node in returned:
         output.replace_input_with(node, None)  # type: ignore[arg-type]
-    _erase_unused([*returned, *chain.nodes])
+    _erase_unused(output.graph, [*returned, *chain.nodes])
     return Outcome(op, obstacle, bool(returned))
 
 
@@ -60,6 +62,10 @@ def _against_any_fusion(chain: Chain, context: Context) -> Obstacle | None:
         return Obstacle("the graph takes derivatives itself", "Take them outside the compiled function")
     if not all(is_supported(value(node)) for node in (chain.logits, chain.loss)):
         return Obstacle("the logits are a tensor subclass, or under `torch.func`", "Pass plain tensors")
+    if writer := writer_after(chain.loss, [chain.logits], ()):
+        return changed_in_place(writer)
+    if known_number(chain.classes) in (None, 0):
+        return Obstacle("the number of classes is zero, or depends on data", "Give the logits a fixed width")
     if chain.has(LogSoftmax):
         for step in chain.steps:
             for _, user in chain.other_uses(step.node):
@@ -98,13 +104,12 @@ def _needs_logits(uses: list[tuple[Node, Node]], chain: Chain, context: Context)
     return None
 
 
-def _erase_unused(nodes: Iterable[Node]) -> None:
+def _erase_unused(graph: Graph, nodes: Iterable[Node]) -> None:
     """Only these nodes, and the views and sizes taken of them: a general pass would take `x.add_(1)` for dead."""
     found = set(nodes)
-    for graph in {node.graph for node in found}:
-        for node in graph.nodes:
-            if operation(node) in COPIES_AND_VIEWS | METADATA and found.intersection(node.all_input_nodes):
-                found.add(node)
+    for node in graph.nodes:
+        if operation(node) in COPIES_AND_VIEWS | METADATA and found.intersection(node.all_input_nodes):
+            found.add(node)
     for node in sorted(found, reverse=True):
         if not node.users:
-            node.graph.erase_node(node)
+            graph.erase_node(node)

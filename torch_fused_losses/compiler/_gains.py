@@ -11,7 +11,7 @@ from .._torch_internals import known_number
 from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain
 from ._findings import Obstacle
-from ._nodes import describe, value
+from ._nodes import SLICES, describe, operation, value
 from ._products import Product
 from ._steps import Scale, Tanh
 
@@ -54,8 +54,6 @@ def _against_device(logits: Tensor) -> Obstacle | None:
 
 def against_logits(chain: Chain, cuda_graphs: bool) -> Obstacle | None:
     logits = value(chain.source)
-    if _size(chain.classes) == 0:
-        return _no_gain("it has no known classes")
     if logits.is_cpu:
         return None
     if obstacle := _against_device(logits):
@@ -67,7 +65,7 @@ def against_logits(chain: Chain, cuda_graphs: bool) -> Obstacle | None:
         return _no_gain("the classes of a token are not adjacent in memory", "Store the logits with the classes last")
     for node in (*chain.nodes, chain.source):
         for _, user in chain.other_uses(node):
-            if getattr(value(user), "requires_grad", False):
+            if getattr(value(user), "requires_grad", False) and operation(user) not in SLICES:
                 return Obstacle(
                     f"{describe(user)} also sends the logits a gradient, and Inductor shares its passes with the loss",
                     "For a z-loss, call `linear_cross_entropy` with `z_loss`",

@@ -12,7 +12,7 @@ from ._findings import Obstacle, Outcome
 from ._fusion import Context, fuse
 from ._gains import Request
 from ._nodes import arguments, value
-from ._operands import Operands
+from ._operands import Operands, aten, size_of
 from ._steps import LogSoftmax
 
 _MOST_IDS = 128  # backward compares all pairs of a token's ids
@@ -20,8 +20,13 @@ _NO_ID = -(2**31)  # `gather` ignores nothing, so -100 must stay an error
 
 
 def gather(node: Node, context: Context) -> Outcome | None:
-    given = arguments(node, "input dim index")
-    if given is None or type(given["dim"]) is not int or not (rank := value(given["input"]).dim()):
+    given = arguments(node, "input dim index sparse_grad", sparse_grad=False)
+    if (
+        given is None
+        or given["sparse_grad"]
+        or type(given["dim"]) is not int
+        or not (rank := value(given["input"]).dim())
+    ):
         return None
     dim, index = given["dim"] % rank, value(given["index"])
     chain = follow(node, given["input"], dim, log_probs=True)
@@ -40,13 +45,13 @@ def gather(node: Node, context: Context) -> Outcome | None:
     def call(operands: Operands) -> Any:
         chosen = operands.proxy(given["index"])
         chosen = chosen if dim == rank - 1 else chosen.movedim(dim, -1)
-        by_token = operands.by_token(chosen, ids if type(index.shape[dim]) is int else chosen.size(-1))
+        by_token = operands.by_token(chosen, ids if type(index.shape[dim]) is int else size_of(chosen, rank - 1))
         options = operands.options | {"ignore_index": _NO_ID}
         if operands.weight is None:
             stats = torch.ops.fused_losses.token_stats(operands.rows, by_token, **options)
         else:
             stats = torch.ops.fused_losses.linear_token_stats(operands.rows, operands.weight, by_token, **options)
-        log_prob = stats[0].reshape_as(chosen)
-        return log_prob if dim == rank - 1 else log_prob.movedim(-1, dim).contiguous()
+        log_prob = aten.reshape_as(stats[0], chosen)
+        return log_prob if dim == rank - 1 else aten.contiguous(torch.movedim(log_prob, -1, dim))
 
     return fuse(chain, context, "token_stats", Request(index, "none", several_ids=ids > 1), call)

@@ -9,21 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from .._torch_internals import NATIVE_PAD
-
 _NAMESPACES = (torch, F, operator, torch.Tensor, torch.special)
 
 METADATA = {
     "size", "shape", "dim", "ndim", "numel", "stride", "storage_offset", "dtype", "device", "is_contiguous",
+    "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor",
 }  # fmt: skip
-CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"}
+CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "clone"}
 RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 PERMUTATIONS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "T", "mT"}
-COPIES_AND_VIEWS = CASTS | RESHAPES | PERMUTATIONS | {"getitem", "narrow", "detach"}
-_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "neg", "tanh", "exp", "clamp", "linear", "matmul"}
-_ON_LABELS = {"pad", "roll", "cat", "where", "masked_fill", "long", "eq", "ne", "lt", "le", "gt", "ge"}
-_ON_LOGITS = {"sum", "mean", "max", "argmax", "logsumexp", "softmax", "log_softmax", "gather", "cross_entropy"}
-_READ_ONLY = METADATA | COPIES_AND_VIEWS | _ARITHMETIC | _ON_LABELS | _ON_LOGITS | {"item", "new_full"}
+SLICES = {"getitem", "narrow", "select"}
+COPIES_AND_VIEWS = CASTS | RESHAPES | PERMUTATIONS | SLICES | {"detach"}
 
 
 def operation(node: Node) -> str | None:
@@ -34,8 +30,6 @@ def operation(node: Node) -> str | None:
         return str(node.args[1])
     if node.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int):
         return "size"
-    if node.target is NATIVE_PAD:
-        return "pad"
     name = getattr(node.target, "__name__", "").removeprefix("special_")
     return name if any(getattr(namespace, name, None) is node.target for namespace in _NAMESPACES) else None
 
@@ -63,14 +57,13 @@ def between(first: Node, last: Node) -> Iterator[Node]:
         node = node.next
 
 
-def may_write(node: Node) -> bool:
-    """Whether a node could change a tensor in place. Every operation that is not known could."""
-    return node.op not in ("placeholder", "get_attr") and (operation(node) not in _READ_ONLY or "out" in node.kwargs)
+def is_fused(node: Node) -> bool:
+    return str(node.target).startswith("fused_losses.")
 
 
 def describe(node: Node) -> str:
     name = operation(node) or getattr(node.target, "__name__", node.name)
-    return f"`{name}`"
+    return "another loss" if is_fused(node) else f"`{name}`"
 
 
 def location(node: Node) -> str:

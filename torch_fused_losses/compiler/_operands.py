@@ -19,6 +19,10 @@ from ._nodes import between, value
 from ._products import Product
 from ._steps import Permute, Reshape, Scale, Slice, Step, Tanh
 
+# A method call on a new node, which has no traced value, would keep the whole graph out of the compile cache.
+aten = torch.ops.aten
+size_of = aten.sym_size.int
+
 
 class Operands:
     """The arguments that a chain gives its op, as proxies: tensor code on them adds nodes to the graph.
@@ -35,10 +39,7 @@ class Operands:
         self._arrange_tokens()
         self._scale_and_cap()
         if any(isinstance(step, Slice) and step.cuts_classes for step in chain.steps):
-            self.options["vocab_size"], self.width = (
-                int(chain.classes),
-                int(value(chain.source).shape[chain.source_dim]),
-            )
+            self.options["vocab_size"] = int(chain.classes)
 
     def proxy(self, argument: Any) -> Any:
         def wrap(node: Node) -> Any:
@@ -48,33 +49,22 @@ class Operands:
 
     def by_token(self, tensor: Any, *last: Any) -> Any:
         """`tensor` with its tokens shaped like those of `rows`."""
-        if all(type(size) is int for size in self._token_shape):
-            return tensor.reshape((*self._token_shape, *last))
-        return tensor.reshape((*(self.rows.size(dim) for dim in range(len(self._token_shape))), *last))
-
-    def _as_read_by(self, reader: Node, operand: Node) -> Any:
-        """The fused op runs later than `reader` did. Inductor removes the copy again unless something does write."""
-        if self._chain.is_undisturbed_since(reader):
-            return self.proxy(operand)
-        with reader.graph.inserting_before(reader):
-            return self.proxy(operand).clone()
+        sizes = (size if type(size) is int else size_of(self.rows, dim) for dim, size in enumerate(self._token_shape))
+        return torch.reshape(tensor, (*sizes, *last))
 
     def _logits(self) -> Any:
-        chain = self._chain
-        logits = self._as_read_by(chain.steps[-1].node, chain.source) if chain.steps else self.proxy(chain.source)
-        return logits if chain.source_dim == value(chain.source).dim() - 1 else logits.movedim(chain.source_dim, -1)
+        logits, dim = self._chain.source, self._chain.source_dim
+        return self.proxy(logits) if dim == value(logits).dim() - 1 else self.proxy(logits).movedim(dim, -1)
 
     def _output_layer(self, product: Product) -> Any:
-        def operand(node: Node, reader: Node) -> Any:
-            read = self._as_read_by(reader, node)
-            return read if value(node).dtype == product.dtype else read.to(product.dtype)
+        def cast(node: Node) -> Any:
+            return self.proxy(node) if value(node).dtype == product.dtype else self.proxy(node).to(product.dtype)
 
-        hidden, weight = operand(product.input, product.nodes[-1]), operand(product.weight, product.nodes[-1])
-        self.weight = weight.t() if product.transposed else weight
+        self.weight = torch.t(cast(product.weight)) if product.transposed else cast(product.weight)
         if product.bias is not None:
-            bias = operand(product.bias, product.nodes[0])
-            self.options["linear_bias"] = bias if value(product.bias).dim() == 1 else bias.flatten()
-        return hidden
+            bias = cast(product.bias)
+            self.options["linear_bias"] = bias if value(product.bias).dim() == 1 else torch.flatten(bias)
+        return cast(product.input)
 
     def _arrange_tokens(self) -> None:
         """Do to the tokens of `rows` what the chain did to those of the logits."""
@@ -85,17 +75,18 @@ class Operands:
                 reshape = step
             elif _moves_tokens(step):
                 if reshape is not None:
-                    self.rows, reshape = self.rows.reshape(*self._token_sizes(reshape), self.rows.size(-1)), None
+                    self.rows, reshape = torch.reshape(self.rows, self._reshaped(reshape)), None
                 if isinstance(step, Permute):
-                    self.rows = self.rows.permute(*step.order, len(step.order))
+                    self.rows = torch.permute(self.rows, (*step.order, len(step.order)))
                 elif isinstance(step, Slice):
                     self.rows = self.rows[self.proxy(step.index)]
                 self._token_shape = _without(value(step.node).shape, step.dim)
 
-    def _token_sizes(self, step: Step) -> list[Any]:
+    def _reshaped(self, step: Step) -> list[Any]:
         """Asking the old node for a size keeps it in the graph, but Inductor computes nothing for that."""
         sizes = _without(list(enumerate(value(step.node).shape)), step.dim)
-        return [size if type(size) is int else self.proxy(step.node).size(dim) for dim, size in sizes]
+        tokens = [size if type(size) is int else size_of(self.proxy(step.node), dim) for dim, size in sizes]
+        return [*tokens, size_of(self.rows, len(self._token_shape))]
 
     def _scale_and_cap(self) -> None:
         """`a * tanh(b * z)` is the cap `|a|` on logits scaled by `a * b`."""
@@ -109,10 +100,10 @@ class Operands:
         varying = [step for step in scales if isinstance(step.factor, Node) and step.factor not in of_cap]
         constant = _constant([step for step in scales if step not in varying])
         if varying:
-            scale = self.rows.new_full((), constant, dtype=statistics_dtype(value(self._chain.source)))
+            scale = aten.new_full(self.rows, (), constant, dtype=statistics_dtype(value(self._chain.source)))
             for step in varying:
-                is_tensor = isinstance(value(step.factor), Tensor)
-                factor = self._as_read_by(step.node, step.factor).reshape(()) if is_tensor else self.proxy(step.factor)
+                factor = self.proxy(step.factor)
+                factor = factor.reshape(()) if isinstance(value(step.factor), Tensor) else factor
                 scale = scale / factor if step.divides else scale * factor
             self.options["logit_scale_tensor"] = scale
         elif constant != 1:
@@ -144,7 +135,7 @@ def replace_loss(chain: Chain, call: Callable[[Operands], Any]) -> None:
         with autocast_off_in(graph, source.device.type) if chain.product else nullcontext():
             result = call(operands)
         if value(loss).dtype != torch.promote_types(source.dtype, torch.float32):
-            result = result.to(value(loss).dtype)
+            result = aten.to(result, value(loss).dtype)
     for node in between(before, loss):
         node.meta |= {key: loss.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in loss.meta}
     result.node.meta["example_value"] = value(loss)

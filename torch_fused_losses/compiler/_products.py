@@ -9,6 +9,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ._nodes import arguments, operation, value
 from ._steps import is_supported
 
+_SUMS = {"add", "add_", "iadd"}
+
 
 class Product(NamedTuple):
     nodes: tuple[Node, ...]  # the one that gives the logits first
@@ -28,12 +30,13 @@ def product_of(node: Any) -> Product | None:
     name = operation(node) if isinstance(node, Node) and is_supported(value(node)) else None
     if name == "linear" and (given := arguments(node, "input weight bias", bias=None)):
         product = Product((node,), given["input"], given["weight"], given["bias"], False)
-    elif name in ("matmul", "mm") and (given := arguments(node, "input other")):
-        product = Product((node,), given["input"], given["other"], None, True)
+    elif name in ("matmul", "mm") and (given := arguments(node, "input other") or arguments(node, "input mat2")):
+        product = Product((node,), given["input"], given.get("other") or given["mat2"], None, True)
     elif name == "addmm" and (given := arguments(node, "input mat1 mat2")):
         product = Product((node,), given["mat1"], given["mat2"], given["input"], True)
-    elif name == "add" and (given := arguments(node, "input other")):
-        return _with_bias(node, given["input"], given["other"]) or _with_bias(node, given["other"], given["input"])
+    elif name in _SUMS and (given := arguments(node, "input other")):
+        biased = _with_bias(node, given["input"], given["other"])
+        return biased or (_with_bias(node, given["other"], given["input"]) if name == "add" else None)
     else:
         return None
     fits = is_supported(value(product.input)) and is_supported(value(product.weight))
@@ -42,7 +45,7 @@ def product_of(node: Any) -> Product | None:
 
 
 def _with_bias(node: Node, unbiased: Any, bias: Any) -> Product | None:
-    is_sum = isinstance(unbiased, Node) and operation(unbiased) == "add"
+    is_sum = isinstance(unbiased, Node) and operation(unbiased) in _SUMS
     product = None if is_sum else product_of(unbiased)
     if product is None or product.bias is not None or not _is_bias(bias, unbiased):
         return None

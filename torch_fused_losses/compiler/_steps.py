@@ -10,9 +10,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from .._torch_internals import is_plain_tensor, known_number
-from ._nodes import CASTS, PERMUTATIONS, RESHAPES, arguments, first_argument, operation, value
+from ._nodes import CASTS, PERMUTATIONS, RESHAPES, SLICES, arguments, first_argument, operation, value
+from ._writes import IN_PLACE
 
-IN_PLACE = {"mul_", "div_", "tanh_", "imul", "itruediv"}
+_PRODUCTS = {"mul", "multiply", "mul_", "imul"}
+_QUOTIENTS = {"div", "divide", "true_divide", "truediv", "div_", "itruediv"}
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,8 @@ class LogSoftmax(Step):
 def step_before(node: Node, dim: int) -> Step | None:
     """How `node`, whose classes lie along `dim`, comes from one other tensor, if the fused ops can do the same."""
     name, source = operation(node), first_argument(node)
-    if name in ("mul", "multiply", "mul_", "imul", "truediv", "div", "divide", "true_divide", "div_", "itruediv"):
-        step = _scale(node, dim, divides="div" in name)
+    if name in _PRODUCTS | _QUOTIENTS:
+        step = _scale(node, dim, divides=name in _QUOTIENTS)
     elif not is_plain_tensor(value(source)) or "out" in node.kwargs:
         return None
     elif name in CASTS:
@@ -67,7 +69,7 @@ def step_before(node: Node, dim: int) -> Step | None:
         step = _reshape(node, source, dim)
     elif name in PERMUTATIONS:
         step = _permute(node, source, dim)
-    elif name in ("getitem", "narrow"):
+    elif name in SLICES:
         step = _slice(node, source, dim)
     elif name in ("tanh", "tanh_"):
         step = Tanh(node, dim, source, dim)
@@ -90,11 +92,10 @@ def is_supported(tensor: Any) -> bool:
 
 
 def _scale(node: Node, dim: int, divides: bool) -> Step | None:
-    if node.kwargs or len(node.args) != 2:
+    if (given := arguments(node, "input other")) is None:
         return None
-    commutes = not divides and operation(node) not in IN_PLACE
-    source: Any
-    for source, factor in (node.args, node.args[::-1])[: 1 + commutes]:
+    commutes, operands = not divides and operation(node) not in IN_PLACE, (given["input"], given["other"])
+    for source, factor in (operands, operands[::-1])[: 1 + commutes]:
         if is_plain_tensor(value(source)) and value(source).dim() == value(node).dim() and _is_factor(value(factor)):
             return Scale(node, dim, source, dim, factor, divides)
     return None
@@ -130,16 +131,24 @@ def _permute(node: Node, source: Node, dim: int) -> Step | None:
     return Permute(node, dim, source, old, [d - (d > old) for d in moved.shape if d != old])
 
 
+def _index(node: Node, rank: int) -> list[Any] | None:
+    if operation(node) == "getitem":
+        return list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
+    given = arguments(node, "input dim index" if operation(node) == "select" else "input dim start length")
+    if given is None or type(given["dim"]) is not int:
+        return None
+    before, start, length = [slice(None)] * (given["dim"] % rank), given.get("start"), given.get("length")
+    if operation(node) == "select":
+        return [*before, given["index"]]
+    if type(start) is int and type(length) is int:
+        return [*before, slice(start, None if start < 0 == start + length else start + length)]
+    return [*before, slice(length)] if start == 0 else None
+
+
 def _entries(node: Node, rank: int) -> list[Any] | None:
-    """The index of a `getitem` or a `narrow`, with an entry for every dimension."""
-    if operation(node) == "narrow":
-        given = arguments(node, "input dim start length")
-        if given is None or not all(type(given[name]) is int for name in ("dim", "start", "length")):
-            return None
-        start, stop = given["start"], given["start"] + given["length"]
-        entries: list[Any] = [slice(None)] * (given["dim"] % rank) + [slice(start, None if start < 0 == stop else stop)]
-    else:
-        entries = list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
+    """The index of a slice, with an entry for every dimension."""
+    if (entries := _index(node, rank)) is None:
+        return None
     if not all(e is None or e is ... or type(value(e)) in (slice, int, torch.SymInt) for e in entries):
         return None
     at = entries.index(...) if ... in entries else len(entries)
