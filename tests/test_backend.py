@@ -252,8 +252,9 @@ def classes_first(x, w, y):
     [
         (loss_only, (8192, 768, 50257), {}, "linear_cross_entropy"),
         (loss_only, (4096, 768, 50257), {}, "cross_entropy"),
-        (loss_only, (4096, 256, 8192), {}, None),
-        (loss_only, (4096, 256, 8192), {"mode": "reduce-overhead"}, "linear_cross_entropy"),
+        (loss_only, (8192, 256, 8192), {}, None),
+        (loss_only, (8192, 256, 8192), {"mode": "reduce-overhead"}, "linear_cross_entropy"),
+        (loss_only, (65536, 512, 2048), {"mode": "reduce-overhead"}, "cross_entropy"),
         (loss_only, (64, 768, 50257), {"dynamic": True}, "linear_cross_entropy"),
         (loss_only, (2048, 4096, 128256), {}, "cross_entropy"),
         (loss_only, (2**18, 64, 1000), {}, None),
@@ -297,14 +298,15 @@ def test_reduce_overhead_skips_no_graph(backend, dynamic):
     counters.clear()
     compiled = torch.compile(with_logits, backend=backend, mode="reduce-overhead", dynamic=dynamic, fullgraph=True)
     for _ in range(4):
-        made = used_by(with_logits, tensors("cuda", torch.float32, (2, 2048), 256, 8192))
+        made = used_by(with_logits, tensors("cuda", torch.float32, (2, 4096), 256, 8192))
         with torch.profiler.profile() as profile:
             found = step(compiled, made)
             torch.cuda.synchronize()
         torch.testing.assert_close(found, step(with_logits, made), rtol=1e-4, atol=1e-8)
     assert counters["inductor"]["cudagraph_skips"] == 0
     assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 2
-    assert any("row_objective" in event.name for event in profile.events())
+    ours = "logit_statistics" if backend == DROP else "row_statistics"
+    assert any(ours in event.name for event in profile.events())
 
 
 WITHOUT_IMPORT = """

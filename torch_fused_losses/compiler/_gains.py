@@ -1,4 +1,4 @@
-"""Whether a rewrite would save time or memory. docs/compiler.md has the measurements behind these limits."""
+"""Whether a rewrite would save time or memory. docs/performance.md has the measurements behind these limits."""
 
 from typing import Any, NamedTuple
 
@@ -19,9 +19,10 @@ from ._steps import Scale, Tanh
 # alone would let one short batch decide, and a guard would compile the whole model again.
 _DYNAMIC_TOKENS = 8192
 _FEWEST_CLASSES = 2048
+_FEWEST_CLASSES_OF_A_PRODUCT = 8192
 # Without and with CUDA graphs. Without, the gain must cover our ops' time on the host.
 _FEWEST_LOGITS = (2**27, 2**24)
-_FEWEST_MULTIPLICATIONS = (2**38, 2**33)
+_FEWEST_MULTIPLICATIONS = (2**38, 2**34)
 
 
 class Request(NamedTuple):
@@ -89,7 +90,7 @@ def against_product(chain: Chain, request: Request, cuda_graphs: bool, recompute
     sums = 2 * classes * hidden * (trains and value(product.weight).requires_grad) + 4 * tokens * hidden
     if (tokens * classes - sums) * product.dtype.itemsize > WORKSPACE_BYTES:
         return None
-    if tokens < hidden or classes < max(4 * hidden, _FEWEST_CLASSES):
+    if tokens < hidden or classes < max(7 * hidden, _FEWEST_CLASSES_OF_A_PRODUCT):
         slower = "the weight and the hidden states cost more than the logits"
     elif tokens * classes * hidden < _FEWEST_MULTIPLICATIONS[cuda_graphs]:
         slower = "the gain would not cover the op's launches"
