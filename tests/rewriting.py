@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 import torch
+import torch.nn.functional as F
 from reference import assert_as_accurate, results
 from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
@@ -63,6 +64,10 @@ def tensors(device="cpu", dtype=torch.float32, rows=(3, 7), hidden=16, classes=2
     }
     made = {name: value.to(device, dtype).requires_grad_() for name, value in made.items()}
     return made | {"y": y.masked_fill(torch.rand(rows) < 0.25, -100).to(device), "ids": y.to(device)}
+
+
+def loss_only(x, w, y):
+    return F.cross_entropy(F.linear(x, w).float().flatten(0, 1), y.flatten())
 
 
 def used_by(program, made):

@@ -68,6 +68,7 @@ def test_the_examples_in_the_docs_run(page):
     assert names["loss"].isfinite()
 
 
+@torch._dynamo.config.patch(ignore_logging_functions=set())
 def test_the_examples_of_the_backends_run(graphs):
     names = {}
     for example in examples_of("docs/compiler.md"):

@@ -1,6 +1,7 @@
 """Unmodified models through the backends."""
 
 import copy
+import logging
 
 import pytest
 import torch
@@ -215,9 +216,9 @@ def test_distilgpt2_fine_tunes_in_trainer(tmp_path, caplog):
     for backend in (None, DROP):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, **NO_DROPOUT)
         if backend:
-            model.loss_type = "ForCausalLM"
             model.compile(backend=backend)
-        with caplog.at_level("INFO", "torch_fused_losses"):
+        no_break = torch._dynamo.config.patch(ignore_logging_functions={logging.Logger.warning_once})
+        with caplog.at_level("INFO", "torch_fused_losses"), no_break:
             curves.append(train(model, rows, tmp_path, max_steps=5, gradient_accumulation_steps=2, use_cpu=True)[0])
     assert "becomes linear_cross_entropy, and the returned logits are None" in caplog.text
     assert curves[1] == pytest.approx(curves[0], rel=1e-3)

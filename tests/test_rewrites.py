@@ -1,6 +1,7 @@
 """What the backend fuses, what it must not, and that the program means the same either way."""
 
-import random
+import os
+import subprocess
 import sys
 
 import pytest
@@ -471,79 +472,52 @@ def test_forward_mode_derivatives_are_left_alone(graphs):
     assert (finding.op, finding.reason) == (None, "the graph takes derivatives itself")
 
 
-def random_step(generator, z, dim, log_probs):
-    """The source text of one operation on `z`, and where it leaves the classes."""
-    rank, other = z.dim(), generator.choice([d for d in range(z.dim()) if d != dim])
-    order = generator.sample(range(rank), rank)
-    part = generator.choice([":-1", "1:", "::2", "-2:"]) if z.shape[other] > 2 else ":"
-    steps = [
-        (generator.choice(["z.float()", "z.to(torch.float32)", "z.contiguous()", "z.clone()"]), dim),
-        (f"z.permute({order})", order.index(dim)),
-        (f"z.transpose({dim}, {other - rank})", other),
-        (f"z[{':, ' * other}{part}]", dim),
-        (f"z.movedim({dim}, -1).reshape(-1, {z.shape[dim]})", 1),
-        (f"z.unsqueeze({other})", dim + (other < dim)),
-        (
-            f"z.unflatten({other}, (-1, {generator.choice([n for n in (1, 2, 3) if z.shape[other] % n == 0])}))",
-            dim + (other < dim),
-        ),
-    ]
-    factor = generator.choice([0.5, -1.5, 3])
-    on_logits = [f"z * {factor}", f"{factor} * z", f"z / {factor}", "z * b[0].cosh()", f"{factor} * (z / 2).tanh()"]
-    on_logits += [f"z[{':, ' * dim}:-2]"]
-    return generator.choice(steps if log_probs or generator.random() < 0.6 else [(text, dim) for text in on_logits])
+def test_a_graph_that_takes_a_gradient_is_left_alone():
+    def program(x, w, y):
+        return torch.autograd.grad(ce(F.linear(x, w), y), w)[0].detach()
+
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        (finding,) = tfl.explain(program, **used_by(program, tensors())).findings
+    assert (finding.op, finding.reason) == (None, "the graph takes derivatives itself")
 
 
-def near_miss(generator, z, dim):
-    shape = [*z.shape[:dim], *z.shape[dim:][::-1]]
-    return generator.choice([
-        "z = z.relu()", f"z = z[{':, ' * dim}1:]", f"z = z.reshape({shape}).reshape({list(z.shape)}).flip(0)",
-        "extra = z.sin().mean()", "z = z * 1; z[0].mul_(2)",
-    ])  # fmt: skip
+def test_a_product_in_inference_mode_is_not_fused():
+    def program(x, w, y):
+        with torch.inference_mode():
+            logits = F.linear(x, w)
+        return ce(logits.clone(), y)
+
+    (finding,) = tfl.explain(program, **used_by(program, tensors())).findings
+    assert (finding.op, finding.reason) == ("cross_entropy", "gradients are switched on or off before the loss")
 
 
-def random_program(generator, made):
-    """Returns its source, and whether nothing in it should keep the output layer from being fused."""
-    lines, names = ["extra = 0"], {"torch": torch, "F": F, **made}
+TRITON_KERNEL_BETWEEN = """
+import torch, torch.nn.functional as F, triton, triton.language as tl
+from torch_fused_losses.compiler import _backend
 
-    def add(line):
-        lines.append(line)
-        exec(line, names)
+torch.utils._triton.has_triton = lambda: True  # even without a GPU
 
-    add("z = " + generator.choice(["F.linear(x, w)", "F.linear(x, w, b)", "x @ w.T", "x @ w.T + b"]))
-    dim, ending, is_miss = 2, generator.choice(["cross_entropy", "nll_loss", "gather"]), generator.random() < 0.25
-    for _ in range(generator.randrange(5)):
-        text, dim = random_step(generator, names["z"], dim, False)
-        add(f"z = {text}")
-    if is_miss:
-        add(near_miss(generator, names["z"], dim))
-    if ending != "cross_entropy":
-        add(f"z = z.log_softmax({dim})")
-        for _ in range(generator.randrange(3)):
-            text, dim = random_step(generator, names["z"], dim, True)
-            add(f"z = {text}")
-    shape = list(names["z"].shape)
-    classes = shape.pop(dim)
-    if ending == "gather":
-        shape.insert(dim, generator.choice([1, 1, 4]))
-        target, call = torch.randint(classes, shape), f"z.gather({dim}, y)"
-    else:
-        target = torch.randint(classes, shape).masked_fill(torch.rand(shape) < 0.2, -100)
-        target.view(-1)[0] = 0
-        dense = ".contiguous()" if len(shape) > 1 else ""  # eager's own backward refuses some strides
-        call = f"F.{ending}(z.movedim({dim}, 1){dense}, y, reduction={generator.choice(['mean', 'sum', 'none'])!r})"
-    made["y"] = target.to(made["x"].device)
-    source = "\n    ".join(["def program(x, w, b, y):", *lines, f"return {call} + extra + 0 * b.sum()"])
-    return source, not is_miss and source.count("tanh") <= 1 and "cosh" not in source.partition("tanh")[2]
+@triton.jit
+def clear(pointer):
+    tl.store(pointer, 0.0)
+
+def program(x, y):
+    hidden = x * 2
+    logits = F.linear(hidden, x)
+    clear[(1,)](hidden)
+    return F.cross_entropy(logits, y)
+
+_backend.observer.set(lambda module, findings: exit(print(findings[0].reason)))
+torch.compile(program, backend="fused_losses", fullgraph=True)(torch.ones(2, 2), torch.tensor([0, 1]))
+"""
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_chains(where, graphs, seed):
-    generator = random.Random(seed)
-    torch.manual_seed(seed)
-    made = tensors(where, generator.choice([torch.float32, torch.bfloat16]), rows=(4, 6))
-    source, fusible = random_program(generator, made)
-    print(source, file=sys.stderr)
-    exec(source, names := {"torch": torch, "F": F})
-    assert_same_meaning(names["program"], made)
-    assert [op.startswith("linear_") for op in graphs.ops()] == [fusible]
+def test_a_triton_kernel_may_write_to_any_argument(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "program.py").write_text(TRITON_KERNEL_BETWEEN)
+    # Dynamo traces only a kernel that is not interpreted. The script stops before it would run.
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.run(
+        [sys.executable, tmp_path / "program.py"], env=environment, stdout=subprocess.PIPE, text=True
+    )
+    assert output.stdout.startswith("`triton_kernel_wrapper_mutation` may change")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from .._torch_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
 from . import _cross_entropy, _log_probs
+from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
 from ._findings import Finding, Outcome
 from ._fusion import Context, Ending
 from ._nodes import location, operation, value

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from .._torch_internals import changes_gradient_mode, known_number
+from ._dynamo_internals import changes_gradient_mode, known_number
 from ._findings import Obstacle
 from ._nodes import (
     CASTS,

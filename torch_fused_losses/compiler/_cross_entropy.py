@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .._torch_internals import is_plain_tensor, known_number
 from ._chain import Chain, follow
+from ._dynamo_internals import is_plain_tensor, known_number
 from ._findings import Obstacle, Outcome
 from ._fusion import Context, fuse
 from ._gains import Request

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from .._torch_internals import graph_break_after, is_compiled
 from . import _backend
+from ._dynamo_internals import graph_break_after, is_compiled
 from ._findings import Finding
 
 

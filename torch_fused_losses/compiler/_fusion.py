@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from .._torch_internals import known_number
 from ._chain import Chain, changed_in_place, on_logits, with_product
+from ._dynamo_internals import known_number
 from ._findings import Obstacle, Outcome
 from ._gains import Request, against_logits, against_product
 from ._nodes import COPIES_AND_VIEWS, METADATA, describe, operation, value

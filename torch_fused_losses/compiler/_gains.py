@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._loss import Head, Loss
 from .._ops.linear_cross_entropy import early_gradients
-from .._torch_internals import known_number
 from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain
+from ._dynamo_internals import known_number
 from ._findings import Obstacle
 from ._nodes import SLICES, describe, operation, value
 from ._products import Product

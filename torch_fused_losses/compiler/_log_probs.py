@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._torch_internals import is_plain_tensor, known_number
 from ._chain import follow
+from ._dynamo_internals import is_plain_tensor, known_number
 from ._findings import Obstacle, Outcome
 from ._fusion import Context, fuse
 from ._gains import Request

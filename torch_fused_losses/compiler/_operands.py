@@ -13,8 +13,8 @@ from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from .._loss import statistics_dtype
-from .._torch_internals import autocast_off_in
 from ._chain import Chain
+from ._dynamo_internals import autocast_off_in
 from ._nodes import between, value
 from ._products import Product
 from ._steps import Permute, Reshape, Scale, Slice, Step, Tanh

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from torch.fx import Node
 
-from .._torch_internals import is_plain_tensor, may_hide_writes, was_written
+from ._dynamo_internals import is_plain_tensor, may_hide_writes, was_written
 from ._nodes import COPIES_AND_VIEWS, METADATA, is_fused, operation, value
 
 IN_PLACE = {"mul_", "div_", "tanh_", "add_", "imul", "itruediv", "iadd"}
@@ -17,14 +17,12 @@ def _memory(*nodes: Node) -> set[int]:
 
 def writer_after(node: Node, tensors: Collection[Node], besides: Collection[Node]) -> Node | None:
     """The first later node that may change one of `tensors`, through any alias."""
-    nodes = node.graph.nodes
-    written = _memory(*(other for other in nodes if was_written(value(other))))
-    watched = _memory(*tensors)
-    for later in nodes:
-        if later > node and later.op != "output" and later not in besides and not _only_reads(later):
-            touched = watched & _memory(*later.all_input_nodes)
-            if touched & written or (touched and may_hide_writes(later)):
-                return later
+    nodes, watched = list(node.graph.nodes), _memory(*tensors)
+    written = watched & _memory(*(other for other in nodes if was_written(value(other))))
+    for later in nodes[nodes.index(node) + 1 : -1]:
+        exposed = watched if may_hide_writes(later) else written
+        if exposed and exposed & _memory(*later.all_input_nodes) and later not in besides and not _only_reads(later):
+            return later
     return None
 
 
