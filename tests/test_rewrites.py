@@ -507,7 +507,7 @@ def program(x, y):
     clear[(1,)](hidden)
     return F.cross_entropy(logits, y)
 
-_backend.observer.set(lambda module, findings: exit(print(findings[0].reason)))
+_backend.observer.set(lambda findings, graph_break: exit(print(findings[0].reason)))
 torch.compile(program, backend="fused_losses", fullgraph=True)(torch.ones(2, 2), torch.tensor([0, 1]))
 """
 

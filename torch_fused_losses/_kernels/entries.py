@@ -6,7 +6,7 @@ from torch import Tensor
 
 from .._launch import Eagerly, Launch
 from .._loss import Pullback
-from .plans import cdiv
+from .plans import cdiv, three_strides
 
 
 @triton.jit(do_not_specialize=["first", "rows", "inner", "block_classes"])
@@ -39,5 +39,5 @@ def write_entries(
     block = 512
     launch(store_entries)[(cdiv(rows * ids_per_token, block),)](
         out, pullback.ids, pullback.entries, order, first, rows, out.shape[-2],
-        *(0, *out.stride())[-3:], ids_per_token, first_class, block_classes, block,
+        *three_strides(out.stride()), ids_per_token, first_class, block_classes, block,
     )  # fmt: skip

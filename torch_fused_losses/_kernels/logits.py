@@ -26,13 +26,9 @@ class _Plan(NamedTuple):
     splits: int
 
 
-def _three_strides(strides: tuple[int, ...]) -> tuple[int, ...]:
-    return (0, *strides)[-3:]
-
-
 def _make_plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, device: torch.device) -> _Plan:
     """For reading the first `length` columns of each row."""
-    (outer, inner), strides = (1, *shape)[-3:-1], _three_strides(strides)
+    (outer, inner), strides = (1, *shape)[-3:-1], plans.three_strides(strides)
     layout = "strided"
     if strides[2] == 1:
         layout = "ragged" if any(size % VECTOR for size in (*strides[:2], length)) else "aligned"
@@ -75,7 +71,7 @@ def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, la
 def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, launch: Launch) -> None:
     assert out.input is not None
     rows, upstream, divisor, slope = pullback[:4]
-    width, out_strides = logits.shape[-1], _three_strides(out.input.stride())
+    width, out_strides = logits.shape[-1], plans.three_strides(out.input.stride())
     inner, tokens, strides, layout, tiling, blocks, _ = _plan(logits, width, launch)
     programs = blocks * cdiv(width, tiling.columns)
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)

@@ -29,8 +29,8 @@ RULES = {
     "gather": Rule("log_softmax + gather", _log_probs.gather),
 }
 
-# While this is set, it is told of each graph, which then runs without Inductor.
-observer: ContextVar[Callable[[GraphModule, list[Finding]], None] | None] = ContextVar("observer", default=None)
+# While this is set, it is told each graph's findings and break, and the graph then runs without Inductor.
+observer: ContextVar[Callable[[list[Finding], str | None], None] | None] = ContextVar("observer", default=None)
 
 
 def _rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, int]]:
@@ -83,11 +83,12 @@ class Backend:
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
         compile, cuda_graphs = inductor(mode, options)
-        ending = Ending.RETURN if graph_break_after(module) is None else Ending.BREAK
+        graph_break = graph_break_after(module)
+        ending = Ending.RETURN if graph_break is None else Ending.BREAK
         context = Context(ending, self._drop_logits, cuda_graphs, differentiates_itself(module.graph))
         results = list(_rewrite(module, context))
         if observe := observer.get():
-            observe(module, [finding for finding, _ in results])
+            observe([finding for finding, _ in results], graph_break)
             return module.forward
         dropped = any(finding.dropped_logits for finding, _ in results)
         compiled = _compile_without_nones(compile, module, inputs) if dropped else compile(module, inputs)

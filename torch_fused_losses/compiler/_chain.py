@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
-from ._dynamo_internals import changes_gradient_mode, known_number
+from ._dynamo_internals import changes_gradient_mode
 from ._findings import Obstacle
 from ._nodes import (
     CASTS,
@@ -22,7 +20,7 @@ from ._nodes import (
     value,
 )
 from ._products import Product, product_of
-from ._steps import LogSoftmax, Scale, Slice, Step, Tanh, step_before
+from ._steps import LogSoftmax, Scale, Slice, Step, Tanh, is_constant_factor, step_before
 from ._writes import IN_PLACE, writer_after
 
 
@@ -94,12 +92,8 @@ def _may_extend(chain: Chain, step: Step, log_probs: bool) -> bool:
         return not isinstance(step, Scale | Tanh) and not (isinstance(step, Slice) and step.cuts_classes)
     if isinstance(step, Tanh):  # the factors after it make the cap, which is a constant of the kernels
         factors = (later.factor for later in chain.steps if isinstance(later, Scale))
-        return not chain.has(Tanh) and all(_is_cap(value(factor)) for factor in factors)
+        return not chain.has(Tanh) and all(is_constant_factor(value(factor)) for factor in factors)
     return not isinstance(step, LogSoftmax)
-
-
-def _is_cap(factor: Any) -> bool:
-    return not isinstance(factor, Tensor) and 2**-60 < abs(known_number(factor) or 0) < 2**60
 
 
 def on_logits(chain: Chain) -> Chain:

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
 from . import _backend
-from ._dynamo_internals import graph_break_after, is_compiled
+from ._dynamo_internals import is_compiled
 from ._findings import Finding
 
 
@@ -44,10 +43,10 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     findings: list[Finding] = []
     breaks: list[str] = []
 
-    def observe(module: GraphModule, found: list[Finding]) -> None:
+    def observe(found: list[Finding], graph_break: str | None) -> None:
         findings.extend(found)
-        if place := graph_break_after(module):
-            breaks.append(place)
+        if graph_break:
+            breaks.append(graph_break)
 
     # A graph that is already cached would not reach the backend, and one cached now would never reach Inductor.
     torch.compiler.reset()

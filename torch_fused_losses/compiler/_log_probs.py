@@ -45,7 +45,7 @@ def gather(node: Node, context: Context) -> Outcome | None:
     def call(operands: Operands) -> Any:
         chosen = operands.proxy(given["index"])
         chosen = chosen if dim == rank - 1 else chosen.movedim(dim, -1)
-        by_token = operands.by_token(chosen, ids if type(index.shape[dim]) is int else size_of(chosen, rank - 1))
+        by_token = operands.by_token(chosen, size_of(chosen, rank - 1, index.shape[dim]))
         options = operands.options | {"ignore_index": _NO_ID}
         if operands.weight is None:
             stats = torch.ops.fused_losses.token_stats(operands.rows, by_token, **options)

@@ -21,7 +21,11 @@ from ._steps import Permute, Reshape, Scale, Slice, Step, Tanh
 
 # A method call on a new node, which has no traced value, would keep the whole graph out of the compile cache.
 aten = torch.ops.aten
-size_of = aten.sym_size.int
+
+
+def size_of(tensor: Any, dim: int, traced: Any) -> Any:
+    """A size of a proxy: the `traced` one if that is a constant, or else a node that reads it."""
+    return traced if type(traced) is int else aten.sym_size.int(tensor, dim)
 
 
 class Operands:
@@ -49,7 +53,7 @@ class Operands:
 
     def by_token(self, tensor: Any, *last: Any) -> Any:
         """`tensor` with its tokens shaped like those of `rows`."""
-        sizes = (size if type(size) is int else size_of(self.rows, dim) for dim, size in enumerate(self._token_shape))
+        sizes = (size_of(self.rows, dim, size) for dim, size in enumerate(self._token_shape))
         return torch.reshape(tensor, (*sizes, *last))
 
     def _logits(self) -> Any:
@@ -85,8 +89,8 @@ class Operands:
     def _reshaped(self, step: Step) -> list[Any]:
         """Asking the old node for a size keeps it in the graph, but Inductor computes nothing for that."""
         sizes = _without(list(enumerate(value(step.node).shape)), step.dim)
-        tokens = [size if type(size) is int else size_of(self.proxy(step.node), dim) for dim, size in sizes]
-        return [*tokens, size_of(self.rows, len(self._token_shape))]
+        tokens = [size_of(self.proxy(step.node), dim, size) for dim, size in sizes]
+        return [*tokens, aten.sym_size.int(self.rows, len(self._token_shape))]
 
     def _scale_and_cap(self) -> None:
         """`a * tanh(b * z)` is the cap `|a|` on logits scaled by `a * b`."""

@@ -45,6 +45,7 @@ def product_of(node: Any) -> Product | None:
 
 
 def _with_bias(node: Node, unbiased: Any, bias: Any) -> Product | None:
+    # A sum has its bias already, and looking into it would walk the whole residual stream.
     is_sum = isinstance(unbiased, Node) and operation(unbiased) in _SUMS
     product = None if is_sum else product_of(unbiased)
     if product is None or product.bias is not None or not _is_bias(bias, unbiased):

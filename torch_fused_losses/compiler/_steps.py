@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from ..functional._options import FLOATS
 from ._dynamo_internals import is_plain_tensor, known_number
 from ._nodes import CASTS, PERMUTATIONS, RESHAPES, SLICES, arguments, first_argument, operation, value
 from ._writes import IN_PLACE
@@ -88,7 +89,7 @@ def _keeps_kind(before: Tensor, after: Tensor) -> bool:
 
 
 def is_supported(tensor: Any) -> bool:
-    return is_plain_tensor(tensor) and tensor.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    return is_plain_tensor(tensor) and tensor.dtype in FLOATS
 
 
 def _scale(node: Node, dim: int, divides: bool) -> Step | None:
@@ -105,8 +106,13 @@ def _is_factor(factor: Any) -> bool:
     if isinstance(factor, Tensor):
         return is_plain_tensor(factor) and statically_known_true(factor.numel() == 1)
     if isinstance(factor, int | float):
-        return 2**-60 < abs(factor) < 2**60
+        return is_constant_factor(factor)
     return isinstance(factor, torch.SymInt | torch.SymFloat)
+
+
+def is_constant_factor(factor: Any) -> bool:
+    """Whether it is a known number, far from where float32 overflows or underflows."""
+    return 2**-60 < abs(known_number(factor) or 0) < 2**60
 
 
 def _reshape(node: Node, source: Node, dim: int) -> Step | None:

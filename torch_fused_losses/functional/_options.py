@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._loss import Loss, statistics_dtype
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _IDS = (torch.int64, torch.int32, torch.uint8)
 
 # An op's argument has one type, so the two options that take a number or a tensor have a name for each.
@@ -49,7 +49,7 @@ def op_options(options: dict[str, Any]) -> dict[str, Any]:
     return {f"{k}_tensor" if k in _EITHER and isinstance(v, Tensor) else k: v for k, v in options.items()}
 
 
-def check_tensor(name: str, value: object, like: Tensor | None = None, dtypes: Sequence[torch.dtype] = _FLOATS) -> None:
+def check_tensor(name: str, value: object, like: Tensor | None = None, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.dtype not in dtypes:
@@ -62,7 +62,7 @@ def check_tensor(name: str, value: object, like: Tensor | None = None, dtypes: S
 
 
 def check_target(target: Tensor, like: Tensor) -> None:
-    check_tensor("target", target, like, _IDS + _FLOATS)
+    check_tensor("target", target, like, _IDS + FLOATS)
 
 
 def check_index(index: Tensor, like: Tensor) -> None:
@@ -120,7 +120,7 @@ def _check_normalizer(normalizer: float | Tensor, like: Tensor, reduction: str) 
         raise ValueError(f"normalizer replaces the mean's divisor, so reduction must be 'mean', got {reduction!r}")
     if isinstance(normalizer, Tensor):
         _check_scalar("normalizer", normalizer)
-        check_tensor("normalizer", normalizer, None if normalizer.is_cpu else like, _IDS + _FLOATS)
+        check_tensor("normalizer", normalizer, None if normalizer.is_cpu else like, _IDS + FLOATS)
     elif not isinstance(normalizer, torch.SymInt | torch.SymFloat):  # reading one would compile a graph for each value
         _check_number("normalizer", normalizer)
 
@@ -163,7 +163,7 @@ def checked_loss(
     if weight is not None:
         _check_class_weight(weight, like, classes, width)
     if sample_weight is not None:
-        check_tensor("sample_weight", sample_weight, like, (*_FLOATS, *_IDS, torch.bool))
+        check_tensor("sample_weight", sample_weight, like, (*FLOATS, *_IDS, torch.bool))
         if sample_weight.shape != tuple(row_shape):
             raise ValueError(
                 f"sample_weight must hold one value per row, shape {tuple(row_shape)}, got {tuple(sample_weight.shape)}"
