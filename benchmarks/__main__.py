@@ -1,4 +1,4 @@
-"""Time our ops beside their floor, eager PyTorch, torch.compile, a chunk loop, Liger-Kernel and cut-cross-entropy."""
+"""Time our ops beside their floor, eager PyTorch, torch.compile, a chunk loop, and the peer libraries."""
 
 import argparse
 import json
@@ -32,7 +32,7 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case]
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="folder for the JSON and the plot")
     own = parser.add_argument_group("your own shape, instead of the suites")
     own.add_argument("--shape", type=shape, help="TOKENSxHIDDENxVOCABULARY, or TOKENSxVOCABULARY for logits")
-    own.add_argument("--use", choices=["mean", *USES, *STATISTICS_USES], default="mean")
+    own.add_argument("--use", choices=["mean", "sharded", *USES, *STATISTICS_USES], default="mean")
     own.add_argument("--ignored", type=float, default=0.0, help="share of the targets that are ignored")
     own.add_argument("--softcap", type=float)
     own.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
@@ -47,7 +47,7 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case]
             parser.error(f"no case's title contains {args.match!r}")
         return args, cases
     hidden = args.shape[1] if len(args.shape) == 3 else None
-    if hidden is None and args.use not in ("mean", "per-token", "log-probs", "entropy", "top-32"):
+    if hidden is None and args.use not in ("mean", "sharded", "per-token", "log-probs", "entropy", "top-32"):
         parser.error(f"--use {args.use} needs a hidden size in --shape")
     name, dtype = "x".join(map(str, args.shape)), getattr(torch, args.dtype)
     return args, [Case(name, args.shape[0], hidden, args.shape[-1], None, args.use, args.ignored, args.softcap, dtype)]
@@ -66,6 +66,8 @@ def main(argv: list[str] | None = None) -> None:
         results.append((step.measure if case.use == "step" else measure)(case, args.contenders, args.rounds))
         print(table(results[-1]), flush=True)
         (args.out / "results.json").write_text(json.dumps({**machine, "results": results}, indent=1))
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
     plot(results, card, args.out / "results.png")
     print(f"Wrote results.json and results.png to {args.out}")
 

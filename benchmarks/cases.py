@@ -83,6 +83,11 @@ SUITES = {
     "logits": LOGITS,
     "statistics": _each_use(STATISTICS_USES),
     "logit-statistics": [replace(LOGITS[0], use=use, target=None) for use in ("log-probs", "entropy", "top-32")],
+    # One rank's eighth of llama3-8b's vocabulary.
+    "shards": [
+        Case("16384x16032", 16384, None, 16032, 1.12, "sharded"),
+        Case("16384x4096x16032", 16384, 4096, 16032, 1.12, "sharded"),
+    ],
     "long": [Case(f"{tokens} tokens", tokens, 1024, 151936, 1.45, "entropy") for tokens in (65536, 262144)],
     "step": [
         replace(LINEAR[1], name=name, use="step", target=None, ignored=ignored)

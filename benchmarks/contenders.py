@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -93,9 +94,19 @@ def loop(case: Case) -> LossFunction:
     return chunked
 
 
+def one_rank() -> dist.ProcessGroup:
+    """A group whose collectives run but cross no link, so that a rank's own work is what is timed."""
+    if not dist.is_initialized():
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
 def ours(case: Case) -> LossFunction:
+    group = one_rank() if case.use == "sharded" else None
+
     def on_logits(logits: Tensor, target: Tensor) -> Tensor:
-        return tfl.cross_entropy(logits, target, softcap=case.softcap, reduction=reduction(case))
+        return tfl.cross_entropy(logits, target, softcap=case.softcap, reduction=reduction(case), group=group)
 
     def fused(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         return tfl.linear_cross_entropy(
@@ -105,6 +116,7 @@ def ours(case: Case) -> LossFunction:
             softcap=case.softcap,
             reduction=reduction(case),
             workspace_bytes=case.workspace_bytes,
+            group=group,
         )
 
     def statistics(*arguments: Tensor) -> Tensor:
@@ -130,6 +142,19 @@ def cce(case: Case) -> LossFunction:
     return lambda *arguments: linear_cross_entropy(*arguments, softcap=case.softcap, reduction=reduction(case))
 
 
+def megatron(case: Case) -> LossFunction:
+    from megatron.core.fusions.fused_cross_entropy import fused_vocab_parallel_cross_entropy
+
+    group = one_rank()
+
+    def loss(*arguments: Tensor) -> Tensor:
+        *operands, target = arguments
+        logits = operands[0] if case.hidden is None else F.linear(*operands)
+        return fused_vocab_parallel_cross_entropy(logits, target, group).mean()
+
+    return loss
+
+
 CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
     "ours": ours,
     "ours-compiled": lambda case: torch.compile(ours(case), fullgraph=True, dynamic=False),
@@ -139,12 +164,17 @@ CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
     "loop": loop,
     "liger": liger,
     "cce": cce,
+    "megatron": megatron,
 }
 
 
 def applies(name: str, case: Case) -> bool:
     if name not in CONTENDERS:
         return False
+    if name == "megatron":  # it has no soft cap, and ignores no target
+        return case.use == "sharded" and case.softcap is None and case.ignored == 0
+    if case.use == "sharded":
+        return name in ("ours", "ours-compiled", "eager", "compile")
     if name == "backend":  # the formula's entropy reads all the log-probs, which the backend leaves alone
         return not case.has_entropy and case.use != "128MiB"
     if name == "loop":

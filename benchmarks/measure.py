@@ -16,7 +16,7 @@ from .contenders import CONTENDERS, Step, applies, as_step, exact, floor, make_i
 
 # Below this floor the host's speed decides an eager call, so CUDA-graph replays are timed as well.
 HOST_BOUND_MS = 0.5
-CLOSE = ("floor", "ours", "ours-compiled", "ours-logits", "backend", "compile", "compile-logits", "loop")
+CLOSE = ("floor", "ours", "ours-compiled", "ours-logits", "backend", "compile", "compile-logits", "loop", "megatron")
 
 
 def progress(message: str) -> None:
@@ -106,8 +106,10 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     floor_step, factor = floor(case, inputs)
     if _time(floor_step, 10, 1) * factor < HOST_BOUND_MS:
         floor_step = replayed(floor_step)
-        if "ours" in steps:
-            steps["ours-replayed"], results["ours-replayed"] = replayed(steps["ours"]), dict(results["ours"])
+        # Compiling fuses the small steps around a shard's collective. Elsewhere it runs the same kernels.
+        for name in ("ours", "ours-compiled") if case.use == "sharded" else ("ours",):
+            if name in steps:
+                steps[f"{name}-replayed"], results[f"{name}-replayed"] = replayed(steps[name]), dict(results[name])
     return summary(case, results, race({"floor": floor_step, **steps}, rounds), factor)
 
 

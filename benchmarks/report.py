@@ -7,6 +7,7 @@ COLOURS = {
     "ours": "#c2410c",
     "ours-compiled": "#fb923c",
     "ours-replayed": "#7c2d12",
+    "ours-compiled-replayed": "#9a3412",
     "ours-logits": "#fdba74",
     "backend": "#eab308",
     "eager": "#9ca3af",
@@ -17,6 +18,7 @@ COLOURS = {
     "liger": "#059669",
     "liger-all": "#6ee7b7",
     "cce": "#7c3aed",
+    "megatron": "#65a30d",
 }
 
 
@@ -25,15 +27,15 @@ def table(result: dict[str, Any]) -> str:
     memory = f" and {result['floor_mib']:.0f} MiB" if "floor_mib" in result else ""
     lines = [
         f"{result['title']}: floor {result['floor_ms']:.3f} ms{memory}{target}",
-        f"  {'':17}{'ms':>9}{'x floor':>9}{'peak MiB':>10}{'loss error':>12}{'gradient error':>16}",
+        f"  {'':23}{'ms':>9}{'x floor':>9}{'peak MiB':>10}{'loss error':>12}{'gradient error':>16}",
     ]
     for name, row in result["contenders"].items():
         if "skipped" in row:
-            lines.append(f"  {name:17}  {row['skipped']}")
+            lines.append(f"  {name:23}  {row['skipped']}")
             continue
         gradient = "" if row["gradient_error"] is None else f"{row['gradient_error']:.1e}"
         figures = f"{row['ms']:9.3f}{row['ratio']:9.3f}{row['peak_mib']:10.0f}{row['loss_error']:12.1e}{gradient:>16}"
-        lines.append(f"  {name:17}{figures}")
+        lines.append(f"  {name:23}{figures}")
     return "\n".join(lines)
 
 

@@ -61,6 +61,17 @@ def with_stats():
     tfl.linear_cross_entropy_with_stats(**made, entropy=True, argmax=True)
 
 
+def sharded():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    step(torch.bfloat16, "softcap", width=1001, hidden=2048, group=torch.distributed.group.WORLD)
+    torch.distributed.destroy_process_group()
+
+
+def with_strays():
+    made = arguments("cpu", torch.bfloat16, (1, 37), 8200)
+    tfl.compat.transformer_engine.parallel_cross_entropy(made["input"], made["target"], 0.1, return_argmax=True)
+
+
 CALLS = {
     "aligned logits": lambda: step(torch.bfloat16, "mean", width=8200),
     "ragged logits": lambda: step(torch.bfloat16, "mean", width=8201),
@@ -75,6 +86,8 @@ CALLS = {
     "probabilities": lambda: step(torch.bfloat16, "probabilities", width=1001, hidden=256),
     "statistics of logits": lambda: step(torch.bfloat16, "mean", width=8201, ids=(3,), entropy=True, argmax=True),
     "linear statistics": lambda: step(torch.float16, "mean", width=1001, hidden=256, ids=(3,), entropy=True),
+    "sharded head": sharded,
+    "sharded logits": with_strays,
 }
 
 

@@ -44,6 +44,16 @@ def where(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def pool():
+    """The gloo processes on which `ranks.on_ranks` runs tests."""
+    from ranks import Pool
+
+    started = Pool()
+    yield started
+    started.stop()
+
+
 @pytest.fixture
 def graphs(monkeypatch):
     """Records what the backends make. On the CPU it then runs without Inductor's code generation, which is slow."""

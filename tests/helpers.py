@@ -3,10 +3,18 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parents[1]
+
+each_mode = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+
+
+def traced(function, compiled):
+    """Without Inductor, whose C++ compiles are slow."""
+    return torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
 
 
 def examples_of(page):

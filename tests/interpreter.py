@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import torch
 import triton.language as tl
+from torch._subclasses.functional_tensor import FunctionalTensor
 from triton.runtime import interpreter
 
 from torch_fused_losses._kernels import plans, tiles
@@ -94,5 +95,6 @@ def use(monkeypatch):
     options = dataclasses.replace(interpreter.interpreter_builder.options, allowed_dot_input_precisions=precisions)
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(tiles, "tanh", _tanh)
-    monkeypatch.setattr(shared, "on_kernel_device", lambda tensor: True)
+    # An interpreted kernel cannot be traced, so compiled graphs call the ops.
+    monkeypatch.setattr(shared, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))
     monkeypatch.setattr(plans, "chip_of", lambda device: CHIP)

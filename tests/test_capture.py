@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
+from capture import assert_replays_without_a_skip, assert_the_host_never_waits
 from cases import EVERY_SCHEDULE, OPTIONS, arguments, loss
 from reference import results
-from torch._dynamo.utils import counters
 
 import torch_fused_losses as tfl
 
@@ -32,13 +32,7 @@ def batch(schedule, ignored, **options):
 )
 @pytest.mark.parametrize("hidden", [None, 80])
 def test_the_host_never_waits(hidden, options, dtype):
-    made = arguments("cuda", dtype, hidden=hidden, bias=True, **options)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        found = results(loss, made)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert found["input"].isfinite().all()
+    assert_the_host_never_waits(arguments("cuda", dtype, hidden=hidden, bias=True, **options))
 
 
 @each_schedule
@@ -61,18 +55,7 @@ def test_a_captured_step_follows_new_data(schedule):
 @each_schedule
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_reduce_overhead_skips_no_graph(schedule, dynamic):
-    counters.clear()
-    compiled = torch.compile(loss, mode="reduce-overhead", fullgraph=True, dynamic=dynamic)
-    for ignored in (0.0, 0.3, 0.9, 0.5):
-        made = batch(schedule, ignored)
-        torch.compiler.cudagraph_mark_step_begin()
-        torch.testing.assert_close(results(compiled, made), results(loss, made))
-    with torch.profiler.profile() as profile:
-        torch.compiler.cudagraph_mark_step_begin()
-        results(compiled, made)
-        torch.cuda.synchronize()
-    assert counters["inductor"]["cudagraph_skips"] == 0
-    assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 2
+    assert_replays_without_a_skip(lambda ignored: batch(schedule, ignored), dynamic=dynamic)
 
 
 def test_a_whole_step_with_its_optimizer_is_one_graph():

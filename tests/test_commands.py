@@ -1,15 +1,16 @@
 """The demo, the benchmark, the examples in the docs, and the package without Triton."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
-from helpers import examples_of
+from helpers import ROOT, examples_of
 
 from benchmarks import __main__ as benchmark
-from benchmarks import report
+from benchmarks import report, traffic
 from examples import train_language_model as demo
 
 
@@ -31,6 +32,20 @@ def test_the_demo_refuses_a_file_it_cannot_train_on(tmp_path, capsys, content, m
     with pytest.raises(SystemExit):
         demo.main([str(tmp_path / "text")])
     assert message in capsys.readouterr().err
+
+
+def test_the_tensor_parallel_example_follows_the_single_process():
+    command = "torch.distributed.run --standalone --nproc-per-node 2 -m examples.tensor_parallel --steps 30"
+    output = subprocess.run(
+        [sys.executable, "-m", *command.split()], cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True
+    )
+    parallel, single = zip(*re.findall(r"on 2 ranks (\S+) +in one piece (\S+)", output.stdout), strict=True)
+    assert list(map(float, parallel)) == pytest.approx(list(map(float, single)), abs=1e-4)
+    assert float(parallel[-1]) < float(parallel[0]) / 2
+
+
+def test_the_docs_give_the_bytes_that_ranks_send():
+    assert traffic.table() in (ROOT / "docs/performance.md").read_text()
 
 
 def test_the_benchmark_takes_a_shape(capsys):
@@ -58,6 +73,14 @@ def test_the_benchmark_writes_its_results(tmp_path):
     (result,) = json.loads((tmp_path / "results.json").read_text())["results"]
     assert list(result["contenders"]) == ["ours", "eager", "ours-replayed"]
     assert all(0 < row["gradient_error"] < 0.01 for row in result["contenders"].values())
+
+
+@pytest.mark.gpu
+def test_the_benchmark_times_a_shard(tmp_path):
+    options = "--shape 37x80x301 --use sharded --contenders ours --rounds 1 --out"
+    benchmark.main([*options.split(), str(tmp_path)])
+    (result,) = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert 0 < result["contenders"]["ours-replayed"]["gradient_error"] < 0.01
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])

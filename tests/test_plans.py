@@ -73,7 +73,7 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     calls = ["early gradients", "float32"] if capability == 89 else []
     kernels = [json.loads(line) for line in ahead_of_time(capability, SHARED_KIB[capability], *calls).splitlines()]
     products = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
-    streaming = products | {"row_statistics", "row_gradient", "chosen_products"}
+    streaming = products | {"row_statistics", "row_gradient", "chosen_products", "kept_gradient"}
     assert {kernel["kernel"] for kernel in kernels} >= (products if calls else streaming)
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel

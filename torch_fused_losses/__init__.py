@@ -3,7 +3,7 @@
 Importing the package registers `torch.ops.fused_losses.*`.
 """
 
-from . import nn
+from . import compat, nn
 from ._torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
 from .compiler import explain
 from .functional import (
@@ -17,6 +17,7 @@ from .functional import (
 
 __all__ = [
     "TokenStats",
+    "compat",
     "cross_entropy",
     "explain",
     "linear_cross_entropy",

@@ -50,6 +50,25 @@ LOSS_SCHEMA = (
 )
 
 
+class Partial(IntEnum):
+    """The fields of the ``(fields, splits, N)`` table of partial statistics.
+
+    A split covers some of a row's classes, with ``c = z - shift``. The first four fields leave out the target id,
+    so that a confident row's ``1 - p`` is a sum and not a difference.
+    """
+
+    TOTAL = 0  # sum of exp(c)
+    PEAK = 1  # maximum of z
+    MOMENT = 2  # sum of c * exp(c)
+    ARGMAX = 3  # where PEAK is, as the bits of an integer
+    MASS = 4  # sum of q, the label's spread part
+    DOT = 5  # sum of q * c
+
+
+def partial_fields(loss: Loss, extras: bool = False) -> int:
+    return 1 + (Partial.DOT if loss.is_spread else Partial.ARGMAX if extras else Partial.PEAK).value
+
+
 class Row(IntEnum):
     """The fields of the ``(len(Row), N)`` table that forward fills. An ignored row is all zeros.
 
@@ -137,6 +156,35 @@ class Head(NamedTuple):
         return self if self.bias is None else self._replace(bias=self.bias.contiguous())
 
 
+class Kept(NamedTuple):
+    """A shard's logits, kept by forward so that backward need not multiply again. Live tokens come first.
+
+    The kernels store `z` less the maximum of its run of `RUN` classes, as float16 if the input has 16 bits: the
+    likelier a class, the more exact its entry. The plain path stores the raw logits.
+    """
+
+    values: Tensor
+    peaks: Tensor | None  # a row's maxima, then its target's z. None once `values` is the logits' gradient
+
+    @staticmethod
+    def columns(classes: int) -> tuple[int, int]:
+        """Rows of `values` start on a cache line, and those of `peaks` cover whole tiles of the widest GEMM."""
+        return -(-classes // RUN) * RUN, -(-classes // 256) * (256 // RUN) + 1
+
+    @staticmethod
+    def row_bytes(like: Tensor, classes: int) -> int:
+        values, peaks = Kept.columns(classes)
+        return values * like.itemsize + peaks * 4
+
+    @staticmethod
+    def empty(like: Tensor, classes: int) -> "Kept":
+        values, peaks = ((like.shape[0], columns) for columns in Kept.columns(classes))
+        return Kept(like.new_empty(values), like.new_empty(peaks, dtype=torch.float32))
+
+
+RUN = 64
+
+
 class Gradients(NamedTuple):
     """Buffers for a pass to fill; ``None`` where the gradient is not wanted."""
 
@@ -145,6 +193,23 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None
     target: Tensor | None = None
     logit_scale: Tensor | None = None
+
+
+class Summary(NamedTuple):
+    """What one shard tells the others about each row."""
+
+    partials: Tensor  # (fields, N): a `Partial` table with one split
+    target_logits: Tensor  # z at the target id; zero where another shard has it
+
+    @staticmethod
+    def empty(like: Tensor, tokens: int, loss: Loss, extras: bool) -> "Summary":
+        partials = like.new_empty((partial_fields(loss, extras), tokens), dtype=statistics_dtype(like))
+        return Summary(partials, partials.new_empty(tokens))
+
+
+def as_integers(statistics: Tensor) -> Tensor:
+    """The same bits."""
+    return statistics.view(torch.int64 if statistics.dtype == torch.float64 else torch.int32)
 
 
 def statistics_dtype(tensor: Tensor) -> torch.dtype:

@@ -9,10 +9,10 @@ from ._loss import LEAST_EXPONENT, Forward, Loss, Row, statistics_dtype
 
 
 class Statistics(NamedTuple):
-    """Sums over a row's classes of ``c = z - shift``, with ``q`` the label's spread part."""
+    """Sums over a row's classes of ``c = z - shift_for(peak)``, with ``q`` the label's spread part."""
 
-    shift: Tensor
-    chosen: Tensor  # c at the target id; -inf for probability targets
+    peak: Tensor
+    chosen: Tensor  # z at the target id; -inf where there is none
     others: Tensor  # sum of exp(c), the target id left out
     moment: Tensor | None  # sum of c * exp(c) likewise, if the entropy is wanted
     mass: Tensor  # sum of q
@@ -29,9 +29,24 @@ def transform(raw: Tensor, loss: Loss) -> Tensor:
     return z
 
 
+def shift_for(peak: Tensor) -> Tensor:
+    """What to subtract before exponentiating: the maximum, unless there is none."""
+    return peak.where(peak != -torch.inf, 0)
+
+
+def has_target(loss: Loss) -> Tensor:
+    """Which rows' target is one of these classes. Another shard may have it."""
+    if loss.ids is None:
+        return ~live_rows(loss)
+    ids = loss.ids.long()
+    return (ids >= 0) & (ids < loss.classes)
+
+
 def describe_rows(statistics: Statistics, loss: Loss) -> Tensor:
     """The `Row` table, for a `loss` whose target and sample weights are those of these rows."""
-    shift, chosen, others, moment, mass, dot = statistics
+    peak, chosen, others, moment, mass, dot = statistics
+    shift = shift_for(peak)
+    chosen = chosen - shift
     own = chosen.exp()
     total = others + own
     log_sum = torch.where(chosen == 0, others.log1p(), total.log())
@@ -42,7 +57,7 @@ def describe_rows(statistics: Statistics, loss: Loss) -> Tensor:
         if loss.weight is not None:
             class_weight = loss.weight[loss.ids.long().clamp(0, loss.classes - 1)].to(shift.dtype)
         hard = class_weight * (1 - loss.label_smoothing)
-        log_prob = chosen - log_sum
+        log_prob = chosen.where(has_target(loss), 0) - log_sum
         value = value - hard * log_prob
     if loss.is_spread:
         value = value + (mass * log_sum - dot)

@@ -1,4 +1,4 @@
-"""Every use that the ops make of a private part of PyTorch. The tests of compilation and capture pin each."""
+"""Every use that the ops make of a private part of PyTorch. The tests of compilation and sharding pin each."""
 
 import hashlib
 import math
@@ -29,6 +29,23 @@ def is_observed(arguments: Sequence[Any]) -> bool:
 
 def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
+
+
+# `torch.distributed._functional_collectives` wraps these ops, but when traced it waits at once: nothing could overlap.
+def start_all_reduce(tensor: Tensor, group: str) -> Tensor:
+    return torch.ops._c10d_functional.all_reduce(tensor, "sum", group)
+
+
+def start_all_gather(tensor: Tensor, ranks: int, group: str) -> Tensor:
+    return torch.ops._c10d_functional.all_gather_into_tensor(tensor, ranks, group)
+
+
+def start_reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
+    return torch.ops._c10d_functional.reduce_scatter_tensor(tensor, "sum", ranks, group)
+
+
+def wait_for(started: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(started)
 
 
 def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any], runs_kernels: Callable[[Tensor], bool]) -> None:

@@ -4,10 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle
 
 from .functional import cross_entropy, linear_cross_entropy
+from .functional._shards import Group
 
-__all__ = ["CrossEntropyLoss", "LinearHead"]
+__all__ = ["CrossEntropyLoss", "LinearHead", "VocabParallel"]
 
 
 class CrossEntropyLoss(torch.nn.Module):
@@ -29,6 +33,8 @@ class CrossEntropyLoss(torch.nn.Module):
         logit_scale: float | Tensor = 1.0,
         softcap: float | None = None,
         vocab_size: int | None = None,
+        group: Group | None = None,
+        vocab_start: int | None = None,
     ) -> None:
         super().__init__()
         self.register_buffer("weight", weight)
@@ -38,7 +44,7 @@ class CrossEntropyLoss(torch.nn.Module):
             self.logit_scale = logit_scale
         self.dim, self.overwrite_input, self.reduction = dim, overwrite_input, reduction
         self.label_smoothing, self.z_loss, self.ignore_index = label_smoothing, z_loss, ignore_index
-        self.softcap, self.vocab_size = softcap, vocab_size
+        self.softcap, self.vocab_size, self.group, self.vocab_start = softcap, vocab_size, group, vocab_start
 
     def forward(
         self,
@@ -52,7 +58,7 @@ class CrossEntropyLoss(torch.nn.Module):
             input, target, self.weight, dim=self.dim, overwrite_input=self.overwrite_input, reduction=self.reduction,
             label_smoothing=self.label_smoothing, sample_weight=sample_weight, z_loss=self.z_loss,
             normalizer=normalizer, ignore_index=self.ignore_index, logit_scale=self.logit_scale, softcap=self.softcap,
-            vocab_size=self.vocab_size,
+            vocab_size=self.vocab_size, group=self.group, vocab_start=self.vocab_start,
         )  # fmt: skip
 
 
@@ -63,20 +69,58 @@ class LinearHead(torch.nn.Linear):
     """
 
     _adapted = False
+    _input_layout: Placement | None = None  # set by `VocabParallel`
 
     def forward(self, input: Tensor, *, target: Tensor | None = None, **loss_options: Any) -> Tensor:
+        weight = self.weight
+        if isinstance(weight, DTensor) and self._input_layout is not None:
+            if not isinstance(input, DTensor):
+                input = DTensor.from_local(input, weight.device_mesh, [self._input_layout], run_check=False)
+            if target is None:
+                input = input.redistribute(placements=[Replicate()])
+        elif isinstance(weight, DTensor) and target is not None:
+            raise RuntimeError(
+                "this LinearHead's weight is a DTensor, but a style such as ColwiseParallel would take its loss for "
+                "logits: shard it with torch_fused_losses.nn.VocabParallel"
+            )
         if target is not None:
             if self._adapted:
                 raise RuntimeError(
                     "an adapter wraps this LinearHead and would add its logits to the loss: take the logits with "
                     "head(x) and pass them to cross_entropy, or adapt the weight with torch.nn.utils.parametrize"
                 )
-            return linear_cross_entropy(input, self.weight, target, linear_bias=self.bias, **loss_options)
+            return linear_cross_entropy(input, weight, target, linear_bias=self.bias, **loss_options)
         if loss_options:
             raise TypeError(
                 f"{', '.join(loss_options)} would only apply to the loss: pass target too, or leave them out"
             )
-        return super().forward(input)
+        return torch.nn.functional.linear(input, weight, self.bias)
+
+
+class VocabParallel(ParallelStyle):
+    """Shards a `LinearHead` over its classes, for `parallelize_module`.
+
+    `head(x, target=y)` then gives every rank the loss as a plain tensor, and `head(x)` a `DTensor` of logits.
+
+    Args:
+        input_layouts: How an input that is a plain tensor is laid out: `Replicate()`, the default, or `Shard` of a
+            token dimension under sequence parallelism.
+    """
+
+    def __init__(self, *, input_layouts: Placement | None = None) -> None:
+        super().__init__()
+        if input_layouts is not None and type(input_layouts) not in (Replicate, Shard):
+            raise ValueError(f"input_layouts must be Replicate() or Shard(token dimension), got {input_layouts!r}")
+        self.input_layouts = Replicate() if input_layouts is None else input_layouts
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        if not isinstance(module, LinearHead):
+            raise TypeError(f"VocabParallel shards a torch_fused_losses.nn.LinearHead, got {type(module).__name__}")
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            shards = distribute_tensor(parameter, device_mesh, [Shard(0)], src_data_rank=self.src_data_rank)
+            module.register_parameter(name, torch.nn.Parameter(shards, parameter.requires_grad))
+        module._input_layout = self.input_layouts
+        return module
 
 
 def _note_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:

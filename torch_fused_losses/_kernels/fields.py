@@ -3,10 +3,10 @@
 import triton.language as tl
 
 from .. import _loss
-from .._loss import Row
-from .plans import Partial
+from .._loss import Partial, Row
 
 LEAST_EXPONENT = tl.constexpr(_loss.LEAST_EXPONENT)
+RUN = tl.constexpr(_loss.RUN)
 
 SHIFT = tl.constexpr(Row.SHIFT.value)
 RATE = tl.constexpr(Row.RATE.value)

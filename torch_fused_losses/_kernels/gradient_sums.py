@@ -6,17 +6,17 @@ from torch import Tensor
 from .._loss import Gradients
 from .compaction import scatter_gradient
 from .gradient_gemms import bias_gradient, input_gradient, weight_gradient
-from .head import CompactHead, padded_matrix
+from .head import CompactHead, LiveTokens, padded_matrix
 from .plans import TILE_ROWS, cdiv
 
 
 class InputGradient:
     """Sums the input's gradient in fp32, in `slots` buffers of one chunk of tokens each."""
 
-    def __init__(self, head: CompactHead, chunk: int, widest_block: int, capacity: int, slots: int) -> None:
+    def __init__(self, head: LiveTokens, chunk: int, widest_block: int, capacity: int, slots: int) -> None:
         self.head, self.chunk, self.widest_block, self.capacity, self.slots = head, chunk, widest_block, capacity, slots
         self.tiling = head.tilings.input
-        self.sums = padded_matrix(head.hidden, slots * capacity, head.width, torch.float32)
+        self.sums = padded_matrix(head.weight, slots * capacity, head.width, torch.float32)
         self.split_counts = head.count.new_empty((slots, 4))  # four, so that every slot is aligned alike
         self.operands = (
             head.operand(head.weight, self.tiling.depth, self.tiling.columns),
@@ -38,6 +38,13 @@ class InputGradient:
             first, self.chunk, head.tokens, slot * self.capacity, self.sums.stride(0), head.width,
             head.copy_rows, head.copy_columns,
         )  # fmt: skip
+
+    def finish(self) -> Tensor:
+        """For slots that hold every chunk."""
+        gradient = self.head.weight.new_empty((self.head.tokens, self.head.width))
+        for first in range(0, self.head.tokens, self.chunk):
+            self.write(gradient, first, None)
+        return gradient
 
 
 class _WideSum:
@@ -65,12 +72,13 @@ class _WideSum:
 class ParameterGradients:
     """Sums the gradients of a block of the weight's and the bias's classes over the chunks of tokens."""
 
-    def __init__(self, head: CompactHead, out: Gradients, classes: slice, chunk: int) -> None:
+    def __init__(self, head: LiveTokens, out: Gradients, classes: slice, chunk: int) -> None:
         self.head, self.chunk, self.tiling = head, chunk, head.tilings.weight
         self.bias = None if out.bias is None else out.bias[classes]
         self.bias_sums = None if self.bias is None else torch.zeros_like(self.bias, dtype=torch.float32)
         self.wide, self.operands, self.top_rows = None, None, 0
         if out.weight is not None:
+            assert isinstance(head, CompactHead)
             top, bottom = None, out.weight[classes]
             if chunk < head.tokens and bottom.itemsize == 2:
                 self.wide = _WideSum(bottom)

@@ -17,38 +17,21 @@ def padded_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype | No
     return like.new_empty((rows, round_up(columns, 64)), dtype=dtype)[:, :columns]
 
 
-class CompactHead:
-    """The output layer with its live tokens moved to the front."""
+class LiveTokens:
+    """The order that puts an output layer's live tokens first, and the layer's GEMM plans."""
 
-    def __init__(self, head: Head, loss: Loss, *, with_target_logits: bool, heavy_epilogue: bool) -> None:
+    def __init__(self, head: Head, loss: Loss, *, heavy_epilogue: bool = False) -> None:
         source = head.input
-        self.loss, self.weight, self.bias = loss, head.weight[: loss.classes], head.bias
+        self.loss, self.weight = loss, head.weight[: loss.classes]
         self.probability_stride = head.weight.shape[0]
         self.tokens, self.width = source.shape
         self.chip, self.precision = plans.chip_of(source.device), precision(source.dtype)
         self.tilings = plans.gemm_tilings(self.chip, source.itemsize, self.width, heavy_epilogue)
-
-        positions = round_up(self.tokens, TILE_ROWS)
-        self.order = source.new_empty(self.tokens, dtype=torch.int32)
-        self.count = source.new_empty((), dtype=torch.int32)
-        self.hidden = padded_matrix(source, positions, self.width)
-        self.targets = source.new_empty(positions, dtype=torch.int32)
-        self.target_logits = source.new_empty(positions, dtype=torch.float32)
-        partition_tokens[(1,)](loss.ids, self.order, self.count, self.tokens, loss.ignore_index, 4096, num_warps=16)
         self.copy_columns = plans.covering_power_of_two(self.width, 64, 1024)
         self.copy_rows = 2048 // self.copy_columns
-        gather_tokens[(positions // self.copy_rows,)](
-            source, self.weight, self.bias, loss.ids, loss.logit_scale, self.order, self.count,
-            self.hidden, self.targets, self.target_logits if with_target_logits else None,
-            *source.stride(), *self.weight.stride(), self.hidden.stride(0), self.width, loss.classes,
-            loss.ignore_index, loss.softcap, self.copy_rows, self.copy_columns,
-        )  # fmt: skip
-
-        tiling = self.tilings.logits
-        self.logit_inputs = (
-            self.operand(self.hidden, TILE_ROWS, tiling.depth), self.operand(self.weight, tiling.columns, tiling.depth),
-            self.bias, self.targets, loss.probabilities, loss.weight, loss.logit_scale,
-        )  # fmt: skip
+        self.order = source.new_empty(self.tokens, dtype=torch.int32)
+        self.count = source.new_empty((), dtype=torch.int32)
+        partition_tokens[(1,)](loss.ids, self.order, self.count, self.tokens, loss.ignore_index, 4096, num_warps=16)
 
     def operand(self, matrix: Tensor, block_rows: int, block_columns: int) -> Any:
         return operand(matrix, block_rows, block_columns, self.chip)
@@ -60,4 +43,27 @@ class CompactHead:
         kernel[(self.chip.multiprocessors * tiling.resident,)](
             *arguments, tiling.columns, tiling.depth, tiling.group, tiling.pieces, self.precision,
             num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+
+
+class CompactHead(LiveTokens):
+    """The output layer with its live tokens moved to the front."""
+
+    def __init__(self, head: Head, loss: Loss, *, with_target_logits: bool, heavy_epilogue: bool) -> None:
+        super().__init__(head, loss, heavy_epilogue=heavy_epilogue)
+        source, positions = head.input, round_up(self.tokens, TILE_ROWS)
+        self.hidden = padded_matrix(source, positions, self.width)
+        self.targets = source.new_empty(positions, dtype=torch.int32)
+        self.target_logits = source.new_empty(positions, dtype=torch.float32)
+        gather_tokens[(positions // self.copy_rows,)](
+            source, self.weight, head.bias, loss.ids, loss.logit_scale, self.order, self.count,
+            self.hidden, self.targets, self.target_logits if with_target_logits else None,
+            *source.stride(), *self.weight.stride(), self.hidden.stride(0), self.width, loss.classes,
+            loss.ignore_index, loss.softcap, self.copy_rows, self.copy_columns,
+        )  # fmt: skip
+
+        tiling = self.tilings.logits
+        self.logit_inputs = (
+            self.operand(self.hidden, TILE_ROWS, tiling.depth), self.operand(self.weight, tiling.columns, tiling.depth),
+            head.bias, self.targets, loss.probabilities, loss.weight, loss.logit_scale,
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The GEMM that makes logits, with two epilogues. Neither writes a logit to memory.
+"""The GEMM that makes logits, with an epilogue for their statistics and one for their gradient.
 
 Tokens are compacted, and a launch covers the live ones among the `capacity` positions from `first` on.
 """
@@ -55,7 +55,7 @@ def spread_sums(z, probabilities, at, live, weight, column, classes, smoothing):
 @triton.jit(do_not_specialize=["first"])
 def logit_statistics(
     hidden, head, bias, targets, probabilities, weight, scale, count, partials,
-    exponentials, shifts, retry_count, raised_shifts,
+    exponentials, shifts, retry_count, raised_shifts, kept,
     first, capacity, width, classes, probability_stride, softcap, smoothing,
     SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
@@ -63,7 +63,7 @@ def logit_statistics(
     """Write each tile's partial statistics and, given `exponentials`, `exp(z - shifts)` times the cap's slope.
 
     If a shift proves too low, `retry_count` becomes the count of this chunk and those before it. `raised_shifts`
-    grow to the rows' maxima.
+    grow to the rows' maxima. `kept` receives `z` less the tile's peak.
     """
     rows = live_rows(count, first, capacity)
     row_tiles, column_tiles = tl.cdiv(rows, TILE), tl.cdiv(classes, COLUMNS)
@@ -100,6 +100,8 @@ def logit_statistics(
             best = column + first_column(z, peak, lane)
             tl.store(out + ARGMAX * field, best.to(tl.float32, bitcast=True))
         centred = z - shift[:, None]
+        if kept is not None:
+            write_tile(kept, first + row, column, centred, PIECES, False)
         if SPREAD:
             tl.store(out + MASS * field, mass)
             tl.store(out + DOT * field, dot - mass * shift)

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .._launch import Eagerly, Launch
-from .._loss import Forward, Gradients, Loss, Pullback
+from .._loss import Forward, Gradients, Loss, Pullback, Summary, partial_fields
 from . import plans
 from .entries import write_entries
 from .objective import Objective
 from .plans import VECTOR, cdiv
 from .row_gradient import row_gradient
 from .row_statistics import row_statistics
+from .splits import write_summary
 
 
 class _Plan(NamedTuple):
@@ -52,20 +53,31 @@ def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
     return wide_gradient or loss.reduction == "none"
 
 
-def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, launch: Launch) -> Forward:
+def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, launch: Launch) -> tuple[Tensor, Tensor, int]:
+    """The `Partial` table, the targets' z, and the most splits that any number of such rows would get."""
     inner, tokens, strides, layout, tiling, blocks, splits = _plan(logits, loss.classes, launch)
-    extras = entropy, argmax is not None
-    partials = logits.new_empty((plans.partial_fields(loss, any(extras)), splits, tokens), dtype=torch.float32)
+    partials = logits.new_empty((partial_fields(loss, entropy or argmax), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
         logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, partials, target_logits,
         inner, tokens, *strides, logits.shape[-1], loss.classes, loss.ignore_index, loss.softcap, loss.label_smoothing,
-        loss.is_spread, *extras, _exact_tanh(logits, loss), layout, tiling.rows, tiling.columns, num_warps=tiling.warps,
+        loss.is_spread, entropy, argmax, _exact_tanh(logits, loss), layout, tiling.rows, tiling.columns,
+        num_warps=tiling.warps,
     )  # fmt: skip
-    most_splits = plans.most_row_splits(loss.classes, tiling)
+    return partials, target_logits, plans.most_row_splits(loss.classes, tiling)
+
+
+def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, launch: Launch) -> Forward:
+    partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax is not None, launch)
+    tokens = target_logits.shape[0]
     objective = Objective(loss, logits, tokens, most_splits=most_splits, entropy=entropy, argmax=argmax, launch=launch)
     objective.add(partials, target_logits)
     return objective.finish()
+
+
+def summarise(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: Summary) -> None:
+    partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax, Eagerly)
+    write_summary(partials, target_logits, loss, entropy, argmax, out, most_splits=most_splits)
 
 
 def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, launch: Launch) -> None:

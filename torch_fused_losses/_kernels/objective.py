@@ -7,24 +7,9 @@ from torch import Tensor
 
 from .._launch import Eagerly, Launch
 from .._loss import Forward, Loss
-from .fields import (
-    ARGMAX,
-    CLASS_WEIGHT,
-    DOT,
-    ENTROPY,
-    LOG_PROB,
-    LOG_SUM,
-    LOSS,
-    MASS,
-    MOMENT,
-    PEAK,
-    RATE,
-    SAMPLE_WEIGHT,
-    SHIFT,
-    TARGET_GRADIENT,
-    TOTAL,
-)  # fmt: skip
+from .fields import CLASS_WEIGHT, ENTROPY, LOG_PROB, LOG_SUM, LOSS, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
 from .plans import cdiv, objective_tiling
+from .splits import merge_argmax, merge_peaks, merge_sums
 from .tiles import argmax_key, by_class, exp, finite, load_ids, shift_for
 
 
@@ -34,64 +19,17 @@ def log1p(x):
     return tl.where(rounded == 1.0, x, tl.log(rounded) * (x / (rounded - 1.0)))
 
 
-@triton.jit
-def merge_peaks(partials, field, stride, splits, live, SPLITS: tl.constexpr):
-    peaks = tl.full((SPLITS, live.shape[0]), -float("inf"), tl.float32)
-    for first in range(0, splits, SPLITS):
-        split = first + tl.arange(0, SPLITS)[:, None]
-        at = partials[None, :] + split * stride
-        peaks = tl.maximum(peaks, tl.load(at + PEAK * field, (split < splits) & live[None, :], other=-float("inf")))
-    return tl.max(peaks, 0)
-
-
-@triton.jit
-def merge_argmax(partials, field, stride, splits, live, peak, SPLITS: tl.constexpr):
-    best = tl.full((SPLITS, live.shape[0]), 2**31 - 1, tl.int32)
-    for first in range(0, splits, SPLITS):
-        split = first + tl.arange(0, SPLITS)[:, None]
-        at = partials[None, :] + split * stride
-        mask = (split < splits) & live[None, :]
-        mask &= tl.load(at + PEAK * field, mask, other=0.0) == peak[None, :]
-        column = tl.load(at + ARGMAX * field, mask, other=0.0).to(tl.int32, bitcast=True)
-        best = tl.where(mask, tl.minimum(best, column), best)
-    return tl.min(best, 0)
-
-
-@triton.jit
-def merge_sums(
-    partials, field, stride, splits, live, shift,
-    SHIFTED: tl.constexpr, SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, SPLITS: tl.constexpr,
-):  # fmt: skip
-    """Each sum of `Partial` over all splits, relative to `shift`. `SHIFTED` says that they already are."""
-    total = tl.zeros((SPLITS, live.shape[0]), tl.float32)
-    moment, mass, dot = total, total, total
-    for first in range(0, splits, SPLITS):
-        split = first + tl.arange(0, SPLITS)[:, None]
-        at = partials[None, :] + split * stride
-        mask = (split < splits) & live[None, :]
-        gap, decay = 0.0, 1.0
-        if not SHIFTED:
-            peak = tl.load(at + PEAK * field, mask, other=-float("inf"))
-            gap, decay = shift_for(peak) - shift[None, :], exp(peak - shift[None, :])
-        split_total = tl.load(at + TOTAL * field, mask, other=0.0)
-        total += decay * split_total
-        if WITH_ENTROPY:
-            moment += decay * tl.load(at + MOMENT * field, mask, other=0.0) + decay * split_total * gap
-        if SPREAD:
-            split_mass = tl.load(at + MASS * field, mask, other=0.0)
-            mass += split_mass
-            dot += tl.load(at + DOT * field, mask, other=0.0) + split_mass * gap
-    return tl.sum(total, 0), tl.sum(moment, 0), tl.sum(mass, 0), tl.sum(dot, 0)
-
-
 # Triton keeps a device assert only in a debug build.
 @triton.jit(do_not_specialize=["first", "tokens", "splits", "split_stride"], debug=True)
 def row_objective(
     partials, target_logits, shifts, order, ids, weight, sample_weight, rows, losses, block_sums, argmax,
     first, tokens, splits, split_stride, classes, ignore_index, smoothing, z_loss,
-    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
+    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, STRAYS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """Finish the rows from position `first` on. `order` maps positions to tokens, if the live ones were moved."""
+    """Finish the rows from position `first` on. `order` maps positions to tokens, if the live ones were moved.
+
+    With `STRAYS`, a target out of range is no error: it counts as the row's maximum, held constant.
+    """
     local = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     position = first + local
     present = position < tokens
@@ -106,10 +44,13 @@ def row_objective(
     hard = tl.zeros((ROWS,), tl.float32)
     own_spread = hard
     if ids is not None:
-        valid = (target >= 0) | ~live
-        tl.device_assert(valid, "torch_fused_losses: a target or index is neither a class id nor ignore_index")
-        # The NaN is for builds that drop asserts.
-        chosen = tl.where(valid, tl.load(target_logits + position, live, other=0.0), float("nan"))
+        if STRAYS:
+            chosen = tl.load(target_logits + position, target >= 0, other=-float("inf"))
+        else:
+            valid = (target >= 0) | ~live
+            tl.device_assert(valid, "torch_fused_losses: a target or index is neither a class id nor ignore_index")
+            # The NaN is for builds that drop asserts.
+            chosen = tl.where(valid, tl.load(target_logits + position, live, other=0.0), float("nan"))
         class_weight = by_class(class_weight, weight, target, classes)
         amount = tl.cast(smoothing, tl.float32)
         hard, own_spread = class_weight * (1.0 - amount), class_weight * (amount / classes)
@@ -131,6 +72,8 @@ def row_objective(
     total = others + own
     log_sum = tl.where(centred == 0.0, log1p(others), tl.log(total))
     lse = shift + log_sum
+    if STRAYS:
+        centred = tl.where(target >= 0, centred, 0.0)
     loss = tl.zeros((ROWS,), tl.float32)
     if ids is not None:
         loss += hard * (log_sum - centred)
@@ -203,9 +146,11 @@ class Objective:
         most_splits: int,
         entropy: bool = False,
         argmax: Tensor | None = None,
+        strays: bool = False,
         launch: Launch = Eagerly,
     ) -> None:
         self.loss, self.tokens, self.entropy, self.argmax, self.launch = loss, tokens, entropy, argmax, launch
+        self.strays = strays
         self.block_rows, self.block_splits = objective_tiling(most_splits)
         self.forward = Forward.empty(like, tokens, loss.reduction)
         self.block_sums = None
@@ -226,7 +171,7 @@ class Objective:
             partials, target_logits, shifts, order, loss.ids, loss.weight, loss.sample_weight, self.forward.rows,
             self.forward.value if self.block_sums is None else None, self.block_sums, self.argmax,
             first, self.tokens, splits, capacity, loss.classes, loss.ignore_index, loss.label_smoothing,
-            loss.z_loss or None, loss.is_spread, self.entropy, self.block_rows, self.block_splits,
+            loss.z_loss or None, loss.is_spread, self.entropy, self.strays, self.block_rows, self.block_splits,
         )  # fmt: skip
 
     def finish(self) -> Forward:
@@ -239,3 +184,13 @@ class Objective:
                 self.block_sums, value, divisor, blocks, self.loss.reduction == "mean", 1024
             )
         return self.forward
+
+
+def merge(
+    partials: Tensor, target_logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, strays: bool
+) -> Forward:
+    """The loss from a table whose splits are the shards."""
+    _, splits, tokens = partials.shape
+    objective = Objective(loss, partials, tokens, most_splits=splits, entropy=entropy, argmax=argmax, strays=strays)
+    objective.add(partials, target_logits)
+    return objective.finish()

@@ -4,12 +4,9 @@ The row kernels are traced with symbolic token counts, so their plans never bran
 """
 
 import functools
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
-
-from .._loss import Loss
 
 TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
 VECTOR = 8  # elements to which rows are aligned: 16 bytes of the narrowest dtype
@@ -29,25 +26,6 @@ class Chip(NamedTuple):
 def chip_of(device: torch.device) -> Chip:
     card = torch.cuda.get_device_properties(device)
     return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)  # type: ignore[attr-defined]
-
-
-class Partial(IntEnum):
-    """The fields of the ``(fields, splits, N)`` table of partial statistics.
-
-    A split covers some of a row's classes, with ``c = z - shift``. The first four fields leave out the target id,
-    so that a confident row's ``1 - p`` is a sum and not a difference.
-    """
-
-    TOTAL = 0  # sum of exp(c)
-    PEAK = 1  # maximum of z
-    MOMENT = 2  # sum of c * exp(c)
-    ARGMAX = 3  # where PEAK is, as the bits of an int32
-    MASS = 4  # sum of q, the label's spread part
-    DOT = 5  # sum of q * c
-
-
-def partial_fields(loss: Loss, extras: bool = False) -> int:
-    return 1 + (Partial.DOT if loss.is_spread else Partial.ARGMAX if extras else Partial.PEAK).value
 
 
 def cdiv(a: int, b: int) -> int:

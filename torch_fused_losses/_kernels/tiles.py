@@ -97,13 +97,12 @@ def load_ids(ids, row, present, ignore_index, classes):
 
 
 @triton.jit
-def logit_gradient(
-    coefficients, raw, columns, mask, probabilities, at, weight, scale, probability_gradient,
-    classes, softcap, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr, EXACT: tl.constexpr,
+def scaled_logit_gradient(
+    coefficients, z, columns, mask, probabilities, at, weight, probability_gradient,
+    classes, softcap, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr,
 ):  # fmt: skip
-    """The gradient of a tile of fp32 logits, zero outside any `mask`, and each row's share of the scale's."""
+    """The gradient of the scaled logits that the cap turned into the tile `z`, zero outside any `mask`."""
     target, shift, rate, slope, target_gradient, share, log_sum = coefficients
-    z = transform(raw, scale, softcap, EXACT)
     centred = z - shift[:, None]
     if SLOPED:
         gradient = (rate[:, None] + slope[:, None] * finite(centred)) * exp(centred)
@@ -118,6 +117,19 @@ def logit_gradient(
     gradient = through_cap(gradient, z, softcap)
     if mask is not None:
         gradient = tl.where(mask, gradient, 0.0)
+    return gradient
+
+
+@triton.jit
+def logit_gradient(
+    coefficients, raw, columns, mask, probabilities, at, weight, scale, probability_gradient,
+    classes, softcap, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr, EXACT: tl.constexpr,
+):  # fmt: skip
+    """The gradient of a tile of fp32 logits, zero outside any `mask`, and each row's share of the scale's."""
+    gradient = scaled_logit_gradient(
+        coefficients, transform(raw, scale, softcap, EXACT), columns, mask, probabilities, at, weight,
+        probability_gradient, classes, softcap, smoothing, SPREAD, SLOPED,
+    )  # fmt: skip
     of_scale = tl.sum(tl.where(gradient == 0.0, 0.0, gradient * raw), 1)  # a masked logit would give 0 * -inf
     if scale is not None:
         gradient *= tl.load(scale).to(tl.float32)

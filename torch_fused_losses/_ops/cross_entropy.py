@@ -1,6 +1,7 @@
 """`_cross_entropy`: logits of two or three dimensions, classes last."""
 
 import math
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -71,22 +72,30 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
     save(ctx, Loss(*options), output[1:], logits)
 
 
+def gradients(
+    logits: Tensor, way: int, wanted: Sequence[bool], pullback: Pullback, loss: Loss
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Those of the logits, of a probability target and of the scale."""
+    of_logits, *of_options = wanted
+    gradient = target = scale = None
+    if way == Backward.POINTWISE and not any(of_options):
+        gradient = pointwise.gradient(logits, loss, pullback) if of_logits else None
+    elif way == Backward.OVERWRITE and of_logits:
+        gradient = logits.detach()
+        target, scale = _backward_in_place(gradient, *of_options, *pullback, *loss)
+    elif any(wanted):
+        gradient, target, scale = backward(logits, *of_options, *pullback, *loss)
+    return gradient if of_logits else None, target, scale
+
+
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if upstream is None:
         return (None,) * len(ctx.needs_input_grad)
     saved = Saved(ctx)
-    (logits,), of_logits = saved.tensors, ctx.needs_input_grad[0]
+    wanted = ctx.needs_input_grad[0], saved.of_target, saved.of_scale
     pullback = Pullback(saved.rows, upstream, saved.divisor)
-    arguments = saved.of_target, saved.of_scale, *pullback, *saved.loss
-    gradient = target = scale = None
-    if ctx.way == Backward.POINTWISE and not (saved.of_target or saved.of_scale):
-        gradient = pointwise.gradient(logits, saved.loss, pullback) if of_logits else None
-    elif ctx.way == Backward.OVERWRITE and of_logits:
-        gradient = logits.detach()
-        target, scale = _backward_in_place(gradient, *arguments)
-    elif of_logits or saved.of_target or saved.of_scale:
-        gradient, target, scale = backward(logits, *arguments)
-    return gradient if of_logits else None, None, *saved.loss_gradients(upstream, target, scale)
+    gradient, target, scale = gradients(saved.tensors[0], ctx.way, wanted, pullback, saved.loss)
+    return gradient, None, *saved.loss_gradients(upstream, target, scale)
 
 
 cross_entropy.register_autograd(_differentiate, _setup)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._launch import Launch
-from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Loss, Pullback
+from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Kept, Loss, Pullback
 from .definition import op
 from .shared import Saved, argmax_buffer, implementation, option_gradients, or_empty, save, unflatten
 
@@ -104,24 +104,26 @@ def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
 
 @op(
     "_linear_cross_entropy_backward",
-    f"({HEAD_SCHEMA}, bool[] wanted, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"({HEAD_SCHEMA}, bool[] wanted, Tensor? kept, Tensor? peaks, {PULLBACK_SCHEMA}, {LOSS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     inline=False,
 )
 def backward(
     _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool],
-    *arguments: Any,
+    values: Tensor | None, peaks: Tensor | None, *arguments: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
+    """The gradients of `Gradients`' fields. Without a `Kept`, the logits are computed again."""
     head, (pullback, loss) = Head(input, weight, bias).with_dense_bias(), unflatten(arguments)
-    out = _gradients(head, loss, [False, *wanted[1:]])
-    of_input = implementation("linear", input).backward(head, loss, pullback, workspace_bytes, out, wanted[0])
-    return or_empty(input, of_input, *out[1:])
+    out, kept = _gradients(head, loss, [False, *wanted[1:]]), None if values is None else Kept(values, peaks)
+    passes = implementation("linear_backward", input, loss.classes)
+    return or_empty(input, passes.backward(head, loss, pullback, kept, workspace_bytes, out, wanted[0]), *out[1:])
 
 
 @backward.definition.register_fake
 def _(
     input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool], *arguments: Any
 ) -> tuple[Tensor, ...]:
-    return or_empty(input, *_gradients(Head(input, weight, bias), unflatten(arguments)[1], wanted))
+    return or_empty(input, *_gradients(Head(input, weight, bias), unflatten(arguments[2:])[1], wanted))
 
 
 @op("_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor", inline=True)
@@ -160,7 +162,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
         gradients = [*scaled, None, None]
     elif any(wanted):
         pullback = Pullback(saved.rows, upstream, saved.divisor)
-        gradients = backward(*saved.tensors, ctx.workspace_bytes, wanted, *pullback, *saved.loss)
+        gradients = backward(*saved.tensors, ctx.workspace_bytes, wanted, None, None, *pullback, *saved.loss)
     *of_head, target, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
     return *of_head, *[None] * 5, *saved.loss_gradients(upstream, target, scale)
 

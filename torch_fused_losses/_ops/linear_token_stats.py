@@ -55,7 +55,9 @@ def _differentiate(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None,
     if early is not None and upstream.lse is None and upstream.entropy is None and not any(wanted[1:]):
         gradients = [linear_cross_entropy.rescale(early, pullback.upstream, pullback.divisor, early.dtype), *[None] * 4]
     else:
-        gradients = linear_cross_entropy.backward(*head, ctx.workspace_bytes, wanted, *pullback, *saved.loss)
+        gradients = linear_cross_entropy.backward(
+            *head, ctx.workspace_bytes, wanted, None, None, *pullback, *saved.loss
+        )
     *of_head, _, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
     return *of_head, None, None, *request_gradients(saved, scale, scale_part)
 

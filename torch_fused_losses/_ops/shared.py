@@ -21,9 +21,12 @@ def runs_kernels(tensor: Tensor) -> bool:
     return on_kernel_device(tensor) and tensor.dtype != torch.float64 and tensor.numel() > 0
 
 
-def implementation(module: str, tensor: Tensor) -> ModuleType:
-    """The module of this name in `_kernels` or in `_plain`. Triton is imported only once a tensor needs it."""
-    return _import("_kernels" if runs_kernels(tensor) else "_plain", module)
+def implementation(module: str, tensor: Tensor, classes: int = 1) -> ModuleType:
+    """The module of this name in `_kernels` or in `_plain`. Triton is imported only once a tensor needs it.
+
+    A shard without `classes` leaves a kernel nothing to do.
+    """
+    return _import("_kernels" if runs_kernels(tensor) and classes > 0 else "_plain", module)
 
 
 @functools.cache

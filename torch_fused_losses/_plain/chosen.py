@@ -9,6 +9,9 @@ from .._objective import transform
 
 
 def logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor, launch: Launch) -> None:
+    if loss.classes == 0:  # an empty shard
+        out.zero_()
+        return
     size = max(1, workspace_bytes // max(1, out.shape[1] * head.input.shape[1] * head.input.itemsize))
     with torch.autocast(head.input.device.type, enabled=False):
         for first in range(0, len(out), size):

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._loss import LEAST_EXPONENT, Gradients, Loss, Pullback, Row, statistics_dtype
-from .._objective import Statistics, describe_rows, live_rows, transform
+from .._loss import LEAST_EXPONENT, Gradients, Loss, Partial, Pullback, Row, Summary, as_integers, statistics_dtype
+from .._objective import Statistics, describe_rows, has_target, live_rows, shift_for, transform
 from .._torch_internals import assert_on_device
 
+WORKSPACE_BYTES = 2**26  # for logits that are in memory already
 _TEMPORARIES = 6  # the most copies of a chunk that are alive at once
 
 
@@ -28,6 +29,8 @@ def check_ids(loss: Loss) -> None:
 
 def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Tensor, Loss]]:
     """Flat row numbers and the loss on those rows. Ignored rows are skipped where that needs no wait for a device."""
+    if loss.classes == 0:  # an empty shard
+        return
     live = live_rows(loss).flatten()
     tokens = live.nonzero()[:, 0] if live.is_cpu else torch.arange(len(live), device=live.device)
     target = loss.target.flatten(0, -1 if loss.probabilities is None else -2)
@@ -38,10 +41,6 @@ def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Ten
         yield index, loss._replace(target=target[index], sample_weight=sample_weight)
 
 
-def _columns(ids: Tensor, classes: int) -> Tensor:
-    return ids.long().clamp(0, classes - 1)[:, None]
-
-
 def spread(loss: Loss, like: Tensor) -> Tensor:
     """The class-weighted share of the label that smoothing and probability targets put on each class."""
     q = torch.full_like(like, loss.label_smoothing / loss.classes)
@@ -50,27 +49,57 @@ def spread(loss: Loss, like: Tensor) -> Tensor:
     return q if loss.weight is None else q.mul_(loss.weight[: loss.classes])
 
 
-def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
-    """The `Row` table of logits without padding."""
+def _put(matrix: Tensor, columns: Tensor, values: Tensor) -> None:
+    """Scatter along the rows, but for the columns that another shard has. Repeated columns must bring equal values."""
+    inside = (columns >= 0) & (columns < matrix.shape[1])
+    # A place outside repeats its row's first place inside, or else rewrites what is there.
+    place = torch.arange(columns.shape[1], device=columns.device).where(inside, inside.byte().argmax(1, keepdim=True))
+    columns = columns.gather(1, place).clamp(0, matrix.shape[1] - 1)
+    matrix.scatter_(1, columns, values.gather(1, place).where(inside.gather(1, place), matrix.gather(1, columns)))
+
+
+def _statistics(raw: Tensor, loss: Loss, entropy: bool) -> Statistics:
     z = transform(raw, loss)
     peak = z.amax(1)
-    shift = peak.where(peak != -torch.inf, 0)
-    centred = z - shift[:, None]
+    centred = z - shift_for(peak)[:, None]
+    chosen = nothing = torch.full_like(peak, -torch.inf)
+    if loss.ids is not None:
+        chosen = z.gather(1, loss.ids.long().clamp(0, loss.classes - 1)[:, None])[:, 0].where(has_target(loss), nothing)
     del z
-    mass = dot = torch.zeros_like(shift)
+    mass = dot = torch.zeros_like(peak)
     if loss.is_spread:
         q = spread(loss, centred)
         mass = q.sum(1)
         dot = q.mul_(centred).sum(1)
         del q
-    chosen = torch.full_like(shift, -torch.inf)
     if loss.ids is not None:
-        columns = _columns(loss.ids, loss.classes)
-        chosen = centred.gather(1, columns)[:, 0]
-        centred.scatter_(1, columns, -torch.inf)
+        _put(centred, loss.ids.long()[:, None], nothing[:, None])
     e = centred.exp() if entropy else centred.exp_()
     moment = centred.clamp_(min=LEAST_EXPONENT).mul_(e).sum(1) if entropy else None
-    return describe_rows(Statistics(shift, chosen, e.sum(1), moment, mass, dot), loss)
+    return Statistics(peak, chosen, e.sum(1), moment, mass, dot)
+
+
+def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
+    """The `Row` table of logits without padding."""
+    return describe_rows(_statistics(raw, loss, entropy), loss)
+
+
+def clear(out: Summary) -> None:
+    """The summary of no classes."""
+    out.target_logits.zero_()
+    out.partials.zero_()[Partial.PEAK].fill_(-torch.inf)
+
+
+def summarise(raw: Tensor, loss: Loss, entropy: bool, with_argmax: bool, index: Tensor, out: Summary) -> None:
+    """Fill these rows of a cleared `Summary`. Unlike the kernels', its peak and argmax take in the target."""
+    peak, chosen, others, moment, mass, dot = _statistics(raw, loss, entropy)
+    fields = {Partial.TOTAL: others, Partial.PEAK: peak, Partial.MOMENT: moment, Partial.MASS: mass, Partial.DOT: dot}
+    for field, values in fields.items():
+        if field < len(out.partials) and values is not None:
+            out.partials[field, index] = values
+    if with_argmax:
+        as_integers(out.partials)[Partial.ARGMAX, index] = argmax(raw, loss).to(as_integers(peak).dtype)
+    out.target_logits[index] = chosen.where(has_target(loss), 0)
 
 
 def argmax(raw: Tensor, loss: Loss) -> Tensor:
@@ -102,7 +131,7 @@ def gradient(raw: Tensor, loss: Loss, pullback: Pullback, index: Tensor, out: Gr
     if loss.is_spread:
         result.addcmul_(spread(loss, result), share, value=-1)
     if loss.ids is not None:
-        result.scatter_(1, _columns(loss.ids, loss.classes), at_target)
+        _put(result, loss.ids.long()[:, None], at_target)
     if loss.softcap is not None:
         result *= z.div_(loss.softcap).square_().neg_().add_(1)
     if not raw.is_cpu:
@@ -113,5 +142,5 @@ def gradient(raw: Tensor, loss: Loss, pullback: Pullback, index: Tensor, out: Gr
     if loss.logit_scale is not None:
         result *= loss.logit_scale
     if pullback.ids is not None and pullback.entries is not None:
-        result.scatter_(1, pullback.ids.clamp(0, loss.classes - 1), pullback.entries)
+        _put(result, pullback.ids, pullback.entries)
     return result

@@ -6,19 +6,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._loss import Forward, Gradients, Head, Loss, Pullback, Row, statistics_dtype
+from .._loss import Forward, Gradients, Head, Kept, Loss, Pullback, Row, Summary, statistics_dtype
 from .._objective import live_rows, reduce_rows
 from . import chunks
 
 
-def _logit_chunks(head: Head, loss: Loss, workspace_bytes: int) -> Iterator[tuple[Tensor, Loss, Tensor, Tensor]]:
+def logit_chunks(
+    head: Head, loss: Loss, workspace_bytes: int, kept: Kept | None = None
+) -> Iterator[tuple[Tensor, Loss, Tensor, Tensor]]:
+    """Row numbers, the loss on those rows, their hidden states, and their logits or what is `kept` of them."""
     bias = None if head.bias is None else head.bias[: loss.classes]
     for index, part in chunks.chunks(loss, head.input, workspace_bytes):
         hidden = head.input[index].where(live_rows(part)[:, None], 0)
-        yield index, part, hidden, F.linear(hidden, head.weight[: loss.classes], bias)
+        if kept is None:
+            yield index, part, hidden, F.linear(hidden, head.weight[: loss.classes], bias)
+        else:
+            yield index, part, hidden, kept.values[index, : loss.classes]
 
 
-class _Sums:
+class Sums:
     """The head's gradients, summed over chunks in at least fp32."""
 
     def __init__(self, head: Head, classes: int, out: Gradients) -> None:
@@ -54,9 +60,9 @@ def forward_with_gradients(
     rows = head.input.new_zeros((len(Row), len(head.input)), dtype=statistics_dtype(head.input))
     if argmax is not None:
         argmax.zero_()
-    sums, one = _Sums(head, loss.classes, out), rows.new_ones(())
+    sums, one = Sums(head, loss.classes, out), rows.new_ones(())
     with torch.autocast(head.input.device.type, enabled=False):
-        for index, part, hidden, raw in _logit_chunks(head, loss, workspace_bytes):
+        for index, part, hidden, raw in logit_chunks(head, loss, workspace_bytes):
             rows[:, index] = described = chunks.describe(raw, part, entropy)
             if argmax is not None:
                 argmax[index] = chunks.argmax(raw, part)
@@ -66,13 +72,14 @@ def forward_with_gradients(
     return reduce_rows(rows, loss.reduction)
 
 
-def backward(
-    head: Head, loss: Loss, pullback: Pullback, workspace_bytes: int, out: Gradients, of_input: bool
-) -> Tensor | None:
-    out = out._replace(input=head.input.new_empty(head.input.shape) if of_input else None)
-    sums = _Sums(head, loss.classes, out)
+def summarise(
+    head: Head, loss: Loss, entropy: bool, argmax: bool, workspace_bytes: int, out: Summary, kept: Kept | None
+) -> None:
+    chunks.clear(out)
+    if kept is not None and kept.peaks is not None:
+        kept.peaks.zero_()
     with torch.autocast(head.input.device.type, enabled=False):
-        for index, part, hidden, raw in _logit_chunks(head, loss, workspace_bytes):
-            sums.add(index, hidden, chunks.gradient(raw, part, chunks.of_tokens(pullback, index), index, out))
-    sums.finish()
-    return out.input
+        for index, part, _, raw in logit_chunks(head, loss, workspace_bytes):
+            chunks.summarise(raw, part, entropy, argmax, index, out)
+            if kept is not None:
+                kept.values[index, : loss.classes] = raw

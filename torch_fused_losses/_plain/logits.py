@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 
 from .._launch import Launch
-from .._loss import Forward, Gradients, Loss, Pullback, Row, statistics_dtype
+from .._loss import Forward, Gradients, Loss, Pullback, Row, Summary, statistics_dtype
 from .._objective import live_rows, reduce_rows
 from . import chunks
-
-_WORKSPACE_BYTES = 2**26
 
 
 def _select(logits: Tensor, index: Tensor, classes: int) -> tuple[Tensor | slice, ...]:
@@ -21,7 +19,7 @@ def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, la
     rows = logits.new_zeros((len(Row), logits.shape[:-1].numel()), dtype=statistics_dtype(logits))
     if argmax is not None:
         argmax.zero_()
-    for index, part in chunks.chunks(loss, logits, _WORKSPACE_BYTES):
+    for index, part in chunks.chunks(loss, logits, chunks.WORKSPACE_BYTES):
         raw = logits[_select(logits, index, loss.classes)]
         rows[:, index] = chunks.describe(raw, part, entropy)
         if argmax is not None:
@@ -29,9 +27,15 @@ def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, la
     return reduce_rows(rows, loss.reduction)
 
 
+def summarise(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: Summary) -> None:
+    chunks.clear(out)
+    for index, part in chunks.chunks(loss, logits, chunks.WORKSPACE_BYTES):
+        chunks.summarise(logits[_select(logits, index, loss.classes)], part, entropy, argmax, index, out)
+
+
 def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, launch: Launch) -> None:
     assert out.input is not None
-    for index, part in chunks.chunks(loss, logits, _WORKSPACE_BYTES):
+    for index, part in chunks.chunks(loss, logits, chunks.WORKSPACE_BYTES):
         where = _select(logits, index, loss.classes)
         gradient = chunks.gradient(logits[where], part, chunks.of_tokens(pullback, index), index, out)
         out.input[where] = gradient.to(logits.dtype)

@@ -1,5 +1,6 @@
 """Cross entropy on logits."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from .._ops.cross_entropy import Backward
 from .._ops.cross_entropy import cross_entropy as cross_entropy_op
+from .._ops.sharded import Request, sharded
 from . import _options
+from ._dtensor import local_logits
+from ._shards import Group, flat_loss, local_probabilities, take_shard
 
 
 def cross_entropy(
@@ -27,6 +31,8 @@ def cross_entropy(
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     vocab_size: int | None = None,
+    group: Group | None = None,
+    vocab_start: int | None = None,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy` in two passes over the logits, with a float32 result.
 
@@ -45,13 +51,17 @@ def cross_entropy(
         logit_scale: Multiplies the logits. A 0-d tensor may be learned.
         softcap: Turns the scaled logits `z` into `softcap * tanh(z / softcap)`.
         vocab_size: The true number of classes. Later columns are padding.
+        group: The process group or 1-D mesh over which the classes are sharded. A `DTensor` needs none.
+        vocab_start: The id of this rank's first class, if the shards are not equal. Needs `vocab_size`.
     """
     options: dict[str, Any] = dict(
-        dim=dim, overwrite_input=overwrite_input,
+        weight=weight, dim=dim, overwrite_input=overwrite_input,
         reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
         normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        vocab_size=vocab_size,
+        vocab_size=vocab_size, group=group, vocab_start=vocab_start,
     )  # fmt: skip
+    input, target = local_logits(("input", "target"), input, target, options)
+    weight = options.pop("weight")
     if torch.compiler.is_compiling():
         return torch.ops.fused_losses.cross_entropy(input, target, weight, **_options.op_options(options))
     return _cross_entropy(input, target, weight, **options)
@@ -100,6 +110,8 @@ def _cross_entropy(
     _options.check_target(target, input)
     dim = _class_dimension(input, dim)
     row_shape = (*input.shape[:dim], *input.shape[dim + 1 :])
+    shard, columns = take_shard(options, input.shape[dim])
+    target = local_probabilities(target, dim, input.shape[dim], shard, (columns, options.get("vocab_size")))
     _check_target_shape(input, target, dim, row_shape)
     if overwrite_input:
         _check_no_overlap(input)
@@ -107,11 +119,16 @@ def _cross_entropy(
     if dim != input.dim() - 1:
         input = input.movedim(dim, -1)
         target = target.movedim(dim, -1) if target.is_floating_point() else target
-    loss = _options.checked_loss(input, row_shape, input.shape[-1], target, weight, **options)
+    loss = _options.checked_loss(input, row_shape, columns, target, weight, **options)
     if input.dim() != 2:
         shape = _options.kernel_row_shape(input)
         input, loss = input.reshape(*shape, input.shape[-1]), _options.reshape_rows(loss, shape)
-    value, _, _ = cross_entropy_op(input, backward.value, *loss)
+    if shard is None:
+        value, _, _ = cross_entropy_op(input, backward.value, *loss)
+    else:
+        (value,) = sharded(
+            Request(shard, backward=backward), [input], flat_loss(loss, math.prod(row_shape), shard)
+        ).values
     return _options.finish(value, loss, row_shape, options.get("normalizer"))
 
 

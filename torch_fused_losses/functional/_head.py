@@ -1,14 +1,17 @@
 """Checking the output layer that the linear functions take."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._loss import Head
+from .._sharding import Shard, TokenShards
 from . import _options
 
 WORKSPACE_BYTES = 2**30
+SEQUENCE_SCHEMA = "int? sequence_dim=None, SymInt? sequence_length=None"
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -50,3 +53,23 @@ def checked_workspace(workspace_bytes: int) -> int:
     if (workspace_bytes := _options.check_integer("workspace_bytes", workspace_bytes)) <= 0:
         raise ValueError(f"workspace_bytes must be positive, got {workspace_bytes}")
     return workspace_bytes
+
+
+def take_tokens(
+    options: dict[str, Any], input: Tensor, shard: Shard | None
+) -> tuple[tuple[int, ...], TokenShards | None]:
+    """Remove the options of sequence parallelism. Returns the shape of all ranks' tokens, and how they are sharded."""
+    dim, length = options.pop("sequence_dim", None), options.pop("sequence_length", None)
+    shape = tuple(input.shape[:-1])
+    if dim is None and length is None:
+        return shape, None
+    if dim is None or length is None or shard is None:
+        raise ValueError("sequence_dim, sequence_length and group_name must be given together")
+    if not 0 <= dim < len(shape):
+        raise ValueError(f"sequence_dim must name one of input's {len(shape)} token dimensions, got {dim}")
+    row_shape = (*shape[:dim], length, *shape[dim + 1 :])
+    tokens = TokenShards.along(dim, row_shape, shape[dim])
+    longest = tokens.longest(shard)
+    if shape[dim] != (mine := max(0, min(longest, length - shard.rank * longest))):
+        raise ValueError(f"rank {shard.rank} must hold {mine} of the sequence's {length} tokens, got {shape[dim]}")
+    return row_shape, tokens

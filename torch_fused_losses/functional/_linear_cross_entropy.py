@@ -1,5 +1,6 @@
 """Cross entropy fused with the output layer."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor
 from .._objective import token_statistics
 from .._ops.linear_cross_entropy import early_gradients, keeps_wide_sum
 from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy_op
+from .._ops.sharded import Request, sharded
 from . import _options
-from ._head import WORKSPACE_BYTES, checked_head, checked_workspace
+from ._dtensor import local_head
+from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, take_tokens
+from ._shards import Group, flat_loss, local_probabilities, take_shard
 from ._token_stats import TokenStats, named, shaped_by_token
 
 
@@ -30,6 +34,8 @@ def linear_cross_entropy(
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     vocab_size: int | None = None,
+    group: Group | None = None,
+    vocab_start: int | None = None,
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target, dim=-1)` without holding the logits.
 
@@ -47,8 +53,9 @@ def linear_cross_entropy(
         linear_bias=linear_bias, weight=weight, workspace_bytes=workspace_bytes,
         reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
         normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        vocab_size=vocab_size,
+        vocab_size=vocab_size, group=group, vocab_start=vocab_start,
     )  # fmt: skip
+    input, linear_weight, target = local_head("target", input, linear_weight, target, options)
     if torch.compiler.is_compiling():
         return torch.ops.fused_losses.linear_cross_entropy(input, linear_weight, target, **_options.op_options(options))
     return _loss_alone(input, linear_weight, target, **options)
@@ -73,6 +80,8 @@ def linear_cross_entropy_with_stats(
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     vocab_size: int | None = None,
+    group: Group | None = None,
+    vocab_start: int | None = None,
 ) -> tuple[Tensor, TokenStats]:
     """`linear_cross_entropy`, and detached statistics of each token for logging.
 
@@ -84,8 +93,9 @@ def linear_cross_entropy_with_stats(
         linear_bias=linear_bias, weight=weight, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes,
         reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
         normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        vocab_size=vocab_size,
+        vocab_size=vocab_size, group=group, vocab_start=vocab_start,
     )  # fmt: skip
+    input, linear_weight, target = local_head("target", input, linear_weight, target, options)
     if torch.compiler.is_compiling():
         op = torch.ops.fused_losses.linear_cross_entropy_with_stats
         outputs = op(input, linear_weight, target, **_options.op_options(options))
@@ -99,23 +109,32 @@ def _run(
     input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = None,
     weight: Tensor | None = None, entropy: bool = False, argmax: bool = False, workspace_bytes: int = WORKSPACE_BYTES,
     **options: Any,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The loss, the `Row` table and the flat argmax."""
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:  # fmt: skip
+    """The loss, the `Row` table, the flat argmax, and the tokens' shape."""
     head = checked_head(input, linear_weight, linear_bias)
     _options.check_target(target, input)
-    row_shape, width = tuple(input.shape[:-1]), linear_weight.shape[0]
+    width = linear_weight.shape[0]
+    shard, columns = take_shard(options, width)
+    row_shape, token_shards = take_tokens(options, input, shard)
+    target = local_probabilities(target, -1, width, shard, (columns, options.get("vocab_size")))
     if target.shape != ((*row_shape, width) if target.is_floating_point() else row_shape):
         raise ValueError(
             f"target must be integer class ids of shape {row_shape} or floating-point probabilities of shape "
             f"{(*row_shape, width)}, got {target.dtype} of shape {tuple(target.shape)}"
         )
     workspace_bytes = checked_workspace(workspace_bytes)
-    loss = _options.checked_loss(head.input, row_shape, width, target, weight, **options)
-    if input.dim() != 2:
-        loss = _options.reshape_rows(loss, head.input.shape[:1])
-    schedule = early_gradients(head, loss, workspace_bytes), keeps_wide_sum(head, workspace_bytes)
-    value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
-    return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best
+    loss = _options.checked_loss(head.input, row_shape, columns, target, weight, **options)
+    if shard is None:
+        if input.dim() != 2:
+            loss = _options.reshape_rows(loss, head.input.shape[:1])
+        schedule = early_gradients(head, loss, workspace_bytes), keeps_wide_sum(head, workspace_bytes)
+        value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
+    else:
+        request = Request(
+            shard, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes, token_shards=token_shards
+        )
+        (value,), rows, best = sharded(request, head, flat_loss(loss, math.prod(row_shape), shard))
+    return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best, row_shape
 
 
 def _loss_alone(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> Tensor:
@@ -123,8 +142,8 @@ def _loss_alone(input: Tensor, linear_weight: Tensor, target: Tensor, **options:
 
 
 def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    value, rows, best = _run(input, linear_weight, target, **options)
-    shape, wants_entropy = input.shape[:-1], options.get("entropy", False)
+    value, rows, best, shape = _run(input, linear_weight, target, **options)
+    wants_entropy = options.get("entropy", False)
     log_prob, lse, entropy = token_statistics(rows, None, wants_entropy)
     return (
         value,
@@ -134,7 +153,7 @@ def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **opt
 
 
 _HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None"
-_LAST_SCHEMA = f"int workspace_bytes={WORKSPACE_BYTES}, {_options.OPTIONS_SCHEMA}"
+_LAST_SCHEMA = f"int workspace_bytes={WORKSPACE_BYTES}, {_options.OPTIONS_SCHEMA}, {SEQUENCE_SCHEMA}"
 _options.public_op("linear_cross_entropy", f"({_HEAD_SCHEMA}, {_LAST_SCHEMA}) -> Tensor", _loss_alone)
 _options.public_op(
     "linear_cross_entropy_with_stats",

@@ -12,17 +12,18 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from .._loss import Loss, statistics_dtype
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_IDS = (torch.int64, torch.int32, torch.uint8)
+IDS = (torch.int64, torch.int32, torch.uint8)
 
+_SHARD_SCHEMA = "SymInt? vocab_start=None, str? group_name=None, int group_rank=0, int group_size=1"
 # An op's argument has one type, so the two options that take a number or a tensor have a name for each.
 OPTIONS_SCHEMA = (
     "str reduction='mean', float label_smoothing=0.0, Tensor? sample_weight=None, float z_loss=0.0, "
     "Scalar? normalizer=None, int ignore_index=-100, float logit_scale=1.0, float? softcap=None, "
-    "SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None"
+    f"SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None, {_SHARD_SCHEMA}"
 )
 LOGIT_OPTIONS_SCHEMA = (
     "int ignore_index=-100, float logit_scale=1.0, float? softcap=None, SymInt? vocab_size=None, "
-    "Tensor? logit_scale_tensor=None"
+    f"Tensor? logit_scale_tensor=None, {_SHARD_SCHEMA}"
 )
 _EITHER = ("normalizer", "logit_scale")
 
@@ -62,12 +63,11 @@ def check_tensor(name: str, value: object, like: Tensor | None = None, dtypes: S
 
 
 def check_target(target: Tensor, like: Tensor) -> None:
-    check_tensor("target", target, like, _IDS + FLOATS)
+    check_tensor("target", target, like, IDS + FLOATS)
 
 
-def check_index(index: Tensor, like: Tensor) -> None:
-    check_tensor("index", index, like, _IDS)
-    row_shape = tuple(like.shape[:-1])
+def check_index(index: Tensor, like: Tensor, row_shape: tuple[int, ...]) -> None:
+    check_tensor("index", index, like, IDS)
     if index.dim() > like.dim() or index.shape[: len(row_shape)] != row_shape:
         raise ValueError(
             f"index must have shape {row_shape}, or one more dimension for several ids a token, "
@@ -91,6 +91,12 @@ def _check_number(name: str, value: Any) -> float:
     if not math.isfinite(value):
         raise ValueError(f"{name} must be finite, got {value}")
     return float(value)
+
+
+def check_smoothing(label_smoothing: float) -> float:
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+    return label_smoothing
 
 
 def _check_scalar(name: str, value: Tensor) -> None:
@@ -120,7 +126,7 @@ def _check_normalizer(normalizer: float | Tensor, like: Tensor, reduction: str) 
         raise ValueError(f"normalizer replaces the mean's divisor, so reduction must be 'mean', got {reduction!r}")
     if isinstance(normalizer, Tensor):
         _check_scalar("normalizer", normalizer)
-        check_tensor("normalizer", normalizer, None if normalizer.is_cpu else like, _IDS + FLOATS)
+        check_tensor("normalizer", normalizer, None if normalizer.is_cpu else like, IDS + FLOATS)
     elif not isinstance(normalizer, torch.SymInt | torch.SymFloat):  # reading one would compile a graph for each value
         _check_number("normalizer", normalizer)
 
@@ -142,7 +148,7 @@ def checked_loss(
     softcap: float | None = None,
     vocab_size: int | None = None,
 ) -> Loss:
-    """The request for rows of `width` logits. The caller has checked the target, and calls `finish` on the result."""
+    """The request for rows of `width` logits, on all ranks. The caller has checked the target, and calls `finish`."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     if width == 0:
@@ -151,8 +157,7 @@ def checked_loss(
     if not 1 <= classes <= width:
         raise ValueError(f"vocab_size must be between 1 and the {width} columns of logits, got {classes}")
     label_smoothing, z_loss = _check_number("label_smoothing", label_smoothing), _check_number("z_loss", z_loss)
-    if not 0 <= label_smoothing <= 1:
-        raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
+    check_smoothing(label_smoothing)
     if z_loss < 0:
         raise ValueError(f"z_loss must not be negative, got {z_loss}")
     if softcap is not None and (softcap := _check_number("softcap", softcap)) <= 0:
@@ -163,7 +168,7 @@ def checked_loss(
     if weight is not None:
         _check_class_weight(weight, like, classes, width)
     if sample_weight is not None:
-        check_tensor("sample_weight", sample_weight, like, (*FLOATS, *_IDS, torch.bool))
+        check_tensor("sample_weight", sample_weight, like, (*FLOATS, *IDS, torch.bool))
         if sample_weight.shape != tuple(row_shape):
             raise ValueError(
                 f"sample_weight must hold one value per row, shape {tuple(row_shape)}, got {tuple(sample_weight.shape)}"

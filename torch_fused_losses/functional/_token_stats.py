@@ -11,9 +11,12 @@ from .._loss import Loss
 from .._ops.chosen import choose, chosen_logits
 from .._ops.linear_cross_entropy import early_gradients
 from .._ops.linear_token_stats import linear_token_stats as linear_token_stats_op
+from .._ops.sharded import Request, sharded
 from .._ops.token_stats import token_stats as token_stats_op
 from . import _options
-from ._head import WORKSPACE_BYTES, checked_head, checked_workspace
+from ._dtensor import local_head, local_logits
+from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, take_tokens
+from ._shards import Group, take_shard
 
 
 class TokenStats(NamedTuple):
@@ -35,6 +38,8 @@ def token_stats(
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     vocab_size: int | None = None,
+    group: Group | None = None,
+    vocab_start: int | None = None,
 ) -> TokenStats:
     """The log-probs of chosen ids and each token's log-sum-exp, in float32, from one pass over the logits.
 
@@ -49,11 +54,15 @@ def token_stats(
         logit_scale: Multiplies the logits: the inverse temperature. A 0-d tensor may be learned.
         softcap: Turns the scaled logits `z` into `softcap * tanh(z / softcap)`.
         vocab_size: The true number of classes. Later columns are padding.
+        group: The process group or 1-D mesh over which the classes are sharded. A `DTensor` needs none.
+        vocab_start: The id of this rank's first class, if the shards are not equal. Needs `vocab_size`.
     """
     options: dict[str, Any] = dict(
         entropy=entropy, argmax=argmax,
         ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, vocab_size=vocab_size,
+        group=group, vocab_start=vocab_start,
     )  # fmt: skip
+    logits, index = local_logits(("logits", "index"), logits, index, options)
     if torch.compiler.is_compiling():
         return named(torch.ops.fused_losses.token_stats(logits, index, **_options.op_options(options)), entropy, argmax)
     return named(_token_stats(logits, index, **options), entropy, argmax)
@@ -72,6 +81,8 @@ def linear_token_stats(
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
     vocab_size: int | None = None,
+    group: Group | None = None,
+    vocab_start: int | None = None,
 ) -> TokenStats:
     """`token_stats(linear(input, linear_weight, linear_bias), index)` without holding the logits.
 
@@ -86,7 +97,9 @@ def linear_token_stats(
     options: dict[str, Any] = dict(
         linear_bias=linear_bias, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes,
         ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, vocab_size=vocab_size,
+        group=group, vocab_start=vocab_start,
     )  # fmt: skip
+    input, linear_weight, index = local_head("index", input, linear_weight, index, options)
     if torch.compiler.is_compiling():
         fields = torch.ops.fused_losses.linear_token_stats(input, linear_weight, index, **_options.op_options(options))
     else:
@@ -121,16 +134,31 @@ def _several_ids(loss: Loss, row_shape: Sequence[int]) -> Loss | None:
 
 def _run(
     op: Callable[..., Sequence[Tensor]], operands: Sequence[Any], loss: Loss, choice: Sequence[Tensor] | None,
-    row_shape: Sequence[int], entropy: bool, argmax: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """`loss.target` is the index as the caller shaped it. `choice` is what `choose` made of several ids a token."""
-    index = loss.target
-    target, chosen = (index, [None] * 3) if choice is None else (choice[0], choice[1:])
+    entropy: bool, argmax: bool,
+) -> Sequence[Tensor]:  # fmt: skip
+    """The four fields, flat. `choice` is what `choose` made of several ids a token."""
+    target, chosen = (loss.target, [None] * 3) if choice is None else (choice[0], choice[1:])
     loss = loss._replace(target=target.reshape(operands[0].shape[:-1]))
     log_prob, lse, token_entropy, _, _, best, *_ = op(*operands, *chosen, entropy, argmax, *loss)
+    return log_prob, lse, token_entropy, best
+
+
+def _run_sharded(
+    request: Request, operands: Sequence[Tensor | None], loss: Loss, several: Loss | None
+) -> Sequence[Tensor]:
+    flat = loss._replace(target=loss.target.flatten() if several is None else several.target).contiguous()
+    values, _, best = sharded(request, operands, flat)
+    return *values, best
+
+
+def _shaped(
+    fields: Sequence[Tensor], loss: Loss, several: bool, row_shape: Sequence[int], entropy: bool, argmax: bool
+) -> tuple[Tensor, ...]:
+    """`loss.target` is the index as the caller shaped it."""
+    (log_prob, lse, token_entropy, best), index = fields, loss.target
     log_prob = log_prob.view(index.shape)
     return (
-        log_prob if choice is None else log_prob.masked_fill(index.long() == loss.ignore_index, 0),
+        log_prob.masked_fill(index.long() == loss.ignore_index, 0) if several else log_prob,
         *shaped_by_token(lse, token_entropy, best, row_shape, entropy, argmax),
     )
 
@@ -141,16 +169,21 @@ def _token_stats(
     _options.check_tensor("logits", logits)
     if logits.dim() == 0:
         raise ValueError("logits must have a class dimension, got a 0-d tensor")
-    _options.check_index(index, logits)
-    row_shape, width = logits.shape[:-1], logits.shape[-1]
-    loss = _options.checked_loss(logits, row_shape, width, index, None, reduction="none", **options)
-    choice = None
-    if several := _several_ids(loss, row_shape):
+    row_shape, width = tuple(logits.shape[:-1]), logits.shape[-1]
+    _options.check_index(index, logits, row_shape)
+    shard, columns = take_shard(options, width)
+    loss = _options.checked_loss(logits, row_shape, columns, index, None, reduction="none", **options)
+    several, choice = _several_ids(loss, row_shape), None
+    if several and shard is None:
         raw = logits.detach().gather(-1, index.long().clamp(0, width - 1))
         choice = choose(raw.reshape(several.target.shape), *several)
     if logits.dim() != 2:
         logits = logits.reshape(*_options.kernel_row_shape(logits), width)
-    return _run(token_stats_op, [logits], loss, choice, row_shape, entropy, argmax)
+    if shard is None:
+        fields = _run(token_stats_op, [logits], loss, choice, entropy, argmax)
+    else:
+        fields = _run_sharded(Request(shard, True, entropy, argmax), [logits], loss, several)
+    return _shaped(fields, loss, several is not None, row_shape, entropy, argmax)
 
 
 def _linear_token_stats(
@@ -158,17 +191,21 @@ def _linear_token_stats(
     argmax: bool = False, workspace_bytes: int = WORKSPACE_BYTES, **options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     head, workspace_bytes = checked_head(input, linear_weight, linear_bias), checked_workspace(workspace_bytes)
-    _options.check_index(index, input)
-    row_shape = input.shape[:-1]
-    loss = _options.checked_loss(
-        head.input, row_shape, linear_weight.shape[0], index, None, reduction="none", **options
-    )
-    choice = None
-    if several := _several_ids(loss, row_shape):
-        constant = (None if tensor is None else tensor.detach() for tensor in head)
-        choice = choose(chosen_logits(*constant, workspace_bytes, *several), *several)
-    early = choice is None and early_gradients(head, loss, workspace_bytes)[0]
-    return _run(linear_token_stats_op, [*head, workspace_bytes, early], loss, choice, row_shape, entropy, argmax)
+    shard, columns = take_shard(options, linear_weight.shape[0])
+    row_shape, token_shards = take_tokens(options, input, shard)
+    _options.check_index(index, input, row_shape)
+    loss = _options.checked_loss(head.input, row_shape, columns, index, None, reduction="none", **options)
+    several, choice = _several_ids(loss, row_shape), None
+    if shard is None:
+        if several:
+            constant = (None if tensor is None else tensor.detach() for tensor in head)
+            choice = choose(chosen_logits(*constant, workspace_bytes, *several), *several)
+        early = choice is None and early_gradients(head, loss, workspace_bytes)[0]
+        fields = _run(linear_token_stats_op, [*head, workspace_bytes, early], loss, choice, entropy, argmax)
+    else:
+        request = Request(shard, True, entropy, argmax, workspace_bytes=workspace_bytes, token_shards=token_shards)
+        fields = _run_sharded(request, head, loss, several)
+    return _shaped(fields, loss, several is not None, row_shape, entropy, argmax)
 
 
 _FIELDS_SCHEMA = "(Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)"
@@ -181,6 +218,7 @@ _options.public_op(
 _options.public_op(
     "linear_token_stats",
     "(Tensor input, Tensor linear_weight, Tensor index, *, Tensor? linear_bias=None, bool entropy=False, "
-    f"bool argmax=False, int workspace_bytes={WORKSPACE_BYTES}, {_options.LOGIT_OPTIONS_SCHEMA}) -> {_FIELDS_SCHEMA}",
+    f"bool argmax=False, int workspace_bytes={WORKSPACE_BYTES}, {_options.LOGIT_OPTIONS_SCHEMA}, {SEQUENCE_SCHEMA})"
+    f" -> {_FIELDS_SCHEMA}",
     _linear_token_stats,
 )

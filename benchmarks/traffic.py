@@ -1,0 +1,87 @@
+"""Print the bytes that a rank sends for a sharded loss. It needs no GPU and no other process.
+
+The sizes are those of the collectives that a step calls, at a ring's cost.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_fused_losses  # noqa: F401  registers the ops
+
+TOKENS, HIDDEN, CLASSES, RANKS = 16384, 4096, 128256, (8, 64)
+ops = torch.ops.fused_losses
+
+
+def ring_bytes(collective: str, size: int, ranks: int) -> float:
+    """For an input of `size` bytes on each rank."""
+    shares = {"all_reduce": 2, "reduce_scatter_tensor": 1, "all_gather_into_tensor": ranks}
+    return shares.get(collective, 0) * size * (ranks - 1) / ranks
+
+
+class Sent(TorchDispatchMode):
+    def __init__(self, ranks: int) -> None:
+        super().__init__()
+        self.ranks, self.sizes = ranks, list[float]()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "_c10d_functional" and op._opname != "wait_tensor":
+            self.sizes.append(ring_bytes(op._opname, args[0].nbytes, self.ranks))
+        return op(*args, **kwargs or {})
+
+
+def _learned(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta", requires_grad=True)
+
+
+def _ids(*each: int) -> Tensor:
+    return torch.empty(TOKENS, *each, dtype=torch.int64, device="meta")
+
+
+def _logits(ranks: int, **options: Any) -> Tensor:
+    return ops.cross_entropy(_learned(TOKENS, CLASSES // ranks), _ids(), **options)
+
+
+def _statistics(ranks: int, *each: int, **options: Any) -> Tensor:
+    return ops.token_stats(_learned(TOKENS, CLASSES // ranks), _ids(*each), **options)[0].sum()
+
+
+def _head(ranks: int, tokens: int = TOKENS, **options: Any) -> Tensor:
+    return ops.linear_cross_entropy(_learned(tokens, HIDDEN), _learned(CLASSES // ranks, HIDDEN), _ids(), **options)
+
+
+STEPS: dict[str, Callable[..., Tensor]] = {
+    "`cross_entropy`": _logits,
+    "with `label_smoothing`": lambda ranks, **group: _logits(ranks, label_smoothing=0.1, **group),
+    "`token_stats` with entropy": lambda ranks, **group: _statistics(ranks, entropy=True, **group),
+    "`token_stats`, 32 ids a token": lambda ranks, **group: _statistics(ranks, 32, **group),
+    "`linear_cross_entropy`": _head,
+    "with sequence parallelism": lambda ranks, **group: _head(
+        ranks, TOKENS // ranks, sequence_dim=0, sequence_length=TOKENS, **group
+    ),
+}
+
+
+def _row(name: str, sizes: list[list[float]]) -> str:
+    return f"| {name} | {len(sizes[0])} | " + " | ".join(f"{sum(each) / 2**20:.2f}" for each in sizes) + " |"
+
+
+def table() -> str:
+    lines = ["| Step | Collectives | " + " | ".join(f"MiB at {ranks} ranks" for ranks in RANKS) + " |"]
+    lines.append("|---" * (2 + len(RANKS)) + "|")
+    for name, step in STEPS.items():
+        sizes = []
+        for ranks in RANKS:
+            with Sent(ranks) as sent:
+                step(ranks, group_name="unused", group_size=ranks).backward()
+            sizes.append(sent.sizes)
+        lines.append(_row(name, sizes))
+    three = [[ring_bytes("all_reduce", 4 * TOKENS, ranks)] * 3 for ranks in RANKS]
+    return "\n".join([*lines, _row("Megatron's loss on logits: three float32 all-reduces", three)])
+
+
+if __name__ == "__main__":
+    print(table())

@@ -1,0 +1,98 @@
+"""The ops on either side of a sharded loss's collective. They have no gradient: `sharded.py` joins them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._launch import Launch
+from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Head, Kept, Loss, Summary
+from .definition import op
+from .linear_cross_entropy import HEAD_SCHEMA
+from .shared import argmax_buffer, implementation, or_empty, unflatten
+
+_REQUEST_SCHEMA = f"bool entropy, bool argmax, {LOSS_SCHEMA}"
+
+
+def _empty_summary(rows: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
+    return tuple(Summary.empty(rows, math.prod(rows.shape[:-1]), Loss(*options), entropy or argmax))
+
+
+@op("_summarise", f"(Tensor logits, {_REQUEST_SCHEMA}) -> (Tensor, Tensor)", inline=False)
+def summarise(_: Launch, logits: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
+    """A `Summary`. A target out of range belongs to another shard."""
+    loss, out = Loss(*options).contiguous(), _empty_summary(logits, entropy, argmax, *options)
+    implementation("logits", logits, loss.classes).summarise(logits, loss, entropy, argmax, Summary(*out))
+    return out
+
+
+summarise.definition.register_fake(_empty_summary)
+
+
+def _empty_linear_summary(
+    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, keep: bool, *request: Any
+) -> tuple[Tensor, ...]:
+    kept: Sequence[Tensor | None] = Kept.empty(input, Loss(*request[2:]).classes) if keep else [None, None]
+    return *_empty_summary(input, *request), *or_empty(input, *kept)
+
+
+@op(
+    "_linear_summarise",
+    f"({HEAD_SCHEMA}, bool keep, {_REQUEST_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    inline=False,
+)
+def linear_summarise(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
+    """A `Summary`, and with `keep` a `Kept`."""
+    head, (workspace_bytes, keep, entropy, argmax) = Head(*arguments[:3]).with_dense_bias(), arguments[3:7]
+    loss, out = Loss(*arguments[7:]).contiguous(), _empty_linear_summary(*arguments)
+    implementation("linear", head.input, loss.classes).summarise(
+        head, loss, entropy, argmax, workspace_bytes, Summary(*out[:2]), Kept(*out[2:]) if keep else None
+    )
+    return out
+
+
+linear_summarise.definition.register_fake(_empty_linear_summary)
+
+
+@op(
+    "_merge",
+    f"(Tensor partials, Tensor target_logits, bool strays, {_REQUEST_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    inline=False,
+)
+def merge(
+    _: Launch, partials: Tensor, target_logits: Tensor, strays: bool, entropy: bool, argmax: bool, *options: Any
+) -> tuple[Tensor, ...]:
+    """A `Forward` and the argmax, from the `Partial` table of all shards."""
+    loss, best = Loss(*options).contiguous(), argmax_buffer(partials, len(target_logits), argmax)
+    statistics = partials.contiguous(), target_logits.contiguous()
+    forward = implementation("objective", partials).merge(*statistics, loss, entropy, best, strays)
+    return *forward, *or_empty(partials, best)
+
+
+@merge.definition.register_fake
+def _(
+    partials: Tensor, target_logits: Tensor, strays: bool, entropy: bool, argmax: bool, *options: Any
+) -> tuple[Tensor, ...]:
+    tokens = target_logits.shape[0]
+    forward = Forward.empty(partials, tokens, Loss(*options).reduction)
+    return *forward, *or_empty(partials, argmax_buffer(partials, tokens, argmax))
+
+
+@op(
+    "_kept_gradient",
+    f"(Tensor input, Tensor linear_weight, Tensor kept, Tensor peaks, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> Tensor",
+    inline=False,
+)
+def kept_gradient(_: Launch, input: Tensor, weight: Tensor, values: Tensor, peaks: Tensor, *arguments: Any) -> Tensor:
+    """The logits' gradient, laid out like the kept values. Out of place, so that backward can run again."""
+    (pullback, loss), out = unflatten(arguments), torch.empty_like(values)
+    head, kept = Head(input, weight, None), Kept(values, peaks)
+    implementation("kept", input, loss.classes).gradient(head, loss, pullback, kept, out)
+    return out
+
+
+@kept_gradient.definition.register_fake
+def _(input: Tensor, weight: Tensor, values: Tensor, *_: Any) -> Tensor:
+    return torch.empty_like(values)

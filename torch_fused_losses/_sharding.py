@@ -1,0 +1,150 @@
+"""One rank's share of a loss, and the collectives that join the shares."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._loss import Loss, Partial, Summary, as_integers
+from ._torch_internals import assert_on_device, start_all_gather, start_all_reduce, start_reduce_scatter, wait_for
+
+# What a shard's own ids hold in place of a class.
+ELSEWHERE, IGNORED = -1, -2
+
+_PRIME = 65521  # remainders of it can be summed over 32768 ranks in an int32
+
+
+class Shard(NamedTuple):
+    """This rank's classes. Without a group it has them all."""
+
+    group: str | None
+    rank: int
+    ranks: int
+    start: int
+    classes: int  # its columns past these are padding
+
+
+def local_ids(ids: Tensor, shard: Shard, ignore_index: int) -> Tensor:
+    ids = ids.long()
+    mine = (ids >= shard.start) & (ids < shard.start + shard.classes)
+    return torch.where(mine, ids - shard.start, ELSEWHERE).masked_fill(ids == ignore_index, IGNORED)
+
+
+def local_smoothing(loss: Loss, shard: Shard) -> float:
+    """Spread over the shard's classes, it gives each what the loss's own would over all."""
+    # An empty shard must stay smoothed too, or its summary would have fewer fields than the others'.
+    return loss.label_smoothing * (max(shard.classes, 1) / loss.classes)
+
+
+def local_loss(loss: Loss, shard: Shard, target: Tensor | None = None) -> Loss:
+    """The request as the passes over this shard see it, with its `target` if that is at hand."""
+    if target is None:  # probabilities are the shard's already
+        target = loss.target if loss.ids is None else local_ids(loss.ids, shard, loss.ignore_index)
+    weight = loss.weight if shard.classes else None
+    return loss._replace(
+        target=target,
+        weight=None if weight is None else weight[shard.start : shard.start + shard.classes],
+        sample_weight=None,
+        ignore_index=IGNORED,
+        classes=shard.classes,
+        label_smoothing=local_smoothing(loss, shard),
+    )
+
+
+def _checksum(ids: Tensor) -> Tensor:
+    """Weighted by position, so that their order counts."""
+    return (ids * torch.arange(1, ids.shape[0] + 1, device=ids.device)).sum(0, keepdim=True) % _PRIME
+
+
+def _add_bits(parts: Sequence[Tensor], shard: Shard, loss: Loss) -> list[Tensor]:
+    """Sum integer tensors over the ranks in one collective, which also checks that the ranks agree on the request."""
+    if shard.group is None:
+        return list(parts)
+    # These add up to the square of the vocabulary's size if the shards cover it once.
+    coverage = ((shard.start + shard.classes) ** 2 - shard.start**2) % _PRIME
+    targets = parts[0].new_zeros(1) if loss.ids is None else _checksum(loss.ids.flatten()).to(parts[0].dtype)
+    pieces = [*(part.flatten() for part in parts), torch.full_like(targets, coverage), own_slot(targets, shard)[:, 0]]
+    # Read no piece after this. Inductor computes them within the buffer, which torch 2.11 then sums in place.
+    total = wait_for(start_all_reduce(torch.cat(pieces), shard.group))
+    *sums, all_coverage, all_targets = total.split([piece.shape[0] for piece in pieces])
+    assert_on_device(
+        all_coverage % _PRIME == loss.classes**2 % _PRIME,
+        "torch_fused_losses: the shards overlap or leave a gap; unequal ones need vocab_start and vocab_size",
+    )
+    assert_on_device(
+        (all_targets == all_targets[0]).all(),
+        "torch_fused_losses: the ranks have different targets, but a group that shards the vocabulary shares one batch",
+    )
+    return [flat.view(part.shape) for flat, part in zip(sums, parts, strict=True)]
+
+
+def exchange(
+    summary: Summary, owned: Sequence[Tensor], shard: Shard, loss: Loss, entropy: bool, argmax: bool
+) -> list[Tensor]:
+    """The `Partial` table with a split for each rank, and the whole of each tensor in `owned`.
+
+    An element of those is zero on all ranks but one, and so is each of the table. Summing their bits is then an exact
+    gather, which leaves every rank the same numbers and sends a target's logit once and not once a rank.
+    """
+    fields, every = as_integers(summary.partials), range(len(summary.partials))
+    sent = [field for field in every if (entropy or field != Partial.MOMENT) and (argmax or field != Partial.ARGMAX)]
+    if argmax or len(sent) < len(every):
+        fields = torch.stack([fields[f] + shard.start if f == Partial.ARGMAX else fields[f] for f in sent])
+    bits = [as_integers(tensor) if tensor.is_floating_point() else tensor.to(fields.dtype) for tensor in owned]
+    table, *bits = _add_bits([own_slot(fields, shard, 1), *bits], shard, loss)
+    if len(sent) < len(every):
+        table = torch.stack([table[sent.index(f)] if f in sent else torch.zeros_like(table[0]) for f in every])
+    pairs = zip((table, *bits), (summary.partials, *owned), strict=True)
+    return [summed.view(like.dtype) if like.is_floating_point() else summed for summed, like in pairs]
+
+
+def own_slot(tensor: Tensor, shard: Shard, dim: int = 0) -> Tensor:
+    """With a new dimension over the ranks, zero but for this one."""
+    padding = [0, 0] * (tensor.dim() - dim) + [shard.rank, shard.ranks - 1 - shard.rank]
+    return F.pad(tensor.unsqueeze(dim), padding)
+
+
+def sum_over_ranks(tensor: Tensor, shard: Shard) -> Callable[[], Tensor]:
+    """Starts the sum, and returns a function that waits for it."""
+    if shard.group is None:
+        return lambda: tensor
+    started = start_all_reduce(tensor, shard.group)
+    return lambda: wait_for(started)
+
+
+class TokenShards(NamedTuple):
+    """Flat hidden states that are `(outer, length, inner, D)`, with `length` split over the ranks as by `chunk`."""
+
+    outer: int
+    length: int
+    inner: int
+    local_length: int
+
+    @staticmethod
+    def along(dim: int, row_shape: Sequence[int], local_length: int) -> "TokenShards":
+        return TokenShards(math.prod(row_shape[:dim]), row_shape[dim], math.prod(row_shape[dim + 1 :]), local_length)
+
+    def longest(self, shard: Shard) -> int:
+        return (self.length + shard.ranks - 1) // shard.ranks
+
+    def _resized(self, hidden: Tensor, length: int, new_length: int) -> Tensor:
+        rows = hidden.reshape(self.outer, length, self.inner, hidden.shape[-1])
+        return rows[:, :new_length] if new_length <= length else F.pad(rows, (0, 0, 0, 0, 0, new_length - length))
+
+    def gather(self, hidden: Tensor, shard: Shard) -> Tensor:
+        assert shard.group is not None
+        longest = self.longest(shard)
+        mine = self._resized(hidden, self.local_length, longest)[None].contiguous()
+        by_rank = wait_for(start_all_gather(mine, shard.ranks, shard.group))
+        return self._resized(by_rank.transpose(0, 1), shard.ranks * longest, self.length).flatten(0, 2)
+
+    def sum_and_scatter(self, gradient: Tensor, shard: Shard) -> Callable[[], Tensor]:
+        """Like `sum_over_ranks`."""
+        assert shard.group is not None
+        longest = self.longest(shard)
+        by_rank = self._resized(gradient, self.length, shard.ranks * longest).unflatten(1, (shard.ranks, longest))
+        started = start_reduce_scatter(by_rank.transpose(0, 1).contiguous(), shard.ranks, shard.group)
+        return lambda: self._resized(wait_for(started), longest, self.local_length).flatten(0, 2)

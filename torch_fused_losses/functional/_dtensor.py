@@ -1,0 +1,145 @@
+"""From a public function's arguments, which may be DTensors, to plain tensors and an op's sharding options."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from ._shards import group_options, process_group
+
+
+class _Watched(torch.autograd.Function):
+    """The identity. A DTensor and its local tensor count changes apart, so autograd would miss those of the other."""
+
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, overwritten: bool, *originals: DTensor) -> Tensor:
+        ctx.overwritten = overwritten
+        ctx.save_for_backward(*originals)
+        ctx.set_materialize_grads(False)
+        return local
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        originals = ctx.saved_tensors  # raises if one has changed
+        if ctx.overwritten:
+            torch.autograd.graph.increment_version(originals[0])
+        return gradient, None, *[None] * len(originals)
+
+
+def _watched(local: Any, arguments: Sequence[Any], overwritten: bool = False) -> Any:
+    if torch.compiler.is_compiling() or not getattr(local, "requires_grad", False):
+        return local
+    return _Watched.apply(local, overwritten, *(value.detach() for value in arguments if isinstance(value, DTensor)))
+
+
+def _sharded_dim(name: str, tensor: DTensor, mesh: DeviceMesh) -> int | None:
+    """None if the tensor is replicated."""
+    if tensor.device_mesh != mesh:
+        raise ValueError(f"{name} is on another device mesh than the classes are sharded over; redistribute it")
+    (placement,) = tensor.placements
+    if isinstance(placement, Replicate):
+        return None
+    if not isinstance(placement, Shard):
+        raise ValueError(f"{name} has placement {placement!r}; redistribute it to Shard or Replicate")
+    return placement.dim % tensor.dim()
+
+
+def _replicated(name: str, value: Any, mesh: DeviceMesh) -> Any:
+    if not isinstance(value, DTensor):
+        return value
+    if _sharded_dim(name, value, mesh) is not None:
+        raise ValueError(f"{name} is sharded, but every rank needs all of it: pass {name}.full_tensor()")
+    return value.to_local()
+
+
+def _by_class(name: str, tensor: DTensor, dim: int, mesh: DeviceMesh) -> Tensor:
+    if _sharded_dim(name, tensor, mesh) != dim % tensor.dim():
+        raise ValueError(
+            f"{name} must be sharded on its classes, as Shard({dim % tensor.dim()}), and is {tensor.placements[0]!r}; "
+            "redistribute it, or pass a plain tensor"
+        )
+    return tensor.to_local()
+
+
+def _mesh_of(name: str, tensor: DTensor, dim: int, options: dict[str, Any]) -> DeviceMesh:
+    """Also turns the `options` into those of this rank's shard."""
+    mesh, group = tensor.device_mesh, options.pop("group")
+    if mesh.ndim != 1:
+        raise ValueError(
+            f"{name} is on a {mesh.ndim}-D device mesh: its classes must be sharded over a 1-D one. "
+            "Under FSDP, call the loss inside the module's forward, as LinearHead does"
+        )
+    if options["vocab_start"] is not None or (group is not None and process_group(group) is not process_group(mesh)):
+        raise ValueError(f"{name} is a DTensor, which knows its own shard: leave out group and vocab_start")
+    if not -tensor.dim() <= dim < tensor.dim():
+        raise ValueError(f"dim must name one of {name}'s {tensor.dim()} dimensions, got {dim}")
+    columns, size = tensor.shape[dim], options["vocab_size"]
+    if size is not None and not 1 <= size <= columns:
+        raise ValueError(f"vocab_size must be between 1 and the {columns} columns of logits, got {size}")
+    size = columns if size is None else size
+    options.update(group_options(mesh))
+    longest = (columns + options["group_size"] - 1) // options["group_size"]
+    options.update(vocab_start=min(options["group_rank"] * longest, size), vocab_size=size)
+    for option, value in options.items():
+        if option != "linear_bias":
+            options[option] = _replicated(option, value, mesh)
+    weight = options.get("weight")
+    if isinstance(weight, Tensor) and weight.shape == (columns,):
+        options["weight"] = weight[:size]
+    return mesh
+
+
+def _target(name: str, target: Tensor, dim: int, mesh: DeviceMesh, columns: int, classes: int) -> Tensor:
+    if isinstance(target, DTensor) and target.is_floating_point() and _sharded_dim(name, target, mesh) is not None:
+        return _by_class(name, target, dim, mesh)
+    target = _replicated(name, target, mesh)
+    probabilities = isinstance(target, Tensor) and target.is_floating_point() and -target.dim() <= dim < target.dim()
+    return target.narrow(dim, 0, classes) if probabilities and target.shape[dim] == columns > classes else target
+
+
+def _plain(sharded_name: str, others: dict[str, Any], options: dict[str, Any]) -> None:
+    for name, value in (*others.items(), *options.items()):
+        if isinstance(value, DTensor):
+            raise TypeError(f"{name} is a DTensor and {sharded_name} is not: pass {name}.to_local()")
+    options.update(group_options(options.pop("group")))
+
+
+def local_logits(
+    names: tuple[str, str], logits: Tensor, target: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor]:
+    """Changes the `options` too."""
+    if not isinstance(logits, DTensor):
+        _plain(names[0], {names[1]: target}, options)
+        return logits, target
+    dim = 0 if logits.dim() == 1 else options.get("dim", -1)
+    arguments = logits, target, *options.values()
+    mesh = _mesh_of(names[0], logits, dim, options)
+    local = _watched(_by_class(names[0], logits, dim, mesh), arguments, options.get("overwrite_input", False))
+    return local, _target(names[1], target, dim, mesh, logits.shape[dim], options["vocab_size"])
+
+
+def local_head(
+    name: str, input: Tensor, weight: Tensor, target: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Changes the `options` too. `name` is the target's."""
+    if not isinstance(weight, DTensor):
+        _plain("linear_weight", {"input": input, name: target}, options)
+        return input, weight, target
+    arguments = input, weight, target, *options.values()
+    mesh, bias = _mesh_of("linear_weight", weight, 0, options), options["linear_bias"]
+    if bias is not None:
+        if not isinstance(bias, DTensor):
+            raise TypeError("linear_weight is a DTensor and linear_bias is not: shard both on the classes")
+        options["linear_bias"] = _watched(_by_class("linear_bias", bias, 0, mesh), arguments)
+    if isinstance(input, DTensor):
+        dim = _sharded_dim("input", input, mesh)
+        if dim == input.dim() - 1:
+            raise ValueError("input is sharded on its hidden dimension; replicate it, or shard its tokens")
+        if dim is not None:
+            options.update(sequence_dim=dim, sequence_length=input.shape[dim])
+        input = input.to_local()
+    target = _target(name, target, -1, mesh, weight.shape[0], options["vocab_size"])
+    return _watched(input, arguments), _watched(_by_class("linear_weight", weight, 0, mesh), arguments), target
