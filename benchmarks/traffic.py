@@ -19,7 +19,7 @@ ops = torch.ops.fused_losses
 def ring_bytes(collective: str, size: int, ranks: int) -> float:
     """For an input of `size` bytes on each rank."""
     shares = {"all_reduce": 2, "reduce_scatter_tensor": 1, "all_gather_into_tensor": ranks}
-    return shares.get(collective, 0) * size * (ranks - 1) / ranks
+    return shares[collective] * size * (ranks - 1) / ranks
 
 
 class Sent(TorchDispatchMode):

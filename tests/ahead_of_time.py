@@ -11,6 +11,7 @@ import sys
 import torch
 import triton
 from cases import OPTIONS, arguments, loss
+from ranks import world
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
@@ -62,9 +63,8 @@ def with_stats():
 
 
 def sharded():
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    step(torch.bfloat16, "softcap", width=1001, hidden=2048, group=torch.distributed.group.WORLD)
-    torch.distributed.destroy_process_group()
+    with world("gloo", torch.distributed.HashStore(), 0, 1) as group:
+        step(torch.bfloat16, "softcap", width=1001, hidden=2048, group=group)
 
 
 def with_strays():

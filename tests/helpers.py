@@ -17,6 +17,16 @@ def traced(function, compiled):
     return torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
 
 
+def messages_of(calls, kinds):
+    """What each call raises, a line each."""
+    lines = []
+    for call in calls:
+        with pytest.raises(kinds) as caught:
+            call()
+        lines.append(f"{caught.typename}: {caught.value}")
+    return "\n".join(lines)
+
+
 def examples_of(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 

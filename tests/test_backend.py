@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
 from helpers import ROOT
+from ranks import world
 from reference import results
 from rewriting import DROP, KEEP, assert_same_meaning, loss_only, tensors, used_by
 from torch._dynamo.utils import counters
@@ -128,13 +129,10 @@ class Layers(torch.nn.Module):
 def test_distributed_data_parallel_cuts_the_graph_into_pieces(graphs, goes_on):
     model, made = Layers(goes_on), tensors()
     expected = torch.autograd.grad(model(made["x"], made["y"])[0], model.parameters())
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
+    with world("gloo", dist.HashStore(), 0, 1):
         parallel = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
         loss, logits = torch.compile(parallel, backend=DROP)(made["x"], made["y"])
         loss.backward()
-    finally:
-        dist.destroy_process_group()
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], list(expected))
     assert len(graphs.modules) > 1 and logits is None
     assert graphs.ops() == ["cross_entropy" if goes_on else "linear_cross_entropy"]

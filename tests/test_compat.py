@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import assert_equals, each_mode, traced
+from helpers import assert_equals, each_mode, messages_of, traced
 from ranks import fake_world, on_ranks
 from reference import assert_matches, results
 from shards import over
@@ -199,8 +199,8 @@ def test_without_distributed_the_defaults_are_unsharded():
 
 
 def test_errors():
-    logits, target, lines = torch.zeros(2, 3, 4), torch.zeros(2, 3, dtype=torch.int64), []
-    for call in [
+    logits, target = torch.zeros(2, 3, 4), torch.zeros(2, 3, dtype=torch.int64)
+    calls = [
         lambda: parallel_cross_entropy(logits.int(), target),
         lambda: parallel_cross_entropy(logits, target.int()),
         lambda: parallel_cross_entropy(logits[0], target),
@@ -215,12 +215,9 @@ def test_errors():
         lambda: softmax_with_loss(logits, target[..., None].expand(2, 3, 5)),
         lambda: softmax_with_loss(logits, target[..., None][..., :0]),
         lambda: softmax_with_loss(logits, target + 4),
-    ]:
-        with pytest.raises((TypeError, ValueError, AssertionError, IndexError)) as raised:
-            call()
-        lines.append(f"{raised.typename}: {raised.value}")
+    ]
     assert_expected_inline(
-        "\n".join(lines),
+        messages_of(calls, (TypeError, ValueError, AssertionError, IndexError)),
         """\
 TypeError: inp has dtype torch.int32; convert it to one of float32, bfloat16, float16, float64
 TypeError: target has dtype torch.int32; convert it to one of int64

@@ -1,11 +1,13 @@
 """Bad input is refused at once, with a message that names the argument."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 from cases import arguments, loss, stats
 from expecttest import assert_expected_inline
+from helpers import messages_of
 
 import torch_fused_losses as tfl
 
@@ -14,12 +16,8 @@ HIDDEN, WEIGHT = torch.zeros(3, 4), torch.zeros(5, 4)
 
 
 def messages(function, defaults, *changes):
-    lines = []
-    for change in changes:
-        with pytest.raises((TypeError, ValueError, IndexError)) as caught:
-            function(**defaults | change)
-        lines.append(f"{caught.typename}: {caught.value}")
-    return "\n".join(lines)
+    calls = (partial(function, **defaults | change) for change in changes)
+    return messages_of(calls, (TypeError, ValueError, IndexError))
 
 
 def test_cross_entropy():

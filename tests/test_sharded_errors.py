@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from cases import arguments, loss
 from expecttest import assert_expected_inline
-from helpers import each_mode, traced
+from helpers import each_mode, messages_of, traced
 from ranks import fake_world, on_ranks
 from shards import shard_of
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -25,13 +25,10 @@ def group():
 
 
 def errors(*calls):
-    lines = []
-    for call in calls:
-        with CommDebugMode() as collectives, pytest.raises((TypeError, ValueError)) as raised:
-            call()
-        assert collectives.get_total_counts() == 0
-        lines.append(f"{raised.typename}: {raised.value}")
-    return "\n".join(lines)
+    with CommDebugMode() as collectives:
+        found = messages_of(calls, (TypeError, ValueError))
+    assert collectives.get_total_counts() == 0
+    return found
 
 
 def test_groups_and_shards(group):

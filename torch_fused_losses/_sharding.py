@@ -109,8 +109,7 @@ def own_slot(tensor: Tensor, shard: Shard, dim: int = 0) -> Tensor:
 
 def sum_over_ranks(tensor: Tensor, shard: Shard) -> Callable[[], Tensor]:
     """Starts the sum, and returns a function that waits for it."""
-    if shard.group is None:
-        return lambda: tensor
+    assert shard.group is not None
     started = start_all_reduce(tensor, shard.group)
     return lambda: wait_for(started)
 

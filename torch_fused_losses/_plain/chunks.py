@@ -17,7 +17,7 @@ def check_ids(loss: Loss) -> None:
     if loss.ids is None:
         return
     ids = loss.ids.long()
-    invalid = ((ids < 0) | (ids >= loss.classes)) & live_rows(loss)
+    invalid = ~has_target(loss) & live_rows(loss)
     if not ids.is_cpu:
         assert_on_device(~invalid.any(), "torch_fused_losses: a target or index is neither a class id nor ignore_index")
     elif invalid.any():

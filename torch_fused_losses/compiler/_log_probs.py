@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from ..functional._options import NO_ID
 from ._chain import follow
 from ._dynamo_internals import is_plain_tensor, known_number
 from ._findings import Obstacle, Outcome
@@ -16,7 +17,6 @@ from ._operands import Operands, aten, size_of
 from ._steps import LogSoftmax
 
 _MOST_IDS = 128  # backward compares all pairs of a token's ids
-_NO_ID = -(2**31)  # `gather` ignores nothing, so -100 must stay an error
 
 
 def gather(node: Node, context: Context) -> Outcome | None:
@@ -46,7 +46,7 @@ def gather(node: Node, context: Context) -> Outcome | None:
         chosen = operands.proxy(given["index"])
         chosen = chosen if dim == rank - 1 else chosen.movedim(dim, -1)
         by_token = operands.by_token(chosen, size_of(chosen, rank - 1, index.shape[dim]))
-        options = operands.options | {"ignore_index": _NO_ID}
+        options = operands.options | {"ignore_index": NO_ID}  # `gather` ignores nothing, so -100 must stay an error
         if operands.weight is None:
             stats = torch.ops.fused_losses.token_stats(operands.rows, by_token, **options)
         else:

@@ -138,7 +138,7 @@ def replace_loss(chain: Chain, call: Callable[[Operands], Any]) -> None:
         # The product may have run under another autocast state than the loss, so the op must not cast on its own.
         with autocast_off_in(graph, source.device.type) if chain.product else nullcontext():
             result = call(operands)
-        if value(loss).dtype != torch.promote_types(source.dtype, torch.float32):
+        if value(loss).dtype != statistics_dtype(source):
             result = aten.to(result, value(loss).dtype)
     for node in between(before, loss):
         node.meta |= {key: loss.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in loss.meta}

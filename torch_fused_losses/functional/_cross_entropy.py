@@ -61,21 +61,9 @@ def cross_entropy(
         vocab_size=vocab_size, group=group, vocab_start=vocab_start,
     )  # fmt: skip
     input, target = local_logits(("input", "target"), input, target, options)
-    weight = options.pop("weight")
     if torch.compiler.is_compiling():
-        return torch.ops.fused_losses.cross_entropy(input, target, weight, **_options.op_options(options))
-    return _cross_entropy(input, target, weight, **options)
-
-
-def _class_dimension(input: Tensor, dim: int) -> int:
-    if input.dim() == 0:
-        raise ValueError("input must have a class dimension, got a 0-d tensor")
-    dim = _options.check_integer("dim", dim)
-    if input.dim() == 1 and dim == 1:
-        return 0
-    if not -input.dim() <= dim < input.dim():
-        raise ValueError(f"dim must name one of input's {input.dim()} dimensions, got {dim}")
-    return dim % input.dim()
+        return torch.ops.fused_losses.cross_entropy(input, target, **_options.op_options(options))
+    return _cross_entropy(input, target, **options)
 
 
 def _check_target_shape(input: Tensor, target: Tensor, dim: int, row_shape: tuple[int, ...]) -> None:
@@ -108,7 +96,7 @@ def _cross_entropy(
 ) -> Tensor:  # fmt: skip
     _options.check_tensor("input", input)
     _options.check_target(target, input)
-    dim = _class_dimension(input, dim)
+    dim = _options.class_dimension("input", input, dim)
     row_shape = (*input.shape[:dim], *input.shape[dim + 1 :])
     shard, columns = take_shard(options, input.shape[dim])
     target = local_probabilities(target, dim, input.shape[dim], shard, (columns, options.get("vocab_size")))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from ._options import checked_classes, class_dimension
 from ._shards import group_options, process_group
 
 
@@ -29,10 +30,16 @@ class _Watched(torch.autograd.Function):
         return gradient, None, *[None] * len(originals)
 
 
-def _watched(local: Any, arguments: Sequence[Any], overwritten: bool = False) -> Any:
-    if torch.compiler.is_compiling() or not getattr(local, "requires_grad", False):
+def _to_watch(*arguments: Any) -> list[Tensor]:
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return []
+    return [value.detach() for value in arguments if isinstance(value, DTensor)]
+
+
+def _watched(local: Any, originals: Sequence[Tensor], overwritten: bool = False) -> Any:
+    if not originals or not getattr(local, "requires_grad", False):
         return local
-    return _Watched.apply(local, overwritten, *(value.detach() for value in arguments if isinstance(value, DTensor)))
+    return _Watched.apply(local, overwritten, *originals)
 
 
 def _sharded_dim(name: str, tensor: DTensor, mesh: DeviceMesh) -> int | None:
@@ -74,12 +81,8 @@ def _mesh_of(name: str, tensor: DTensor, dim: int, options: dict[str, Any]) -> D
         )
     if options["vocab_start"] is not None or (group is not None and process_group(group) is not process_group(mesh)):
         raise ValueError(f"{name} is a DTensor, which knows its own shard: leave out group and vocab_start")
-    if not -tensor.dim() <= dim < tensor.dim():
-        raise ValueError(f"dim must name one of {name}'s {tensor.dim()} dimensions, got {dim}")
-    columns, size = tensor.shape[dim], options["vocab_size"]
-    if size is not None and not 1 <= size <= columns:
-        raise ValueError(f"vocab_size must be between 1 and the {columns} columns of logits, got {size}")
-    size = columns if size is None else size
+    columns = tensor.shape[dim]
+    size = checked_classes(options["vocab_size"], columns)
     options.update(group_options(mesh))
     longest = (columns + options["group_size"] - 1) // options["group_size"]
     options.update(vocab_start=min(options["group_rank"] * longest, size), vocab_size=size)
@@ -114,10 +117,10 @@ def local_logits(
     if not isinstance(logits, DTensor):
         _plain(names[0], {names[1]: target}, options)
         return logits, target
-    dim = 0 if logits.dim() == 1 else options.get("dim", -1)
-    arguments = logits, target, *options.values()
+    dim = class_dimension(names[0], logits, options.get("dim", -1))
+    originals = _to_watch(logits, target, *options.values())
     mesh = _mesh_of(names[0], logits, dim, options)
-    local = _watched(_by_class(names[0], logits, dim, mesh), arguments, options.get("overwrite_input", False))
+    local = _watched(_by_class(names[0], logits, dim, mesh), originals, options.get("overwrite_input", False))
     return local, _target(names[1], target, dim, mesh, logits.shape[dim], options["vocab_size"])
 
 
@@ -128,12 +131,13 @@ def local_head(
     if not isinstance(weight, DTensor):
         _plain("linear_weight", {"input": input, name: target}, options)
         return input, weight, target
-    arguments = input, weight, target, *options.values()
-    mesh, bias = _mesh_of("linear_weight", weight, 0, options), options["linear_bias"]
+    originals = _to_watch(input, weight, target, *options.values())
+    mesh = _mesh_of("linear_weight", weight, class_dimension("linear_weight", weight, 0), options)
+    bias = options["linear_bias"]
     if bias is not None:
         if not isinstance(bias, DTensor):
             raise TypeError("linear_weight is a DTensor and linear_bias is not: shard both on the classes")
-        options["linear_bias"] = _watched(_by_class("linear_bias", bias, 0, mesh), arguments)
+        options["linear_bias"] = _watched(_by_class("linear_bias", bias, 0, mesh), originals)
     if isinstance(input, DTensor):
         dim = _sharded_dim("input", input, mesh)
         if dim == input.dim() - 1:
@@ -142,4 +146,4 @@ def local_head(
             options.update(sequence_dim=dim, sequence_length=input.shape[dim])
         input = input.to_local()
     target = _target(name, target, -1, mesh, weight.shape[0], options["vocab_size"])
-    return _watched(input, arguments), _watched(_by_class("linear_weight", weight, 0, mesh), arguments), target
+    return _watched(input, originals), _watched(_by_class("linear_weight", weight, 0, mesh), originals), target

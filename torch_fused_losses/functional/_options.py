@@ -13,8 +13,10 @@ from .._loss import Loss, statistics_dtype
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 IDS = (torch.int64, torch.int32, torch.uint8)
+NO_ID = -(2**31)  # as `ignore_index`, it ignores nothing
 
-_SHARD_SCHEMA = "SymInt? vocab_start=None, str? group_name=None, int group_rank=0, int group_size=1"
+GROUP_SCHEMA = "str? group_name=None, int group_rank=0, int group_size=1"
+_SHARD_SCHEMA = f"SymInt? vocab_start=None, {GROUP_SCHEMA}"
 # An op's argument has one type, so the two options that take a number or a tensor have a name for each.
 OPTIONS_SCHEMA = (
     "str reduction='mean', float label_smoothing=0.0, Tensor? sample_weight=None, float z_loss=0.0, "
@@ -85,6 +87,26 @@ def check_integer(name: str, value: Any) -> int:
     return operator.index(value)
 
 
+def class_dimension(name: str, tensor: Tensor, dim: int) -> int:
+    if tensor.dim() == 0:
+        raise ValueError(f"{name} must have a class dimension, got a 0-d tensor")
+    dim = check_integer("dim", dim)
+    if tensor.dim() == 1 and dim == 1:
+        return 0
+    if not -tensor.dim() <= dim < tensor.dim():
+        raise ValueError(f"dim must name one of {name}'s {tensor.dim()} dimensions, got {dim}")
+    return dim % tensor.dim()
+
+
+def checked_classes(vocab_size: int | None, width: int) -> int:
+    if width == 0:
+        raise ValueError("there are no classes: the class dimension must not be empty")
+    classes = width if vocab_size is None else check_integer("vocab_size", vocab_size)
+    if not 1 <= classes <= width:
+        raise ValueError(f"vocab_size must be between 1 and the {width} columns of logits, got {classes}")
+    return classes
+
+
 def _check_number(name: str, value: Any) -> float:
     if type(value) is not float and (isinstance(value, Tensor) or not hasattr(value, "__float__")):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
@@ -151,11 +173,7 @@ def checked_loss(
     """The request for rows of `width` logits, on all ranks. The caller has checked the target, and calls `finish`."""
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
-    if width == 0:
-        raise ValueError("there are no classes: the class dimension must not be empty")
-    classes = width if vocab_size is None else check_integer("vocab_size", vocab_size)
-    if not 1 <= classes <= width:
-        raise ValueError(f"vocab_size must be between 1 and the {width} columns of logits, got {classes}")
+    classes = checked_classes(vocab_size, width)
     label_smoothing, z_loss = _check_number("label_smoothing", label_smoothing), _check_number("z_loss", z_loss)
     check_smoothing(label_smoothing)
     if z_loss < 0:

@@ -167,8 +167,7 @@ def _token_stats(
     logits: Tensor, index: Tensor, *, entropy: bool = False, argmax: bool = False, **options: Any
 ) -> tuple[Tensor, ...]:
     _options.check_tensor("logits", logits)
-    if logits.dim() == 0:
-        raise ValueError("logits must have a class dimension, got a 0-d tensor")
+    _options.class_dimension("logits", logits, -1)
     row_shape, width = tuple(logits.shape[:-1]), logits.shape[-1]
     _options.check_index(index, logits, row_shape)
     shard, columns = take_shard(options, width)

@@ -14,8 +14,6 @@ from .._sharding import ELSEWHERE, Shard, local_loss
 from . import _options
 from ._shards import Group, group_options, take_shard
 
-_NO_ID = -(2**31)
-
 
 def unreduced(
     logits: Tensor, index: Tensor, ignored: Tensor | None, group: Group | None, **options: Any
@@ -43,8 +41,8 @@ def _softmax(logits: Tensor, rows: Tensor, loss: Loss, shard: Shard) -> Tensor:
 
 def _unreduced(
     logits: Tensor, index: Tensor, ignored: Tensor | None, *, label_smoothing: float = 0.0, strays: bool = False,
-    argmax: bool = False, softmax: bool = False, overwrite_input: bool = False, ignore_index: int = _NO_ID,
-    **group: Any,
+    argmax: bool = False, softmax: bool = False, overwrite_input: bool = False,
+    ignore_index: int = _options.NO_ID, **group: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     shape, tokens, several = logits.shape, math.prod(logits.shape[:-1]), index.shape[-1] > 1
     shard, columns = take_shard(group, int(shape[-1]))
@@ -52,7 +50,7 @@ def _unreduced(
     ids, silent = index.long().reshape(tokens, index.shape[-1]), None if ignored is None else ignored.flatten()
     if silent is not None:
         ids = ids.masked_fill(silent[:, None], 0)  # so that they are live
-    ignore_index = ignore_index or _NO_ID
+    ignore_index = ignore_index or _options.NO_ID
     loss = _options.checked_loss(
         logits, (tokens,), columns, ids if several else ids[:, 0], None, reduction="none", ignore_index=ignore_index
     )
@@ -71,6 +69,6 @@ _options.public_op(
     "_unreduced",
     "(Tensor logits, Tensor index, Tensor? ignored, *, float label_smoothing=0.0, bool strays=False, "
     "bool argmax=False, bool softmax=False, bool overwrite_input=False, "
-    f"int ignore_index={_NO_ID}, str? group_name=None, int group_rank=0, int group_size=1) -> (Tensor, Tensor, Tensor)",
+    f"int ignore_index={_options.NO_ID}, {_options.GROUP_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _unreduced,
 )
