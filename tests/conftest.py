@@ -44,6 +44,15 @@ def where(request):
     return request.param
 
 
+@pytest.fixture
+def one_rank(where):
+    """A group of this process alone."""
+    from ranks import world
+
+    with world("nccl" if where == "cuda" else "gloo", torch.distributed.HashStore(), 0, 1) as group:
+        yield group
+
+
 @pytest.fixture(scope="session")
 def pool():
     """The gloo processes on which `ranks.on_ranks` runs tests."""

@@ -44,3 +44,10 @@ def test_a_frozen_weight_has_no_gradient_buffer(options):
 def test_a_small_workspace_bounds_the_peak(tokens, options):
     made, input_bytes = head(tokens, workspace_bytes=2**25, **options), 2 * tokens * HIDDEN
     assert peak_bytes(lambda: results(loss, made)) <= WEIGHT_BYTES + input_bytes + 2**25 + 3 * input_bytes
+
+
+@pytest.mark.parametrize("workspace_mib", [32, 300, 540], ids=["recomputed", "kept", "kept with their gradient"])
+@pytest.mark.parametrize("where", ["cuda"])
+def test_the_workspace_bounds_the_peak_of_a_shard(one_rank, workspace_mib):
+    made = head(workspace_bytes=workspace_mib * 2**20, group=one_rank)
+    assert peak_bytes(lambda: results(loss, made)) <= WEIGHT_BYTES + workspace_mib * 2**20 + 6 * INPUT_BYTES

@@ -11,7 +11,7 @@ from capture import assert_replays_without_a_skip, assert_the_host_never_waits
 from cases import OPTIONS, arguments, loss, stats
 from expecttest import assert_expected_inline
 from helpers import ROOT, Recorder
-from ranks import fake_world, on_ranks, world
+from ranks import fake_world, on_ranks
 from reference import assert_matches, assert_stats_match, results
 from shards import over, shard_of, uneven
 from torch._dynamo.backends.common import aot_autograd
@@ -29,12 +29,6 @@ FORMS = {"logits": {}, "kept": {"hidden": 32}, "recomputed": {"hidden": 32, "wor
 @pytest.fixture
 def eight_ranks():
     with fake_world(3, 8) as group:
-        yield group
-
-
-@pytest.fixture
-def one_rank(where):
-    with world("nccl" if where == "cuda" else "gloo", dist.HashStore(), 0, 1) as group:
         yield group
 
 
