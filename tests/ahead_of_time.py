@@ -8,6 +8,7 @@ import json
 import re
 import sys
 
+import bags
 import torch
 import triton
 from cases import OPTIONS, arguments, loss
@@ -72,6 +73,18 @@ def with_strays():
     tfl.compat.transformer_engine.parallel_cross_entropy(made["input"], made["target"], 0.1, return_argmax=True)
 
 
+def pool(dtype, mode, width=128, **options):
+    made = bags.arguments("cpu", dtype, width=width, **bags.MODES[mode], **options)
+    output = tfl.embedding_bag(**made)
+    output.backward(torch.ones_like(output))
+
+
+def pool_and_update():
+    made = bags.arguments("cpu")
+    output = tfl.nn.EmbeddingBag(40000, 64).fuse_optimizer("rowwise_adagrad", 0.1)(made["input"], made["offsets"])
+    output.backward(torch.ones_like(output))
+
+
 CALLS = {
     "aligned logits": lambda: step(torch.bfloat16, "mean", width=8200),
     "ragged logits": lambda: step(torch.bfloat16, "mean", width=8201),
@@ -88,6 +101,9 @@ CALLS = {
     "linear statistics": lambda: step(torch.float16, "mean", width=1001, hidden=256, ids=(3,), entropy=True),
     "sharded head": sharded,
     "sharded logits": with_strays,
+    "weighted bags": lambda: pool(torch.bfloat16, "weighted", sparse=True, max_norm=1.0),
+    "maxima of bags": lambda: pool(torch.float32, "max", width=20),
+    "bags with an optimizer": pool_and_update,
 }
 
 
@@ -124,6 +140,8 @@ def print_writes():
         step(torch.bfloat16, "learned scale", hidden=hidden, bias=True, ids=(3,), entropy=True, argmax=True)
     step(torch.bfloat16, "weighted probabilities")
     step(torch.bfloat16, "mean", hidden=32)
+    for mode in bags.MODES:
+        pool(torch.float32, mode, scale_grad_by_freq=mode == "mean")
     for kernel, names in written.items():
         print(f"{kernel}:", *sorted(names))
 

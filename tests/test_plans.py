@@ -63,6 +63,11 @@ store_entries: out
 chosen_products: out
 reduce_blocks: divisor value
 scaled_copy: out
+pool_pieces: piece_facts piece_values piece_winners
+pool_bags: counts out out_winners
+locate_lookups: factors keys owners
+sum_runs: edge_keys edge_sums out
+lookup_products: out
 """,
     )
 
@@ -74,6 +79,7 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     kernels = [json.loads(line) for line in ahead_of_time(capability, SHARED_KIB[capability], *calls).splitlines()]
     products = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
     streaming = products | {"row_statistics", "row_gradient", "chosen_products", "kept_gradient"}
+    streaming |= {"pool_pieces", "pool_bags", "sum_runs", "lookup_products", "lookup_gradients", "shrink_rows"}
     assert {kernel["kernel"] for kernel in kernels} >= (products if calls else streaming)
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel

@@ -9,6 +9,7 @@ from .compiler import explain
 from .functional import (
     TokenStats,
     cross_entropy,
+    embedding_bag,
     linear_cross_entropy,
     linear_cross_entropy_with_stats,
     linear_token_stats,
@@ -19,6 +20,7 @@ __all__ = [
     "TokenStats",
     "compat",
     "cross_entropy",
+    "embedding_bag",
     "explain",
     "linear_cross_entropy",
     "linear_cross_entropy_with_stats",

@@ -31,6 +31,11 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def version_of(tensor: Tensor) -> int:
+    """How often it has been changed in place."""
+    return tensor._version
+
+
 # `torch.distributed._functional_collectives` wraps these ops, but when traced it waits at once: nothing could overlap.
 def start_all_reduce(tensor: Tensor, group: str) -> Tensor:
     return torch.ops._c10d_functional.all_reduce(tensor, "sum", group)
@@ -48,7 +53,12 @@ def wait_for(started: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(started)
 
 
-def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any], runs_kernels: Callable[[Tensor], bool]) -> None:
+def inline_when_compiled(
+    op: CustomOpDef,
+    body: Callable[..., Any],
+    runs_kernels: Callable[[Tensor], bool],
+    sizes: Callable[..., Sequence[Any]],
+) -> None:
     """Have torch.compile trace `body`'s kernel launches in place of a call to `op`.
 
     `torch.library.triton_op` uses the same hook, but cannot leave the op opaque for tensors that do not go to Triton.
@@ -56,11 +66,11 @@ def inline_when_compiled(op: CustomOpDef, body: Callable[..., Any], runs_kernels
 
     @op.register_torch_dispatch(FunctionalTensorMode)
     def _(mode: Any, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        first = args[0]
+        first, others = args[0], sizes(*args)
         # A size that depends on data may be zero, which only the opaque op can find out.
-        opaque = torch.compiler.is_exporting() or has_free_unbacked_symbols(first.shape)
+        opaque = torch.compiler.is_exporting() or has_free_unbacked_symbols((*first.shape, *others)) or 0 in others
         # Inductor fails on a kernel's constant argument that needs 64 bits, such as the stride of a long sequence.
-        numbers = (*args, *first.stride(), math.prod(first.shape[1:]))
+        numbers = (*args, *first.shape, *first.stride(), math.prod(first.shape[1:]))
         opaque = opaque or any(type(number) is int and not -(2**31) <= number < 2**31 for number in numbers)
         if opaque or not runs_kernels(first):
             return mode.__torch_dispatch__(overload, types, args, kwargs)

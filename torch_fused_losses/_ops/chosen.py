@@ -22,7 +22,7 @@ def chosen_logits(
     """The raw logits of the loss's (N, K) int64 target. Those of masked ids and bad ones mean nothing."""
     head, loss = Head(input, weight, bias).with_dense_bias(), Loss(*options).contiguous()
     out = _empty_logits(input, loss)
-    implementation("chosen", input, loss.classes).logits(head, loss, workspace_bytes, out, launch)
+    implementation("chosen", input, has_work=loss.classes > 0).logits(head, loss, workspace_bytes, out, launch)
     return out
 
 

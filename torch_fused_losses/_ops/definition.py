@@ -1,7 +1,7 @@
 """How an op is defined and called."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,8 @@ from .._launch import Eagerly
 from .._torch_internals import inline_when_compiled, is_observed
 from .shared import runs_kernels
 
+Sizes = Callable[..., Sequence[Any]]
+
 
 class Op:
     """A `torch.library.custom_op` named `fused_losses::<name>`. Its body takes a `Launch`, then the op's arguments.
@@ -19,15 +21,15 @@ class Op:
     runs the same body and autograd formula.
     """
 
-    def __init__(self, name: str, schema: str, inline: bool, body: Callable[..., Any]) -> None:
+    def __init__(self, name: str, schema: str, inline: bool, sizes: Sizes, body: Callable[..., Any]) -> None:
         self._body = body
         self._function: Any = None
-        self._mutates = mutated = re.findall(r"^\(Tensor\(a!\) (\w+)", schema)
+        self._mutates = mutated = re.findall(r"Tensor\(\w!\)\?? (\w+)", schema)
         self.definition = torch.library.custom_op(
             f"fused_losses::{name}", self._run, mutates_args=mutated, schema=schema
         )
         if inline:
-            inline_when_compiled(self.definition, body, runs_kernels)
+            inline_when_compiled(self.definition, body, runs_kernels, sizes)
 
     def _run(self, *args: Any) -> Any:
         device = args[0].get_device()
@@ -50,10 +52,13 @@ class Op:
         if is_observed(args):
             return self.definition(*args)
         if self._mutates:
-            torch.autograd.graph.increment_version(args[0])
+            torch.autograd.graph.increment_version([a for a in args[: len(self._mutates)] if a is not None])
         return self._run(*args) if self._function is None else self._function.apply(*args)
 
 
-def op(name: str, schema: str, *, inline: bool) -> Callable[[Callable[..., Any]], Op]:
-    """`inline` makes the body's kernel launches part of Inductor's code. Only the first argument may be mutated."""
-    return partial(Op, name, schema, inline)
+def op(name: str, schema: str, *, inline: bool, sizes: Sizes = lambda *_: ()) -> Callable[[Callable[..., Any]], Op]:
+    """`inline` makes the body's kernel launches part of Inductor's code. Mutated arguments must come first.
+
+    Kernels run unless the first argument is empty, or one of the `sizes` of the arguments is zero.
+    """
+    return partial(Op, name, schema, inline, sizes)

@@ -115,7 +115,7 @@ def backward(
     """The gradients of `Gradients`' fields. Without a `Kept`, the logits are computed again."""
     head, (pullback, loss) = Head(input, weight, bias).with_dense_bias(), unflatten(arguments)
     out, kept = _gradients(head, loss, [False, *wanted[1:]]), None if values is None else Kept(values, peaks)
-    passes = implementation("linear_backward", input, loss.classes)
+    passes = implementation("linear_backward", input, has_work=loss.classes > 0)
     return or_empty(input, passes.backward(head, loss, pullback, kept, workspace_bytes, out, wanted[0]), *out[1:])
 
 

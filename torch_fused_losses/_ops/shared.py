@@ -21,12 +21,9 @@ def runs_kernels(tensor: Tensor) -> bool:
     return on_kernel_device(tensor) and tensor.dtype != torch.float64 and tensor.numel() > 0
 
 
-def implementation(module: str, tensor: Tensor, classes: int = 1) -> ModuleType:
-    """The module of this name in `_kernels` or in `_plain`. Triton is imported only once a tensor needs it.
-
-    A shard without `classes` leaves a kernel nothing to do.
-    """
-    return _import("_kernels" if runs_kernels(tensor) and classes > 0 else "_plain", module)
+def implementation(module: str, tensor: Tensor, has_work: bool = True) -> ModuleType:
+    """The module of this name in `_kernels` or in `_plain`. Triton is imported only once a tensor needs it."""
+    return _import("_kernels" if runs_kernels(tensor) and has_work else "_plain", module)
 
 
 @functools.cache
@@ -70,15 +67,19 @@ def save(ctx: Any, loss: Loss, constants: Sequence[Tensor], *tensors: Tensor | N
     ctx.set_materialize_grads(False)
 
 
+def refuse_second_derivatives() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "torch_fused_losses has no second derivatives: call backward without create_graph=True, "
+            "or use the unfused formula here"
+        )
+
+
 class Saved:
     """What `save` kept, read once, as activation checkpointing requires."""
 
     def __init__(self, ctx: Any) -> None:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "torch_fused_losses has no second derivatives: call backward without create_graph=True, "
-                "or use the unfused formula here"
-            )
+        refuse_second_derivatives()
         self.divisor, self.rows, *tensors = ctx.saved_tensors
         self.loss = Loss(*tensors[:4], *ctx.options)
         self.tensors = tensors[4:]

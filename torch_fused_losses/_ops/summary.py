@@ -24,7 +24,7 @@ def _empty_summary(rows: Tensor, entropy: bool, argmax: bool, *options: Any) -> 
 def summarise(_: Launch, logits: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
     """A `Summary`. A target out of range belongs to another shard."""
     loss, out = Loss(*options).contiguous(), _empty_summary(logits, entropy, argmax, *options)
-    implementation("logits", logits, loss.classes).summarise(logits, loss, entropy, argmax, Summary(*out))
+    implementation("logits", logits, has_work=loss.classes > 0).summarise(logits, loss, entropy, argmax, Summary(*out))
     return out
 
 
@@ -47,7 +47,7 @@ def linear_summarise(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
     """A `Summary`, and with `keep` a `Kept`."""
     head, (workspace_bytes, keep, entropy, argmax) = Head(*arguments[:3]).with_dense_bias(), arguments[3:7]
     loss, out = Loss(*arguments[7:]).contiguous(), _empty_linear_summary(*arguments)
-    implementation("linear", head.input, loss.classes).summarise(
+    implementation("linear", head.input, has_work=loss.classes > 0).summarise(
         head, loss, entropy, argmax, workspace_bytes, Summary(*out[:2]), Kept(*out[2:]) if keep else None
     )
     return out
@@ -89,7 +89,7 @@ def kept_gradient(_: Launch, input: Tensor, weight: Tensor, values: Tensor, peak
     """The logits' gradient, laid out like the kept values. Out of place, so that backward can run again."""
     (pullback, loss), out = unflatten(arguments), torch.empty_like(values)
     head, kept = Head(input, weight, None), Kept(values, peaks)
-    implementation("kept", input, loss.classes).gradient(head, loss, pullback, kept, out)
+    implementation("kept", input, has_work=loss.classes > 0).gradient(head, loss, pullback, kept, out)
     return out
 
 

@@ -57,9 +57,14 @@ def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callab
     return Outcome(op, obstacle, bool(returned))
 
 
+def against_own_derivatives(context: Context) -> Obstacle | None:
+    obstacle = Obstacle("the graph takes derivatives itself", "Take them outside the compiled function")
+    return obstacle if context.differentiates_itself else None
+
+
 def _against_any_fusion(chain: Chain, context: Context) -> Obstacle | None:
-    if context.differentiates_itself:
-        return Obstacle("the graph takes derivatives itself", "Take them outside the compiled function")
+    if obstacle := against_own_derivatives(context):
+        return obstacle
     if not all(is_supported(value(node)) for node in (chain.logits, chain.loss)):
         return Obstacle("the logits are a tensor subclass, or under `torch.func`", "Pass plain tensors")
     if writer := writer_after(chain.loss, [chain.logits], ()):

@@ -47,17 +47,17 @@ def _no_gain(reason: str, remedy: str = "Nothing needs to change") -> Obstacle:
     return Obstacle(reason, remedy, costly=False)
 
 
-def _against_device(logits: Tensor) -> Obstacle | None:
-    if not logits.is_cuda or torch.version.hip or torch.cuda.get_device_capability(logits.device) < (8, 0):
-        return _no_gain(f"our kernels do not run on this device ({logits.device})", "Use an NVIDIA GPU from Ampere on")
-    return _no_gain("float64 has no kernels", "Use a narrower dtype") if logits.dtype == torch.float64 else None
+def against_device(tensor: Tensor) -> Obstacle | None:
+    if not tensor.is_cuda or torch.version.hip or torch.cuda.get_device_capability(tensor.device) < (8, 0):
+        return _no_gain(f"our kernels do not run on this device ({tensor.device})", "Use an NVIDIA GPU from Ampere on")
+    return _no_gain("float64 has no kernels", "Use a narrower dtype") if tensor.dtype == torch.float64 else None
 
 
 def against_logits(chain: Chain, cuda_graphs: bool) -> Obstacle | None:
     logits = value(chain.source)
     if logits.is_cpu:
         return None
-    if obstacle := _against_device(logits):
+    if obstacle := against_device(logits):
         return obstacle
     tokens, classes = _tokens(chain), _size(chain.classes)
     if classes < _FEWEST_CLASSES or tokens * classes < _FEWEST_LOGITS[cuda_graphs]:
@@ -80,7 +80,7 @@ def against_product(chain: Chain, request: Request, cuda_graphs: bool, recompute
     logits, product = value(chain.source), chain.product
     if logits.is_cpu:
         return None
-    if obstacle := _against_device(logits):
+    if obstacle := against_device(logits):
         return obstacle
     if product.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return Obstacle("our TF32 products are several times slower than cuBLAS's", "Use bfloat16 autocast")

@@ -58,7 +58,8 @@ def between(first: Node, last: Node) -> Iterator[Node]:
 
 
 def is_fused(node: Node) -> bool:
-    return str(node.target).startswith("fused_losses.")
+    """Whether it is one of our losses, which change none of their arguments."""
+    return str(node.target).startswith("fused_losses.") and "embedding" not in str(node.target)
 
 
 def describe(node: Node) -> str:

@@ -107,7 +107,7 @@ def checked_classes(vocab_size: int | None, width: int) -> int:
     return classes
 
 
-def _check_number(name: str, value: Any) -> float:
+def check_number(name: str, value: Any) -> float:
     if type(value) is not float and (isinstance(value, Tensor) or not hasattr(value, "__float__")):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     if not math.isfinite(value):
@@ -121,7 +121,7 @@ def check_smoothing(label_smoothing: float) -> float:
     return label_smoothing
 
 
-def _check_scalar(name: str, value: Tensor) -> None:
+def check_scalar(name: str, value: Tensor) -> None:
     if value.dim() != 0:
         raise ValueError(f"{name} must be a number or a 0-d tensor, got shape {tuple(value.shape)}")
 
@@ -129,9 +129,9 @@ def _check_scalar(name: str, value: Tensor) -> None:
 def _logit_scale(scale: float | Tensor, like: Tensor) -> Tensor | None:
     if isinstance(scale, Tensor):
         check_tensor("logit_scale", scale, like)
-        _check_scalar("logit_scale", scale)
+        check_scalar("logit_scale", scale)
         return scale
-    scale = _check_number("logit_scale", scale)
+    scale = check_number("logit_scale", scale)
     return None if scale == 1 else like.new_full((), scale, dtype=statistics_dtype(like))
 
 
@@ -147,10 +147,10 @@ def _check_normalizer(normalizer: float | Tensor, like: Tensor, reduction: str) 
     if reduction != "mean":
         raise ValueError(f"normalizer replaces the mean's divisor, so reduction must be 'mean', got {reduction!r}")
     if isinstance(normalizer, Tensor):
-        _check_scalar("normalizer", normalizer)
+        check_scalar("normalizer", normalizer)
         check_tensor("normalizer", normalizer, None if normalizer.is_cpu else like, IDS + FLOATS)
     elif not isinstance(normalizer, torch.SymInt | torch.SymFloat):  # reading one would compile a graph for each value
-        _check_number("normalizer", normalizer)
+        check_number("normalizer", normalizer)
 
 
 def checked_loss(
@@ -174,11 +174,11 @@ def checked_loss(
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     classes = checked_classes(vocab_size, width)
-    label_smoothing, z_loss = _check_number("label_smoothing", label_smoothing), _check_number("z_loss", z_loss)
+    label_smoothing, z_loss = check_number("label_smoothing", label_smoothing), check_number("z_loss", z_loss)
     check_smoothing(label_smoothing)
     if z_loss < 0:
         raise ValueError(f"z_loss must not be negative, got {z_loss}")
-    if softcap is not None and (softcap := _check_number("softcap", softcap)) <= 0:
+    if softcap is not None and (softcap := check_number("softcap", softcap)) <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
     ignore_index = check_integer("ignore_index", ignore_index)
     if target.is_floating_point() and ignore_index >= 0:

@@ -8,10 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from .functional import cross_entropy, linear_cross_entropy
-from .functional._shards import Group
-
-__all__ = ["CrossEntropyLoss", "LinearHead", "VocabParallel"]
+from ..functional import cross_entropy, linear_cross_entropy
+from ..functional._shards import Group
 
 
 class CrossEntropyLoss(torch.nn.Module):

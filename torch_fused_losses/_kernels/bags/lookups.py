@@ -1,0 +1,97 @@
+"""The passes of backward that take each lookup on its own."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ... import _bags
+from ..._bags import Bags, Lookups
+from ..._launch import Launch
+from ..plans import cdiv
+from . import plans
+from .tiles import aligned, element, find_bag, place
+
+NO_ROW = tl.constexpr(_bags.NO_ROW)
+_BLOCK = 512
+
+
+@triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
+def locate_lookups(
+    ids, offsets, weights, counts, keys, owners, factors, lookups, marks, bags, table_rows, padding, BLOCK: tl.constexpr
+):
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    present = position < lookups
+    row, bag = tl.load(ids + position, present, other=0).to(tl.int64), find_bag(offsets, marks, position)
+    counted = present & (bag < bags) & (row >= 0) & (row < table_rows) & (row != padding)
+    tl.store(keys + position, tl.where(counted, row, NO_ROW), present)
+    tl.store(owners + position, bag, present)
+    if weights is not None:
+        tl.store(factors + position, tl.load(weights + position, counted, other=0.0), present)
+    if counts is not None:
+        count = tl.maximum(tl.load(counts + bag, counted, other=1), 1)
+        tl.store(factors + position, tl.div_rn(1.0, count.to(tl.float32)), present)
+
+
+def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None, launch: Launch) -> Lookups:
+    out = Lookups.empty(like, table_rows, bags)
+    launch(locate_lookups)[(cdiv(bags.lookups, _BLOCK),)](
+        bags.ids, bags.offsets, bags.weights, counts if bags.mode == "mean" else None, *out,
+        bags.lookups, bags.offsets.shape[0], bags.size, table_rows, bags.padding, _BLOCK,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["lookups"])
+def lookup_products(
+    upstream, table, keys, owners, out, lookups, width, upstream_row_stride, upstream_stride, row_stride, stride,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    present = position < lookups
+    row = tl.load(keys + position, present, other=NO_ROW)[:, None]
+    bag = tl.load(owners + position, present, other=0)[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        mask = (row != NO_ROW) & (columns < aligned(width, ALIGN))
+        left = tl.load(upstream + element(bag, columns, upstream_row_stride, upstream_stride, ALIGN), mask, other=0.0)
+        right = tl.load(table + element(row, columns, row_stride, stride, ALIGN), mask, other=0.0)
+        total += left.to(tl.float32) * right.to(tl.float32)
+    tl.store(out + position, tl.sum(total, 1), present)
+
+
+def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, launch: Launch) -> Tensor:
+    """Those of the per-sample weights."""
+    count, width = lookups.keys.shape[0], table.shape[1]
+    tiling, out = plans.lookup_tiling(width), table.new_empty(count)
+    launch(lookup_products)[(cdiv(count, tiling.rows),)](
+        upstream, table, *lookups[:2], out, count, width, *upstream.stride(), *table.stride(),
+        plans.alignment(upstream, table), *tiling[:2], num_warps=tiling.warps,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["lookups"])
+def lookup_gradients(
+    upstream, keys, owners, factors, out, lookups, width, row_stride, stride,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    position, columns, inside = place(width, ALIGN, ROWS, COLUMNS)
+    present = position < lookups
+    counted = tl.load(keys + position, present, other=NO_ROW) != NO_ROW
+    at = element(tl.load(owners + position, present, other=0), columns, row_stride, stride, ALIGN)
+    values = tl.load(upstream + at, counted & inside, other=0.0).to(tl.float32)
+    if factors is not None:
+        values *= tl.load(factors + position, present, other=0.0)
+    tl.store(out + element(position, columns, width, 1, ALIGN), values, present & inside)
+
+
+def entry_gradients(upstream: Tensor, lookups: Lookups, launch: Launch) -> Tensor:
+    """What each lookup adds to its row's gradient."""
+    count, width = lookups.keys.shape[0], upstream.shape[1]
+    tiling, out = plans.lookup_tiling(width), upstream.new_empty((count, width))
+    launch(lookup_gradients)[tiling.programs(count, width)](
+        upstream, *lookups, out, count, width, *upstream.stride(), plans.alignment(upstream), *tiling[:2],
+        num_warps=tiling.warps,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,149 @@
+"""`_embedding_bag`, with a dense or a sparse gradient, and the op that applies `max_norm`."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._bags import BAGS_SCHEMA, NO_ROW, Bags, Lookups, Pooled, RowGradients, key_dtype
+from .._launch import Launch
+from .definition import op
+from .shared import implementation, or_empty, refuse_second_derivatives
+
+UPSTREAM_SCHEMA = "Tensor upstream, Tensor counts, Tensor winners"
+
+
+def passes_for(tensor: Tensor, bags: Bags) -> ModuleType:
+    return implementation("bags", tensor, has_work=bags.size > 0 and bags.lookups > 0)
+
+
+def _sizes(*arguments: Any) -> tuple[Any, ...]:
+    bags = Bags(*arguments[-len(Bags._fields) :])
+    return bags.size, bags.lookups
+
+
+def pool(launch: Launch, table: Tensor, bags: Bags) -> Pooled:
+    out = Pooled.empty(table, bags)
+    passes_for(table, bags).forward(table, bags.contiguous(), out, launch)
+    return out
+
+
+def locate(
+    launch: Launch, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, bags: Bags
+) -> RowGradients:
+    lookups = passes_for(upstream, bags).locate(upstream, table_rows, bags.contiguous(), counts.contiguous(), launch)
+    return RowGradients(upstream, lookups, winners.contiguous() if bags.mode == "max" else None, bags.by_frequency)
+
+
+@op(
+    "_embedding_bag",
+    f"(Tensor table, bool sparse, {BAGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    inline=True,
+    sizes=_sizes,
+)
+def embedding_bag(launch: Launch, table: Tensor, sparse: bool, *bags: Any) -> tuple[Tensor, ...]:
+    return tuple(pool(launch, table, Bags(*bags)))
+
+
+@embedding_bag.definition.register_fake
+def _(table: Tensor, sparse: bool, *bags: Any) -> tuple[Tensor, ...]:
+    return tuple(Pooled.empty(table, Bags(*bags)))
+
+
+@op(
+    "_embedding_bag_backward",
+    f"({UPSTREAM_SCHEMA}, SymInt table_rows, str? layout, Tensor? table, {BAGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    inline=True,
+    sizes=_sizes,
+)
+def _backward(
+    launch: Launch, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, layout: str | None,
+    table: Tensor | None, *fields: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """The table's gradient in a `layout`, a sparse one's rows, and given `table` the per-sample weights' gradient."""
+    bags = Bags(*fields)
+    passes, gradients = passes_for(upstream, bags), locate(launch, upstream, counts, winners, table_rows, bags)
+    of_weights = None if table is None else passes.weight_gradients(upstream, table, gradients.lookups, launch)
+    of_table = keys = None
+    if layout == "dense":
+        of_table = passes.table_gradient(gradients, table_rows, launch)
+    elif layout == "sparse":
+        of_table, keys = passes.entry_gradients(upstream, gradients.lookups, launch), gradients.lookups.keys
+    return or_empty(upstream, of_table, keys, of_weights)
+
+
+@_backward.definition.register_fake
+def _(
+    upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, layout: str | None, table: Tensor | None,
+    ids: Tensor, *_: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    rows = ids.shape[0] if layout == "sparse" else table_rows
+    return or_empty(
+        upstream,
+        None if layout is None else upstream.new_empty((rows, upstream.shape[1])),
+        ids.new_empty(ids.shape, dtype=key_dtype(table_rows)) if layout == "sparse" else None,
+        None if table is None else table.new_empty(ids.shape),
+    )
+
+
+def learns_weights(fields: tuple[Any, ...]) -> bool:
+    weights = Bags(*fields).weights
+    return weights is not None and weights.requires_grad
+
+
+def save_bags(ctx: Any, fields: tuple[Any, ...], constants: tuple[Tensor, ...], *tensors: Tensor | None) -> None:
+    """`constants` are the outputs without a gradient."""
+    ctx.save_for_backward(*fields[:3], *constants, *tensors)
+    ctx.options, ctx.learns_weights = fields[3:], learns_weights(fields)
+    ctx.mark_non_differentiable(*constants)
+    ctx.set_materialize_grads(False)
+
+
+def saved_bags(ctx: Any) -> tuple[Any, ...]:
+    """The `Bags`, then the other tensors that `save_bags` kept."""
+    refuse_second_derivatives()
+    tensors = ctx.saved_tensors
+    return Bags(*tensors[:3], *ctx.options), *tensors[3:]
+
+
+def bag_gradients(ctx: Any, of_weights: Tensor) -> tuple[Tensor | None, ...]:
+    """One entry for each field of `Bags`."""
+    return tuple(of_weights if name == "weights" and ctx.learns_weights else None for name in Bags._fields)
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    table, ctx.sparse = inputs[:2]
+    ctx.table_rows = table.shape[0]
+    save_bags(ctx, inputs[2:], output[1:], table if learns_weights(inputs[2:]) else None)
+
+
+def _as_sparse(keys: Tensor, values: Tensor, table_rows: int, bags: Bags) -> Tensor:
+    if bags.has_end or bags.padding != NO_ROW or bags.size == 0:
+        counted = (keys != NO_ROW).nonzero()[:, 0]  # the one place where the host waits
+        keys, values = keys[counted], values[counted]
+    return torch.sparse_coo_tensor(keys.long()[None], values, (table_rows, values.shape[1]), check_invariants=False)
+
+
+def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if upstream is None:
+        return (None,) * len(ctx.needs_input_grad)
+    bags, counts, winners, table = saved_bags(ctx)
+    layout = ("sparse" if ctx.sparse else "dense") if ctx.needs_input_grad[0] else None
+    if layout == "sparse" and bags.by_frequency:
+        raise RuntimeError("scale_grad_by_freq does not work with sparse gradients: turn one of them off")
+    of_table, keys, of_weights = _backward(upstream, counts, winners, ctx.table_rows, layout, table, *bags)
+    if layout == "sparse":
+        of_table = _as_sparse(keys, of_table, ctx.table_rows, bags)
+    return of_table if layout else None, None, *bag_gradients(ctx, of_weights)
+
+
+embedding_bag.register_autograd(_differentiate, _setup)
+
+
+@op("_embedding_renorm_", f"(Tensor(a!) table, float max_norm, float norm_type, {BAGS_SCHEMA}) -> ()", inline=False)
+def renorm_(launch: Launch, table: Tensor, max_norm: float, norm_type: float, *fields: Any) -> None:
+    bags = Bags(*fields)._replace(weights=None, mode="sum", padding=NO_ROW).contiguous()
+    passes = passes_for(table, bags)
+    lookups: Lookups = passes.locate(table, len(table), bags, None, launch)
+    passes.renorm(table, lookups.keys, max_norm, norm_type)
