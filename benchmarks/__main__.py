@@ -3,16 +3,20 @@
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from . import step
-from .cases import STATISTICS_USES, SUITES, USES, Case
+from . import bags, cases, step
+from .bags import BagCase
+from .cases import STATISTICS_USES, USES, Case
 from .contenders import CONTENDERS
 from .measure import measure
 from .report import plot, table
+
+SUITES: dict[str, Sequence[Case | BagCase]] = {**cases.SUITES, **bags.SUITES}
 
 
 def shape(text: str) -> list[int]:
@@ -22,7 +26,7 @@ def shape(text: str) -> list[int]:
     return [int(size) for size in sizes]
 
 
-def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case]]:
+def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case | BagCase]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--match", default="", help="only the cases whose title contains this")
@@ -42,10 +46,10 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case]
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
     if args.shape is None:
-        cases = [case for suite in args.suite for case in SUITES[suite] if args.match in case.title]
-        if not cases:
+        chosen = [case for suite in args.suite for case in SUITES[suite] if args.match in case.title]
+        if not chosen:
             parser.error(f"no case's title contains {args.match!r}")
-        return args, cases
+        return args, chosen
     hidden = args.shape[1] if len(args.shape) == 3 else None
     if hidden is None and args.use not in ("mean", "sharded", "per-token", "log-probs", "entropy", "top-32"):
         parser.error(f"--use {args.use} needs a hidden size in --shape")
@@ -54,16 +58,19 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case]
 
 
 def main(argv: list[str] | None = None) -> None:
-    args, cases = parse(argv)
+    args, chosen = parse(argv)
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU, and PyTorch finds none.")
     args.out.mkdir(parents=True, exist_ok=True)
     card = torch.cuda.get_device_name()
     machine = {"card": card, "torch": torch.__version__, "triton": version("triton")}
     results = []
-    for number, case in enumerate(cases, 1):
-        print(f"[{number}/{len(cases)}] {case.title}", file=sys.stderr, flush=True)
-        results.append((step.measure if case.use == "step" else measure)(case, args.contenders, args.rounds))
+    for number, case in enumerate(chosen, 1):
+        print(f"[{number}/{len(chosen)}] {case.title}", file=sys.stderr, flush=True)
+        if isinstance(case, BagCase):
+            results.append(bags.measure(case, args.contenders, args.rounds))
+        else:
+            results.append((step.measure if case.use == "step" else measure)(case, args.contenders, args.rounds))
         print(table(results[-1]), flush=True)
         (args.out / "results.json").write_text(json.dumps({**machine, "results": results}, indent=1))
     if torch.distributed.is_initialized():

@@ -113,7 +113,7 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     return summary(case, results, race({"floor": floor_step, **steps}, rounds), factor)
 
 
-def summary(case: Case, results: dict[str, dict[str, Any]], times: dict[str, float], factor: float) -> dict[str, Any]:
+def summary(case: Any, results: dict[str, dict[str, Any]], times: dict[str, float], factor: float) -> dict[str, Any]:
     floor_ms = times.pop("floor") * factor
     for name, ms in times.items():
         results[name] |= {"ms": ms, "ratio": ms / floor_ms}

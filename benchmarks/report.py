@@ -23,11 +23,15 @@ COLOURS = {
 
 
 def table(result: dict[str, Any]) -> str:
-    target = "" if result["target"] is None else f", target {result['target']:.2f}x"
+    target = "" if result.get("target") is None else f", target {result['target']:.2f}x"
+    if "speed_up" in result:
+        target = f", target {result['speed_up']:.1f} times as fast as eager"
+    eager_ms = result["contenders"].get("eager", {}).get("ms") if "speed_up" in result else None
     memory = f" and {result['floor_mib']:.0f} MiB" if "floor_mib" in result else ""
     lines = [
         f"{result['title']}: floor {result['floor_ms']:.3f} ms{memory}{target}",
-        f"  {'':23}{'ms':>9}{'x floor':>9}{'peak MiB':>10}{'loss error':>12}{'gradient error':>16}",
+        f"  {'':23}{'ms':>9}{'x floor':>9}{'peak MiB':>10}{'loss error':>12}{'gradient error':>16}"
+        + (f"{'speed-up':>10}" if eager_ms else ""),
     ]
     for name, row in result["contenders"].items():
         if "skipped" in row:
@@ -35,7 +39,7 @@ def table(result: dict[str, Any]) -> str:
             continue
         gradient = "" if row["gradient_error"] is None else f"{row['gradient_error']:.1e}"
         figures = f"{row['ms']:9.3f}{row['ratio']:9.3f}{row['peak_mib']:10.0f}{row['loss_error']:12.1e}{gradient:>16}"
-        lines.append(f"  {name:23}{figures}")
+        lines.append(f"  {name:23}{figures}" + (f"{eager_ms / row['ms']:10.2f}" if eager_ms else ""))
     return "\n".join(lines)
 
 

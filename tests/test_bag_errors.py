@@ -52,7 +52,9 @@ def test_arguments():
     ]
     defaults = {"input": IDS, "weight": TABLE, "offsets": OFFSETS}
     found = messages_of((partial(tfl.embedding_bag, **defaults | change) for change in changes), KINDS)
-    assert_expected_inline(found, """\
+    assert_expected_inline(
+        found,
+        """\
 TypeError: input has dtype torch.float32; convert it to one of int64, int32
 ValueError: a 2-D input has one bag a row, so offsets must be None
 ValueError: input must be 1-D, with offsets, or 2-D, got shape (1, 2, 2)
@@ -80,7 +82,8 @@ ValueError: per_sample_weights must be nested like input, on the same offsets te
 RuntimeError: padding_idx must name one of the table's 3 rows, got 3
 TypeError: padding_idx must be an int, got float
 ValueError: max_norm must not be negative and norm_type must be positive, got -1.0, 2
-ValueError: max_norm must not be negative and norm_type must be positive, got 1.0, 0""")
+ValueError: max_norm must not be negative and norm_type must be positive, got 1.0, 0""",
+    )
 
 
 def test_backward():
@@ -89,9 +92,12 @@ def test_backward():
         torch.autograd.grad(tfl.embedding_bag(IDS, table, OFFSETS, **options).sum(), table, create_graph=create_graph)
 
     calls = partial(backward, create_graph=True), partial(backward, sparse=True, scale_grad_by_freq=True)
-    assert_expected_inline(messages_of(calls, KINDS), """\
+    assert_expected_inline(
+        messages_of(calls, KINDS),
+        """\
 RuntimeError: torch_fused_losses has no second derivatives: call backward without create_graph=True, or use the unfused formula here
-RuntimeError: scale_grad_by_freq does not work with sparse gradients: turn one of them off""")
+RuntimeError: scale_grad_by_freq does not work with sparse gradients: turn one of them off""",
+    )
 
 
 def test_fuse_optimizer():
@@ -109,7 +115,9 @@ def test_fuse_optimizer():
         lambda: fused().half()(IDS, OFFSETS),
         lambda: fused().requires_grad_()(IDS, OFFSETS),
     ]
-    assert_expected_inline(messages_of(calls, KINDS), """\
+    assert_expected_inline(
+        messages_of(calls, KINDS),
+        """\
 ValueError: kind must be 'sgd' or 'rowwise_adagrad', got 'adam'
 ValueError: lr must not be negative, got -1
 ValueError: lr must be finite, got nan
@@ -118,7 +126,8 @@ ValueError: lr is on meta and the first argument on cpu; move them to one device
 ValueError: eps must be positive, got 0
 ValueError: fuse_optimizer does not work with max_norm: use sparse=True and an optimizer
 RuntimeError: casting the module made its optimizer torch.float16 too: call fuse_optimizer after the cast
-RuntimeError: after fuse_optimizer the table has no gradient: call weight.requires_grad_(False)""")
+RuntimeError: after fuse_optimizer the table has no gradient: call weight.requires_grad_(False)""",
+    )
 
 
 @each_mode

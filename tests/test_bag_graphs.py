@@ -113,7 +113,8 @@ def test_export_keeps_the_public_name(where, strict, fused):
     ]
     stored, made = io.BytesIO(), arguments(where, lengths=(5, 9))
     torch.export.save(program, stored)
-    torch.testing.assert_close(*(m(made["input"], made["offsets"]) for m in (torch.export.load(stored).module(), module)))
+    loaded = torch.export.load(stored).module()
+    torch.testing.assert_close(loaded(made["input"], made["offsets"]), module(made["input"], made["offsets"]))
 
 
 @each_option
@@ -126,9 +127,12 @@ def test_the_backend_rewrites_the_function(where, graphs, options):
 def test_the_backend_rewrites_the_module(graphs):
     module, ids = torch.nn.EmbeddingBag(11, 4, mode="max", padding_idx=2), torch.randint(11, (5, 3))
     torch.testing.assert_close(torch.compile(module, backend=KEEP, fullgraph=True)(ids), module(ids))
-    assert_expected_inline(graphs.code(), """\
+    assert_expected_inline(
+        graphs.code(),
+        """\
 embedding_bag = torch.ops.fused_losses.embedding_bag(args_0, fn_parameters_weight, mode='max', padding_idx=2)
-return (embedding_bag,)""")
+return (embedding_bag,)""",
+    )
 
 
 def test_what_the_backend_leaves_alone():
@@ -141,10 +145,13 @@ def test_what_the_backend_leaves_alone():
         lambda: F.embedding_bag(ids, table.detach().clone(), offsets, max_norm=1.0, norm_type=-1),
     ]
     findings = [finding for program in programs for finding in tfl.explain(program).findings]
-    assert_expected_inline("\n".join(f"{found.op}: {found.reason}" for found in findings), """\
+    assert_expected_inline(
+        "\n".join(f"{found.op}: {found.reason}" for found in findings),
+        """\
 None: a sparse gradient cannot be compiled
 None: an argument is nested, another tensor subclass, or under `torch.func`
-None: `embedding_bag` would refuse its arguments""")
+None: `embedding_bag` would refuse its arguments""",
+    )
 
 
 @pytest.mark.gpu

@@ -7,11 +7,14 @@ import sys
 
 import pytest
 import torch
+from capture import assert_two_graph_launches
 from helpers import ROOT, examples_of
+from torch._dynamo.utils import counters
 
 from benchmarks import __main__ as benchmark
-from benchmarks import report, traffic
+from benchmarks import bags, report, traffic
 from examples import train_language_model as demo
+from examples import train_recommender
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU the demo is full size: run `make demo`")
@@ -42,6 +45,22 @@ def test_the_tensor_parallel_example_follows_the_single_process():
     parallel, single = zip(*re.findall(r"on 2 ranks (\S+) +in one piece (\S+)", output.stdout), strict=True)
     assert list(map(float, parallel)) == pytest.approx(list(map(float, single)), abs=1e-4)
     assert float(parallel[-1]) < float(parallel[0]) / 2
+
+
+def test_the_recommender_is_one_graph_and_follows_eager(graphs):
+    eager, fused = train_recommender.main(["--steps", "60", "--batch", "256", "--rows", "50"])
+    assert len(graphs.modules) == 1 and graphs.ops() == ["embedding_bag"] * len(train_recommender.FEATURES)
+    assert fused.losses == pytest.approx(eager.losses, abs=1e-3)
+    assert fused.losses[-1] < 0.9 * fused.losses[0]
+
+
+@pytest.mark.gpu
+def test_the_recommender_replays_without_a_skip():
+    counters.clear()
+    model = torch.compile(train_recommender.Recommender(50).cuda(), backend="fused_losses", mode="reduce-overhead")
+    batches = list(train_recommender.clicks(50, 256, 4, "cuda"))
+    train_recommender.train(model, batches)
+    assert_two_graph_launches(lambda: model(*batches[0]).backward())
 
 
 def test_the_docs_give_the_bytes_that_ranks_send():
@@ -83,6 +102,14 @@ def test_the_benchmark_times_a_shard(tmp_path):
     assert 0 < result["contenders"]["ours-replayed"]["gradient_error"] < 0.01
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"mode": "weighted"}, {"optimizer": "sgd"}], ids=str)
+def test_the_benchmark_times_bags(options):
+    result = bags.measure(bags.BagCase(300, 20, 50, 7, "Zipf", **options), ["ours", "eager"], 1)
+    assert all(0 < row["gradient_error"] < 1e-4 for row in result["contenders"].values())
+    assert report.table(result).splitlines()[3].split()[::6] == ["eager", "1.00"]
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
 def test_the_examples_in_the_docs_run(page):
     names = {}
@@ -106,10 +133,11 @@ import torch, torch_fused_losses as tfl
 x = torch.zeros(2, 2, requires_grad=True)
 target = torch.tensor([0, 1])
 (tfl.cross_entropy(x, target) + tfl.linear_cross_entropy(x, x, target)).backward()
+tfl.embedding_bag(target[None], x).sum().backward()
 print(x.grad.tolist())
 """
 
 
 def test_the_cpu_needs_no_triton():
     output = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], check=True, stdout=subprocess.PIPE, text=True)
-    assert output.stdout == "[[-0.25, 0.25], [0.25, -0.25]]\n"
+    assert output.stdout == "[[0.25, 0.75], [0.75, 0.25]]\n"
