@@ -83,8 +83,8 @@ def test_many_lookups_agree_with_float64_and_repeat_bit_for_bit(mode, width):
 
 def test_slices_cover_the_lookups_in_whole_steps():
     for width in (1, 16, 100, 512, 5000, 70000):
-        tiling = plans.walk_tiling(width, whole_rows=True)
-        assert tiling.columns >= width
+        tiling = plans.walk_tiling(torch.empty(0, width), whole_rows=True)
+        assert tiling.stripes * tiling.columns >= width
         for count in (1, 16, 17, 4097, 2**18 + 1, 2**30):
             for most in plans.MOST_SLICES:
                 length = plans.slice_length(count, most)

@@ -9,7 +9,7 @@ from ..._bags import Bags, Lookups
 from ..._launch import Launch
 from ..plans import cdiv
 from . import plans
-from .tiles import aligned, element, find_bag, place
+from .tiles import aligned, element, place, search
 
 NO_ROW = tl.constexpr(_bags.NO_ROW)
 _BLOCK = 512
@@ -21,7 +21,7 @@ def locate_lookups(
 ):
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     present = position < lookups
-    row, bag = tl.load(ids + position, present, other=0).to(tl.int64), find_bag(offsets, marks, position)
+    row, bag = tl.load(ids + position, present, other=0).to(tl.int64), search(offsets, marks, position)
     counted = present & (bag < bags) & (row >= 0) & (row < table_rows) & (row != padding)
     tl.store(keys + position, tl.where(counted, row, NO_ROW), present)
     tl.store(owners + position, bag, present)
@@ -63,10 +63,10 @@ def lookup_products(
 def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, launch: Launch) -> Tensor:
     """Those of the per-sample weights."""
     count, width = lookups.keys.shape[0], table.shape[1]
-    tiling, out = plans.lookup_tiling(width), table.new_empty(count)
+    tiling, out = plans.lookup_tiling(upstream, table), table.new_empty(count)
     launch(lookup_products)[(cdiv(count, tiling.rows),)](
         upstream, table, *lookups[:2], out, count, width, *upstream.stride(), *table.stride(),
-        plans.alignment(upstream, table), *tiling[:2], num_warps=tiling.warps,
+        tiling.align, tiling.rows, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
     return out
 
@@ -74,9 +74,9 @@ def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, launch: 
 @triton.jit(do_not_specialize=["lookups"])
 def lookup_gradients(
     upstream, keys, owners, factors, out, lookups, width, row_stride, stride,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    position, columns, inside = place(width, ALIGN, ROWS, COLUMNS)
+    position, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     present = position < lookups
     counted = tl.load(keys + position, present, other=NO_ROW) != NO_ROW
     at = element(tl.load(owners + position, present, other=0), columns, row_stride, stride, ALIGN)
@@ -89,9 +89,8 @@ def lookup_gradients(
 def entry_gradients(upstream: Tensor, lookups: Lookups, launch: Launch) -> Tensor:
     """What each lookup adds to its row's gradient."""
     count, width = lookups.keys.shape[0], upstream.shape[1]
-    tiling, out = plans.lookup_tiling(width), upstream.new_empty((count, width))
+    tiling, out = plans.lookup_tiling(upstream), upstream.new_empty((count, width))
     launch(lookup_gradients)[tiling.programs(count, width)](
-        upstream, *lookups, out, count, width, *upstream.stride(), plans.alignment(upstream), *tiling[:2],
-        num_warps=tiling.warps,
+        upstream, *lookups, out, count, width, *upstream.stride(), *tiling[:4], num_warps=tiling.warps,
     )  # fmt: skip
     return out

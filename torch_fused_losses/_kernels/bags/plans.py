@@ -5,49 +5,63 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..plans import VECTOR, cdiv, covering_power_of_two, round_up
+from ..plans import cdiv, covering_power_of_two, round_up
 
 PIECE = 256  # lookups of a long bag that are pooled apart from the rest
 
-_WARP_ELEMENTS = 256
-_STEPS = 8
+_VECTOR = 4  # elements, also of 16 bits: the float32 sums beside them then need no other layout
+_LINE = 32  # elements
+_SPAN = 128
+_LOADS = 8  # vectors that a thread has in flight
+_MOST_STRIPES = 4
 _SHORTEST_SLICE = 16
 # For the lookups, then for the two sums that each slice leaves to the next level.
-MOST_SLICES = (16384, 128, 1)
+MOST_SLICES = (16384, 1024, 64, 1)
 
 
 class Tiling(NamedTuple):
-    """Each of a tile's rows walks through a bag or slice of its own, and has the loads of `steps` lookups in flight."""
+    """A tile is stripes x rows x columns, and each of its rows has a bag, slice or lookup of its own.
 
+    The stripes of a row lie side by side in memory, and in the same threads. So a warp takes several rows at once, and
+    works out each address once for several loads. That arithmetic, not memory, would otherwise set the pace.
+    """
+
+    align: int
+    stripes: int
     rows: int
     columns: int
-    steps: int
+    steps: int  # lookups that each row has in flight
     warps: int
 
     def programs(self, rows: int, width: int) -> tuple[int]:
-        return (cdiv(rows, self.rows) * cdiv(width, self.columns),)
+        return (cdiv(rows, self.rows) * cdiv(width, self.stripes * self.columns),)
 
 
-def walk_tiling(width: int, whole_rows: bool = False) -> Tiling:
-    columns = covering_power_of_two(width, 16, 2**20 if whole_rows else _WARP_ELEMENTS)
-    warps = min(16, cdiv(columns, _WARP_ELEMENTS))
-    steps = max(1, min(_STEPS, _STEPS * warps * _WARP_ELEMENTS // columns))
-    return Tiling(cdiv(_WARP_ELEMENTS, columns), columns, steps, warps)
-
-
-def lookup_tiling(width: int) -> Tiling:
-    """For passes in which each row of a tile is one lookup."""
-    columns = covering_power_of_two(width, 16, 256)
-    return Tiling(2048 // columns, columns, 1, 4)
-
-
-def slice_length(entries: int, most_slices: int) -> int:
-    return torch.sym_max(_SHORTEST_SLICE, round_up(cdiv(entries, most_slices), _STEPS))
-
-
-def alignment(*matrices: Tensor) -> int:
+def _alignment(*matrices: Tensor) -> int:
     """The widest vector that divides the width and the row strides. Triton itself only notices multiples of 16."""
-    vector = VECTOR
+    vector = _VECTOR
     while any(size % vector for matrix in matrices for size in (matrix.shape[1], matrix.stride(0))):
         vector //= 2
     return vector
+
+
+def walk_tiling(*matrices: Tensor, whole_rows: bool = False) -> Tiling:
+    align, span = _alignment(*matrices), covering_power_of_two(matrices[0].shape[1], 16, 2**20 if whole_rows else _SPAN)
+    stripes = min(_MOST_STRIPES, cdiv(span, _LINE))
+    columns, warp = span // stripes, 32 * align
+    return Tiling(align, stripes, cdiv(warp, columns), columns, _LOADS // stripes, min(16, cdiv(columns, warp)))
+
+
+def lookup_tiling(*matrices: Tensor) -> Tiling:
+    """For passes in which each row of a tile is one lookup."""
+    columns = covering_power_of_two(matrices[0].shape[1], 16, 256)
+    return Tiling(_alignment(*matrices), 1, 2048 // columns, columns, 1, 4)
+
+
+def clear_tiling(gradient: Tensor) -> Tiling:
+    """Each thread searches for one row."""
+    return Tiling(_alignment(gradient), 1, 128, covering_power_of_two(gradient.shape[1], 16, _LINE), 1, 4)
+
+
+def slice_length(entries: int, most_slices: int) -> int:
+    return torch.sym_max(_SHORTEST_SLICE, round_up(cdiv(entries, most_slices), _LOADS))

@@ -13,20 +13,24 @@ from ..._bags import Bags, Pooled
 from ..._launch import Launch
 from ..plans import cdiv
 from . import plans
-from .tiles import element, find_bag, place
+from .tiles import element, place, search
 
 PIECE = tl.constexpr(plans.PIECE)
-# Counted for an index out of range. No number of good ones makes up for it.
-BAD_INDEX = tl.constexpr(-(2**31))
 NOWHERE = tl.constexpr(2**31 - 1)
+BAD_INDEX = tl.constexpr(-1)  # stands for the position of an index out of range, and so comes before all others
 
 
 @triton.jit
-def empty_pool(MAX: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def empty_pool(rows, columns, MAX: tl.constexpr):
     """The running values, the lookups that gave the maxima, how many lookups counted, and the first of those."""
-    values = tl.full((ROWS, COLUMNS), -float("inf") if MAX else 0.0, tl.float32)
-    winners, count = tl.zeros((ROWS, COLUMNS), tl.int32), tl.zeros((ROWS, 1), tl.int64)
-    return values, winners, count, tl.full((ROWS, 1), NOWHERE, tl.int32)
+    winners, count = tl.zeros_like(rows + columns), tl.zeros_like(rows)
+    return tl.full(winners.shape, -float("inf") if MAX else 0.0, tl.float32), winners, count, count + NOWHERE
+
+
+@triton.jit
+def plus(a, b):
+    """A debug build checks other 32-bit sums for overflow, which is too slow for a loop."""
+    return tl.add(a, b, sanitize_overflow=False)
 
 
 @triton.jit
@@ -34,27 +38,27 @@ def merge(pool, later, MAX: tl.constexpr):
     """A NaN never wins here, and a tie goes to the earlier lookup."""
     values, winners, count, first = pool
     if MAX:
-        wins = (later[0] > values) & (later[2] > 0)
+        wins = later[0] > values
         values, winners = tl.where(wins, later[0], values), tl.where(wins, later[1], winners)
-        first = tl.minimum(first, later[3])
     else:
         values += later[0]
-    return values, winners, count + later[2], first
+    return values, winners, plus(count, later[2]), tl.minimum(first, later[3])
 
 
 @triton.jit
-def read_lookup(table, ids, weights, layout, position, present, columns, inside, ALIGN: tl.constexpr):
+def read_lookup(
+    table, ids, weights, layout, position, present, columns, inside, MAX: tl.constexpr, ALIGN: tl.constexpr
+):
     """One lookup for each row of the tile, as a pool."""
     table_rows, row_stride, stride, padding = layout
     row = tl.load(ids + position, present, other=0).to(tl.int64)
-    valid = (row >= 0) & (row < table_rows)
+    valid = row.to(tl.uint64, bitcast=True) < tl.cast(table_rows, tl.uint64)
     counts = present & valid & (row != padding)
     at = table + element(row, columns, row_stride, stride, ALIGN)
-    values = tl.load(at, counts & inside, other=0.0).to(tl.float32)
+    values = tl.load(at, counts & inside, other=-float("inf") if MAX else 0.0).to(tl.float32)
     if weights is not None:
         values *= tl.load(weights + position, counts, other=0.0).to(tl.float32)
-    count = tl.where(valid, counts.to(tl.int32), BAD_INDEX).to(tl.int64)
-    return values, position.to(tl.int32), count, tl.where(counts, position.to(tl.int32), NOWHERE)
+    return values, position, counts.to(tl.int32), tl.where(counts, position, tl.where(valid, NOWHERE, BAD_INDEX))
 
 
 @triton.jit
@@ -64,8 +68,8 @@ def add_lookups(
 ):  # fmt: skip
     for step in range(0, tl.max(end - start), STEPS):
         for i in tl.static_range(STEPS):
-            position = start + step + i
-            lookup = read_lookup(table, ids, weights, layout, position, position < end, columns, inside, ALIGN)
+            position = plus(plus(start, step), i)
+            lookup = read_lookup(table, ids, weights, layout, position, position < end, columns, inside, MAX, ALIGN)
             pool = merge(pool, lookup, MAX)
     return pool
 
@@ -77,13 +81,13 @@ def add_pieces(
 ):  # fmt: skip
     for step in range(0, tl.max(end - start), STEPS):
         for i in tl.static_range(STEPS):
-            piece = start + step + i
+            piece = plus(plus(start, step), i)
             at, present = element(piece, columns, width, 1, ALIGN), piece < end
             later = (
-                tl.load(values + at, present & inside, other=0.0),
+                tl.load(values + at, present & inside, other=-float("inf") if MAX else 0.0),
                 tl.load(winners + at, present & inside, other=0) if MAX else 0,
-                tl.load(facts + 2 * piece, present, other=0),
-                tl.load(facts + 2 * piece + 1, present, other=NOWHERE).to(tl.int32),
+                tl.load(facts + piece + piece, present, other=0),
+                tl.load(facts + piece + piece + 1, present, other=NOWHERE),
             )
             pool = merge(pool, later, MAX)
     return pool
@@ -99,14 +103,15 @@ def bag_end(offsets, marks, lookups, bag, present):
 def pool_pieces(
     table, ids, offsets, weights, piece_values, piece_winners, piece_facts,
     lookups, marks, bags, table_rows, width, row_stride, stride, padding,
-    MAX: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+    MAX: tl.constexpr, ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
 ):  # fmt: skip
-    piece, columns, inside = place(width, ALIGN, ROWS, COLUMNS)
-    start = piece.to(tl.int64) * PIECE
-    bag = find_bag(offsets, marks, start)
+    piece, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
+    start = piece * PIECE
+    bag = search(offsets, marks, start)
     whole = (bag < bags) & (start + PIECE <= tl.minimum(bag_end(offsets, marks, lookups, bag, True), lookups))
     values, winners, count, first = add_lookups(
-        empty_pool(MAX, ROWS, COLUMNS), table, ids, weights, (table_rows, row_stride, stride, padding),
+        empty_pool(piece, columns, MAX), table, ids, weights, (table_rows, row_stride, stride, padding),
         start, tl.where(whole, start + PIECE, start), columns, inside, MAX, ALIGN, STEPS,
     )  # fmt: skip
     at = element(piece, columns, width, 1, ALIGN)
@@ -117,40 +122,40 @@ def pool_pieces(
     tl.store(piece_facts + 2 * piece + 1, first, whole)
 
 
-# Triton keeps a device assert only in a debug build. That also checks 32-bit sums, so the loops have none.
+# Triton keeps a device assert only in a debug build.
 @triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"], debug=True)
 def pool_bags(
     table, ids, offsets, weights, piece_values, piece_winners, piece_facts, out, counts, out_winners,
     lookups, marks, bags, table_rows, width, row_stride, stride, padding,
-    MAX: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+    MAX: tl.constexpr, ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
 ):  # fmt: skip
-    bag, columns, inside = place(width, ALIGN, ROWS, COLUMNS)
+    bag, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     present, layout = bag < bags, (table_rows, row_stride, stride, padding)
     start, end = tl.load(offsets + bag, present, other=0).to(tl.int64), bag_end(offsets, marks, lookups, bag, present)
     ordered = tl.where(bag == 0, start == 0, start >= 0) & (start <= end) & (end <= lookups)
-    end = tl.where(present & ordered, end, start)
+    start, end = tl.where(present & ordered, start, 0).to(tl.int32), tl.where(present & ordered, end, 0).to(tl.int32)
 
+    # The lookups before the first whole piece and the pieces, then in a second round the lookups after them.
     first_piece, last_piece = tl.cdiv(start, PIECE), end // PIECE
-    head_end = tl.where(first_piece < last_piece, first_piece * PIECE, end)
-    tail_start = tl.where(first_piece < last_piece, last_piece * PIECE, end)
-    last_piece = tl.where(start < end, last_piece, first_piece)
-    pool = empty_pool(MAX, ROWS, COLUMNS)
-    pool = add_lookups(pool, table, ids, weights, layout, start, head_end, columns, inside, MAX, ALIGN, STEPS)
-    if tl.max(last_piece - first_piece) > 0:
+    is_long, pool = first_piece < last_piece, empty_pool(bag, columns, MAX)
+    stop = tl.where(is_long, first_piece * PIECE, end)
+    for _ in range(1 + tl.max(is_long.to(tl.int32))):
+        pool = add_lookups(pool, table, ids, weights, layout, start, stop, columns, inside, MAX, ALIGN, STEPS)
         pool = add_pieces(
             pool, piece_values, piece_winners, piece_facts, width, first_piece, last_piece, columns, inside,
             MAX, ALIGN, STEPS,
         )  # fmt: skip
-        pool = add_lookups(pool, table, ids, weights, layout, tail_start, end, columns, inside, MAX, ALIGN, STEPS)
+        start, stop, first_piece = tl.where(is_long, last_piece * PIECE, end), end, last_piece
     values, winners, count, first = pool
     tl.device_assert(ordered, "torch_fused_losses: offsets must start at 0, never decrease, and end within input")
-    tl.device_assert(count >= 0, "torch_fused_losses: an index is not a row of the table")
+    tl.device_assert(first != BAD_INDEX, "torch_fused_losses: an index is not a row of the table")
 
     at = element(bag, columns, width, 1, ALIGN)
     if MAX:
         # As in PyTorch, a NaN wins if it comes first. An empty bag reads zeros here.
-        found = (first >= start) & (first < end)
-        earliest = read_lookup(table, ids, None, layout, first, found, columns, inside, ALIGN)[0]
+        found = (first != BAD_INDEX) & (first != NOWHERE)
+        earliest = read_lookup(table, ids, None, layout, first, found, columns, inside, False, ALIGN)[0]
         wins = (earliest != earliest) | (values == -float("inf"))
         values = tl.where(wins, earliest, values)
         tl.store(out_winners + at, tl.where(wins, first, winners), present & inside)
@@ -158,20 +163,20 @@ def pool_bags(
         values /= tl.maximum(count, 1).to(tl.float32)
         tl.store(counts + bag, count, present)
     # The NaN is for builds that drop asserts.
-    tl.store(out + at, tl.where(ordered & (count >= 0), values, float("nan")), present & inside)
+    tl.store(out + at, tl.where(ordered & (first != BAD_INDEX), values, float("nan")), present & inside)
 
 
 def forward(table: Tensor, bags: Bags, out: Pooled, launch: Launch) -> None:
     (table_rows, width), is_max = table.shape, bags.mode == "max"
-    tiling, pieces = plans.walk_tiling(width), cdiv(bags.lookups, plans.PIECE)
+    tiling, pieces = plans.walk_tiling(table), cdiv(bags.lookups, plans.PIECE)
     inputs = (
         table, bags.ids, bags.offsets, bags.weights, table.new_empty(pieces * width, dtype=torch.float32),
         table.new_empty(pieces * width, dtype=torch.int32) if is_max else None,
-        table.new_empty(2 * pieces, dtype=torch.int64),
+        table.new_empty(2 * pieces, dtype=torch.int32),
     )  # fmt: skip
     numbers = (
         bags.lookups, bags.offsets.shape[0], bags.size, table_rows, width, *table.stride(), bags.padding,
-        is_max, plans.alignment(table), *tiling[:3],
+        is_max, *tiling[:5],
     )  # fmt: skip
     launch(pool_pieces)[tiling.programs(pieces, width)](*inputs, *numbers, num_warps=tiling.warps)
     launch(pool_bags)[tiling.programs(bags.size, width)](

@@ -51,8 +51,9 @@ def shrink_rows(
 
 
 def renorm(table: Tensor, keys: Tensor, max_norm: float, norm_type: float) -> None:
-    tiling = plans.lookup_tiling(table.shape[1])
+    tiling = plans.lookup_tiling(table)
     Eagerly(shrink_rows)[(cdiv(len(keys), tiling.rows),)](
         table, keys.sort().values, len(keys), table.shape[1], *table.stride(), max_norm,
-        None if norm_type == math.inf else norm_type, plans.alignment(table), *tiling[:2], num_warps=tiling.warps,
+        None if norm_type == math.inf else norm_type, tiling.align, tiling.rows, tiling.columns,
+        num_warps=tiling.warps,
     )  # fmt: skip

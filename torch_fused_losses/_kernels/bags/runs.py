@@ -16,7 +16,7 @@ from ..._launch import Eagerly, Launch
 from ..plans import cdiv
 from . import plans
 from .lookups import NO_ROW
-from .tiles import element, place
+from .tiles import STRIPE_AXIS, aligned, element, place, search
 
 
 @triton.jit
@@ -44,10 +44,10 @@ def read_entry(
 def sum_runs(
     source, keys, order, owners, factors, frequencies, winners, edge_sums, edge_keys, out, lr, state,
     entries, length, width, row_stride, stride, out_row_stride, out_stride, eps,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+    ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
 ):  # fmt: skip
     """Write finished sums to the rows of `out` or, given `lr`, take a step against them. The top level has no edges."""
-    part, columns, inside = place(width, ALIGN, ROWS, COLUMNS)
+    part, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     first = part * length
     last = tl.minimum(first + length, entries) - 1
     first_key = tl.load(keys + tl.minimum(first, last))
@@ -56,7 +56,7 @@ def sum_runs(
     if lr is not None:
         rate = tl.load(lr).to(tl.float32)
 
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((part + columns).shape, tl.float32)
     for step in range(0, length, STEPS):
         # All the loads come first, since none may be moved above a store.
         key, loaded = tl.load(keys + tl.minimum(first + step, last)), ()
@@ -86,7 +86,8 @@ def sum_runs(
                 tl.store(first_sum, total, ends & ~finishes & inside)
             result = total
             if state is not None:
-                squares = old_state + tl.sum(tl.where(inside, total * total, 0.0), 1, keep_dims=True) / width
+                squares = tl.sum(tl.where(inside, total * total, 0.0), STRIPE_AXIS, keep_dims=True)
+                squares = old_state + tl.sum(squares, 2, keep_dims=True) / width
                 tl.store(state + key, squares, finishes)
                 result *= 1.0 / (tl.sqrt(squares) + tl.cast(eps, tl.float32))
             if lr is not None:
@@ -100,6 +101,20 @@ def sum_runs(
         tl.store(edge_sums + element(2 * part + 1, columns, width, 1, ALIGN), total, present & inside)
         tl.store(edge_keys + 2 * part, first_key, present)
         tl.store(edge_keys + 2 * part + 1, last_key, present)
+
+
+@triton.jit(do_not_specialize=["lookups", "table_rows"])
+def clear_other_rows(
+    out, keys, lookups, table_rows, width,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Write zeros to the rows that are not among the sorted keys."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    absent = (row < table_rows) & (tl.load(keys + search(keys, lookups, row)) != row)
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        at = out + element(row[:, None], columns, width, 1, ALIGN)
+        tl.store(at, 0.0, absent[:, None] & (columns < aligned(width, ALIGN)))
 
 
 class _Entries(NamedTuple):
@@ -125,7 +140,7 @@ def _sort(gradients: RowGradients) -> _Entries:
 
 def _sum_levels(entries: _Entries, out: Tensor, update: Update | None, launch: Launch) -> None:
     (lr, state, eps), width = update or (None, None, 0.0), out.shape[1]
-    tiling = plans.walk_tiling(width, whole_rows=state is not None)
+    tiling = plans.walk_tiling(entries.source, out, whole_rows=state is not None)
     for most_slices in plans.MOST_SLICES:
         count = entries.keys.shape[0]
         length = plans.slice_length(count, most_slices)
@@ -137,14 +152,19 @@ def _sum_levels(entries: _Entries, out: Tensor, update: Update | None, launch: L
         launch(sum_runs)[tiling.programs(slices, width)](
             *entries, *(edges or (None, None))[:2], out, lr, state,
             count, length, width, *entries.source.stride(), *out.stride(), eps,
-            plans.alignment(entries.source, out), *tiling[:3], num_warps=tiling.warps,
+            *tiling[:5], num_warps=tiling.warps,
         )  # fmt: skip
         entries = edges or entries
 
 
 def table_gradient(gradients: RowGradients, table_rows: int, launch: Launch) -> Tensor:
     entries = _sort(gradients)  # first, so that the gradient can take the place of the sort's buffers
-    out = gradients.upstream.new_zeros((table_rows, gradients.upstream.shape[1]))
+    out = gradients.upstream.new_empty((table_rows, gradients.upstream.shape[1]))
+    tiling = plans.clear_tiling(out)
+    launch(clear_other_rows)[(cdiv(table_rows, tiling.rows),)](
+        out, entries.keys, entries.keys.shape[0], *out.shape, tiling.align, tiling.rows, tiling.columns,
+        num_warps=tiling.warps,
+    )  # fmt: skip
     _sum_levels(entries, out, None, launch)
     return out
 

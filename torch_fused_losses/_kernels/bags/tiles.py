@@ -1,7 +1,10 @@
-"""Where a program's tile lies, and which bag holds a lookup."""
+"""Where a program's tile lies, and a binary search."""
 
 import triton
 import triton.language as tl
+
+# Of two axes that are not contiguous, Triton 3.6 spreads the first over the threads, and later versions the second.
+STRIPE_AXIS = tl.constexpr(1 if triton.__version__.startswith("3.6") else 0)
 
 
 @triton.jit
@@ -11,11 +14,15 @@ def aligned(size, ALIGN: tl.constexpr):
 
 
 @triton.jit
-def place(width, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """This program's rows, its columns, and which of the columns exist."""
-    blocks = tl.cdiv(width, COLUMNS)
-    rows = tl.program_id(0) // blocks * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+def place(width, ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """This program's rows, its columns, and which of the columns exist.
+
+    All rows take one block of columns before the next, so that what they share of it stays in the cache.
+    """
+    programs = tl.num_programs(0) // tl.cdiv(width, STRIPES * COLUMNS)
+    rows = tl.program_id(0) % programs * ROWS + tl.expand_dims(tl.arange(0, ROWS)[:, None], STRIPE_AXIS)
+    stripes = tl.program_id(0) // programs * STRIPES + tl.expand_dims(tl.arange(0, STRIPES)[:, None], 1 - STRIPE_AXIS)
+    columns = tl.max_contiguous(stripes * COLUMNS + tl.arange(0, COLUMNS)[None, None, :], [1, 1, ALIGN])
     return rows, columns, columns < aligned(width, ALIGN)
 
 
@@ -25,11 +32,11 @@ def element(rows, columns, row_stride, stride, ALIGN: tl.constexpr):
 
 
 @triton.jit
-def find_bag(offsets, marks, position):
-    """The last of the `marks` offsets that is not past each position. In range even if they are not sorted."""
-    bag, candidates = tl.zeros(position.shape, tl.int32), tl.cast(marks, tl.int32)
+def search(ascending, count, wanted):
+    """The last place that holds no more than each wanted value, or else 0. In range even if the order is wrong."""
+    found, candidates = tl.zeros(wanted.shape, tl.int32), tl.cast(count, tl.int32)
     while candidates > 1:
         half = candidates // 2
-        bag = tl.where(tl.load(offsets + bag + half) <= position, bag + half, bag)
+        found = tl.where(tl.load(ascending + found + half) <= wanted, found + half, found)
         candidates -= half
-    return bag
+    return found
