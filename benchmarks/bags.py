@@ -39,6 +39,7 @@ SUITES = {
         BagCase(speed_up=3.5),
         BagCase(ids="Zipf", speed_up=4.5),
         BagCase(ids="one row"),
+        BagCase(bags=1, length=2**21),
         BagCase(rows=1000, speed_up=3.2),
         BagCase(100_000, 64, 2048, 20, "Zipf", speed_up=3.0),
     ],

@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 import torch_fused_losses as tfl
 from torch_fused_losses import _launch
 from torch_fused_losses._kernels import plans
+from torch_fused_losses._kernels.bags import lookups, pooling, runs
 from torch_fused_losses._ops import shared
 
 
@@ -79,6 +80,17 @@ def pool(dtype, mode, width=128, **options):
     output.backward(torch.ones_like(output))
 
 
+def pool_ones():
+    """Inductor makes a constant of any 1, also where Triton is told not to."""
+    kernels = pooling.pool_pieces, pooling.pool_bags, lookups.locate_lookups, lookups.locate_maxima
+    for kernel in (*kernels, lookups.lookup_products, runs.clear_other_rows, runs.sum_runs):
+        kernel.device_caches.clear()
+        for parameter in kernel.params:
+            parameter.do_not_specialize = False
+    pool(torch.float32, "weighted", width=1, lengths=(1,), rows=1)
+    pool(torch.float32, "max", width=1, lengths=(2,), rows=1)
+
+
 def pool_and_update():
     made = bags.arguments("cpu")
     output = tfl.nn.EmbeddingBag(40000, 64).fuse_optimizer("rowwise_adagrad", 0.1)(made["input"], made["offsets"])
@@ -104,6 +116,7 @@ CALLS = {
     "weighted bags": lambda: pool(torch.bfloat16, "weighted", sparse=True, max_norm=1.0),
     "maxima of bags": lambda: pool(torch.float32, "max", width=20),
     "bags with an optimizer": pool_and_update,
+    "bags of one": pool_ones,  # last, since it changes the kernels
 }
 
 
@@ -113,6 +126,8 @@ def describe(kernel):
         "kernel": kernel.name,
         "shared_bytes": kernel.metadata.shared,
         "vector_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)", ptx)),
+        "narrow_vector_loads": bool(re.search(r"ld\.global\S*\.v2\.b32", ptx)),
+        "threads": re.findall(r"sizePerThread = \[1, 1, 4\], threadsPerWarp = \[(\d+), (\d+)", kernel.asm["ttgir"]),
         "tensor_cores": bool(re.search(r"\bmma\.sync|wgmma\.|tcgen05\.mma", ptx)),
     }
 
@@ -142,6 +157,7 @@ def print_writes():
     step(torch.bfloat16, "mean", hidden=32)
     for mode in bags.MODES:
         pool(torch.float32, mode, scale_grad_by_freq=mode == "mean")
+    pool(torch.float32, "max", width=2)
     for kernel, names in written.items():
         print(f"{kernel}:", *sorted(names))
 

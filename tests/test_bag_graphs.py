@@ -38,9 +38,9 @@ def test_one_graph_serves_every_batch(where, mode):
             assert_matches(compiled, arguments(where, torch.bfloat16, lengths, mode=mode))
 
 
-@pytest.mark.parametrize("lengths", [(), (0, 0), (1,)], ids=str)
-def test_the_smallest_batches(where, lengths):
-    assert_matches(torch.compile(embedding_bag, fullgraph=True), arguments(where, lengths=lengths))
+@pytest.mark.parametrize(("lengths", "mode"), [((), "mean"), ((0, 0), "mean"), ((1,), "mean"), ((30,), "max")], ids=str)
+def test_the_smallest_batches(where, lengths, mode):
+    assert_matches(torch.compile(embedding_bag, fullgraph=True), arguments(where, lengths=lengths, mode=mode))
 
 
 def test_a_number_of_bags_that_depends_on_data(where):

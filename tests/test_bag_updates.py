@@ -72,8 +72,9 @@ def test_dtypes_and_widths(device, dtype, width):
     assert_steps(fused(device, width=width, dtype=dtype), steps=1, lengths=(2, 9, 7))
 
 
-def test_a_hot_row_takes_one_step_across_blocks(device):
-    assert_steps(fused(device, rows=2, mode="sum"), steps=1, lengths=(70, 90))
+@pytest.mark.parametrize("mode", ["sum", "max"])
+def test_a_hot_row_takes_one_step_across_blocks(device, mode):
+    assert_steps(fused(device, rows=2, mode=mode), steps=1, lengths=(70, 90))
 
 
 @pytest.mark.gpu

@@ -62,6 +62,18 @@ def test_blocks_of_long_bags(device, mode):
     assert_matches(embedding_bag, made)
 
 
+@pytest.mark.parametrize("width", [3, 40], ids=["fewer maxima than lookups", "more"])
+def test_blocks_of_maxima_with_empty_bags(device, width):
+    made = arguments(device, lengths=(0, 30, 2, 50, 0), width=width, mode="max", padding_idx=0)
+    made["input"][30:32] = 0
+    assert_matches(embedding_bag, made)
+
+
+def test_blocks_on_every_level(kernel_device, monkeypatch):
+    monkeypatch.setattr(plans, "levels", lambda _: (100, 4, 2, 1))
+    assert_matches(embedding_bag, arguments(kernel_device, lengths=(90, 110), rows=3, width=4))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("width", [3, 128])
@@ -85,8 +97,8 @@ def test_slices_cover_the_lookups_in_whole_steps():
     for width in (1, 16, 100, 512, 5000, 70000):
         tiling = plans.walk_tiling(torch.empty(0, width), whole_rows=True)
         assert tiling.stripes * tiling.columns >= width
-        for count in (1, 16, 17, 4097, 2**18 + 1, 2**30):
-            for most in plans.MOST_SLICES:
+        for count in (1, 16, 17, 4097, 2**16, 2**18 + 1, 2**30):
+            for most in plans.levels(count):
                 length = plans.slice_length(count, most)
                 assert length % tiling.steps == 0 and math.ceil(count / length) <= most
                 count = 2 * math.ceil(count / length)

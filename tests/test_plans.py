@@ -12,6 +12,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from torch_fused_losses._kernels import plans
+from torch_fused_losses._kernels.bags.tiles import STRIPE_AXIS
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 CHIPS = [plans.Chip(128, 99 * 1024, False), plans.Chip(108, 163 * 1024, False), plans.Chip(132, 227 * 1024, True)]
@@ -66,8 +67,10 @@ scaled_copy: out
 pool_pieces: piece_facts piece_values piece_winners
 pool_bags: counts out out_winners
 locate_lookups: factors keys owners
+clear_other_rows: out
 sum_runs: edge_keys edge_sums out
 lookup_products: out
+locate_maxima: keys owners places
 """,
     )
 
@@ -84,5 +87,8 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert kernel["tensor_cores"] == (kernel["kernel"] in products), kernel
-        if kernel["kernel"] in streaming and kernel["call"] != "odd hidden size":
-            assert kernel["vector_loads"], kernel
+        if kernel["kernel"] in streaming and kernel["call"] not in ("odd hidden size", "bags of one"):
+            is_narrow = kernel["call"] == "weighted bags" and kernel["narrow_vector_loads"]  # four 16-bit elements
+            assert kernel["vector_loads"] or is_narrow, kernel
+        if kernel["kernel"] in ("pool_bags", "sum_runs") and kernel["call"] == "bags with an optimizer":
+            assert {threads[STRIPE_AXIS.value] for threads in kernel["threads"]} == {"1"}, "a thread holds its stripes"

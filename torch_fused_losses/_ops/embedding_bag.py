@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._bags import BAGS_SCHEMA, NO_ROW, Bags, Lookups, Pooled, RowGradients, key_dtype
 from .._launch import Launch
 from .definition import op
-from .shared import implementation, or_empty, refuse_second_derivatives
+from .shared import implementation, or_empty, refuse_second_derivatives, runs_kernels
 
 UPSTREAM_SCHEMA = "Tensor upstream, Tensor counts, Tensor winners"
 
@@ -32,8 +33,11 @@ def pool(launch: Launch, table: Tensor, bags: Bags) -> Pooled:
 def locate(
     launch: Launch, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, bags: Bags
 ) -> RowGradients:
-    lookups = passes_for(upstream, bags).locate(upstream, table_rows, bags.contiguous(), counts.contiguous(), launch)
-    return RowGradients(upstream, lookups, winners.contiguous() if bags.mode == "max" else None, bags.by_frequency)
+    passes, bags, winners = passes_for(upstream, bags), bags.contiguous(), winners.contiguous()
+    if bags.mode == "max" and runs_kernels(upstream) and statically_known_true(winners.numel() < bags.lookups):
+        return passes.locate_winners(upstream, winners, table_rows, bags, launch)
+    lookups = passes.locate(upstream, table_rows, bags, counts.contiguous(), launch)
+    return RowGradients(upstream, lookups, winners if bags.mode == "max" else None, bags.by_frequency)
 
 
 @op(

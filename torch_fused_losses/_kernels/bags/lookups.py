@@ -1,11 +1,12 @@
 """The passes of backward that take each lookup on its own."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ... import _bags
-from ..._bags import Bags, Lookups
+from ..._bags import Bags, Lookups, RowGradients, key_dtype
 from ..._launch import Launch
 from ..plans import cdiv
 from . import plans
@@ -39,6 +40,27 @@ def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None, lau
         bags.lookups, bags.offsets.shape[0], bags.size, table_rows, bags.padding, _BLOCK,
     )  # fmt: skip
     return out
+
+
+@triton.jit(do_not_specialize=["maxima", "lookups", "table_rows"])
+def locate_maxima(ids, winners, keys, owners, places, maxima, lookups, table_rows, width, BLOCK: tl.constexpr):
+    maximum = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    present = maximum < maxima
+    position = tl.load(winners + maximum, present, other=-1)
+    row = tl.load(ids + position, (position >= 0) & (position < lookups), other=NO_ROW).to(tl.int64)
+    tl.store(keys + maximum, tl.where((row >= 0) & (row < table_rows), row, NO_ROW), present)
+    tl.store(owners + maximum, maximum // width, present)
+    tl.store(places + maximum, maximum, present)
+
+
+def locate_winners(upstream: Tensor, winners: Tensor, table_rows: int, bags: Bags, launch: Launch) -> RowGradients:
+    """Each maximum as a lookup of its own, which wins one column. Long bags have fewer of those to sort."""
+    maxima, places = winners.numel(), torch.empty_like(winners)
+    keys, owners = winners.new_empty(maxima, dtype=key_dtype(table_rows)), winners.new_empty(maxima)
+    launch(locate_maxima)[(cdiv(maxima, _BLOCK),)](
+        bags.ids, winners, keys, owners, places, maxima, bags.lookups, table_rows, winners.shape[1], _BLOCK
+    )
+    return RowGradients(upstream, Lookups(keys, owners, None), places, False)
 
 
 @triton.jit(do_not_specialize=["lookups"])

@@ -1,9 +1,10 @@
-"""Launch plans of the embedding bag. They never branch on the number of bags or lookups, which may be symbolic."""
+"""Launch plans of the embedding bag. They put no guard on the number of bags or lookups, which may be symbolic."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..plans import cdiv, covering_power_of_two, round_up
 
@@ -11,12 +12,13 @@ PIECE = 256  # lookups of a long bag that are pooled apart from the rest
 
 _VECTOR = 4  # elements, also of 16 bits: the float32 sums beside them then need no other layout
 _LINE = 32  # elements
-_SPAN = 128
+_SPAN_BYTES = 256
 _LOADS = 8  # vectors that a thread has in flight
-_MOST_STRIPES = 4
+_MOST_STRIPES = 2
 _SHORTEST_SLICE = 16
 # For the lookups, then for the two sums that each slice leaves to the next level.
-MOST_SLICES = (16384, 1024, 64, 1)
+_MOST_SLICES = (16384, 512, 32, 1)
+_FEW_LOOKUPS = 2**16
 
 
 class Tiling(NamedTuple):
@@ -45,11 +47,11 @@ def _alignment(*matrices: Tensor) -> int:
     return vector
 
 
-def walk_tiling(*matrices: Tensor, whole_rows: bool = False) -> Tiling:
-    align, span = _alignment(*matrices), covering_power_of_two(matrices[0].shape[1], 16, 2**20 if whole_rows else _SPAN)
-    stripes = min(_MOST_STRIPES, cdiv(span, _LINE))
-    columns, warp = span // stripes, 32 * align
-    return Tiling(align, stripes, cdiv(warp, columns), columns, _LOADS // stripes, min(16, cdiv(columns, warp)))
+def walk_tiling(source: Tensor, *others: Tensor, whole_rows: bool = False, with_winners: bool = False) -> Tiling:
+    span = covering_power_of_two(source.shape[1], 16, 2**20 if whole_rows else _SPAN_BYTES // source.itemsize)
+    align, stripes = _alignment(source, *others), min(_MOST_STRIPES, cdiv(span, _LINE))
+    columns, warp, steps = span // stripes, 32 * align, _LOADS // stripes // (2 if with_winners else 1)
+    return Tiling(align, stripes, cdiv(warp, columns), columns, steps, min(16, cdiv(columns, warp)))
 
 
 def lookup_tiling(*matrices: Tensor) -> Tiling:
@@ -61,6 +63,11 @@ def lookup_tiling(*matrices: Tensor) -> Tiling:
 def clear_tiling(gradient: Tensor) -> Tiling:
     """Each thread searches for one row."""
     return Tiling(_alignment(gradient), 1, 128, covering_power_of_two(gradient.shape[1], 16, _LINE), 1, 4)
+
+
+def levels(lookups: int) -> tuple[int, ...]:
+    """The most slices of each level. With few lookups, a launch costs more than it saves."""
+    return (_MOST_SLICES[0], *_MOST_SLICES[2:]) if statically_known_true(lookups <= _FEW_LOOKUPS) else _MOST_SLICES
 
 
 def slice_length(entries: int, most_slices: int) -> int:

@@ -168,7 +168,7 @@ def pool_bags(
 
 def forward(table: Tensor, bags: Bags, out: Pooled, launch: Launch) -> None:
     (table_rows, width), is_max = table.shape, bags.mode == "max"
-    tiling, pieces = plans.walk_tiling(table), cdiv(bags.lookups, plans.PIECE)
+    tiling, pieces = plans.walk_tiling(table, with_winners=is_max), cdiv(bags.lookups, plans.PIECE)
     inputs = (
         table, bags.ids, bags.offsets, bags.weights, table.new_empty(pieces * width, dtype=torch.float32),
         table.new_empty(pieces * width, dtype=torch.int32) if is_max else None,

@@ -92,7 +92,8 @@ def sum_runs(
                 result *= 1.0 / (tl.sqrt(squares) + tl.cast(eps, tl.float32))
             if lr is not None:
                 result = old.to(tl.float32) - rate * result
-            tl.store(out + element(key, columns, out_row_stride, out_stride, ALIGN), result, finishes & inside)
+            at = out + element(key, columns, out_row_stride, out_stride, ALIGN)
+            tl.store(at, result, finishes & inside, eviction_policy="evict_first")
             total = tl.where(ends, 0.0, total)
 
     if edge_sums is not None:
@@ -140,8 +141,10 @@ def _sort(gradients: RowGradients) -> _Entries:
 
 def _sum_levels(entries: _Entries, out: Tensor, update: Update | None, launch: Launch) -> None:
     (lr, state, eps), width = update or (None, None, 0.0), out.shape[1]
-    tiling = plans.walk_tiling(entries.source, out, whole_rows=state is not None)
-    for most_slices in plans.MOST_SLICES:
+    tiling = plans.walk_tiling(
+        entries.source, out, whole_rows=state is not None, with_winners=entries.winners is not None
+    )
+    for most_slices in plans.levels(entries.keys.shape[0]):
         count = entries.keys.shape[0]
         length = plans.slice_length(count, most_slices)
         slices, edges = 1, None

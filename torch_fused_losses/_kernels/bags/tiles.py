@@ -34,9 +34,11 @@ def element(rows, columns, row_stride, stride, ALIGN: tl.constexpr):
 @triton.jit
 def search(ascending, count, wanted):
     """The last place that holds no more than each wanted value, or else 0. In range even if the order is wrong."""
-    found, candidates = tl.zeros(wanted.shape, tl.int32), tl.cast(count, tl.int32)
-    while candidates > 1:
-        half = candidates // 2
-        found = tl.where(tl.load(ascending + found + half) <= wanted, found + half, found)
-        candidates -= half
+    found = tl.zeros(wanted.shape, tl.int32)
+    if count > 1:  # Inductor makes a count of 1 a constant, and Triton 3.6 crashes on a loop that never runs
+        candidates = tl.cast(count, tl.int32)
+        while candidates > 1:
+            half = candidates // 2
+            found = tl.where(tl.load(ascending + found + half) <= wanted, found + half, found)
+            candidates -= half
     return found
