@@ -110,7 +110,7 @@ def test_the_benchmark_times_bags(options):
     assert report.table(result).splitlines()[3].split()[::6] == ["eager", "1.00"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/embedding-bag.md"])
 def test_the_examples_in_the_docs_run(page):
     names = {}
     for example in examples_of(page):
