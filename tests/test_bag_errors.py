@@ -104,13 +104,21 @@ def test_fuse_optimizer():
     def fused(kind="sgd", lr=0.1, eps=1e-10, **options):
         return tfl.nn.EmbeddingBag(3, 2, **options).fuse_optimizer(kind, lr, eps)
 
+    def assigned(name, value):
+        module = fused("rowwise_adagrad")
+        module.load_state_dict({name: value}, strict=False, assign=True)
+        module(IDS, OFFSETS)
+
     calls = [
         lambda: fused("adam"),
         lambda: fused(lr=-1),
         lambda: fused(lr=float("nan")),
         lambda: fused(lr=torch.ones(2)),
         lambda: fused(lr=torch.ones((), device="meta")),
-        lambda: fused(eps=0),
+        lambda: fused(eps=1e-50),
+        lambda: fused(device="meta"),
+        lambda: assigned("weight", TABLE.to("meta")),
+        lambda: assigned("adagrad_sum", torch.zeros(3).half()),
         lambda: fused(max_norm=1.0),
         lambda: fused().half()(IDS, OFFSETS),
         lambda: fused().requires_grad_()(IDS, OFFSETS),
@@ -123,9 +131,12 @@ ValueError: lr must not be negative, got -1
 ValueError: lr must be finite, got nan
 ValueError: lr must be a number or a 0-d tensor, got shape (2,)
 ValueError: lr is on meta and the first argument on cpu; move them to one device
-ValueError: eps must be positive, got 0
+ValueError: eps must be positive in float32, got 1e-50
+ValueError: the meta device cannot hold a learning rate: call fuse_optimizer once the table has data
+RuntimeError: lr is torch.float32 on cpu, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning
+RuntimeError: adagrad_sum is torch.float16 on cpu, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning
 ValueError: fuse_optimizer does not work with max_norm: use sparse=True and an optimizer
-RuntimeError: casting the module made its optimizer torch.float16 too: call fuse_optimizer after the cast
+RuntimeError: lr is torch.float16 on cpu, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning
 RuntimeError: after fuse_optimizer the table has no gradient: call weight.requires_grad_(False)""",
     )
 

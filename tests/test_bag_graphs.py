@@ -2,6 +2,7 @@
 
 import io
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -106,7 +107,7 @@ def test_meta_tensors():
 def test_export_keeps_the_public_name(where, strict, fused):
     module, made = tfl.nn.EmbeddingBag(11, 20, sparse=True, device=where), arguments(where)
     module = module.fuse_optimizer("rowwise_adagrad", 0.1) if fused else module
-    sizes = {0: torch.export.Dim("lookups", max=2**30)}, {0: torch.export.Dim("bags", max=2**30)}
+    sizes = {0: torch.export.Dim("lookups")}, {0: torch.export.Dim("bags")}
     program = torch.export.export(module, (made["input"], made["offsets"]), dynamic_shapes=sizes, strict=strict)
     assert [node.target for node in program.graph.nodes if node.op == "call_function"] == [
         torch.ops.fused_losses.embedding_bag.default
@@ -133,6 +134,13 @@ def test_the_backend_rewrites_the_module(graphs):
 embedding_bag = torch.ops.fused_losses.embedding_bag(args_0, fn_parameters_weight, mode='max', padding_idx=2)
 return (embedding_bag,)""",
     )
+
+
+@pytest.mark.parametrize("kind", [torch.nn.EmbeddingBag, tfl.nn.EmbeddingBag], ids=["stock", "ours"])
+def test_a_numpy_padding_index(graphs, kind):
+    module, ids = kind(11, 4, padding_idx=np.int64(2)), torch.tensor([[1, 2], [2, 2]])
+    expected = torch.stack([module.weight[1], torch.zeros(4)])
+    torch.testing.assert_close(torch.compile(module, backend=KEEP)(ids), expected)
 
 
 def test_what_the_backend_leaves_alone():

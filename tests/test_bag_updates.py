@@ -12,6 +12,7 @@ from capture import assert_two_graph_launches, host_never_waits
 from helpers import Recorder, each_mode, traced
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
+from torch.utils.checkpoint import checkpoint
 
 import torch_fused_losses as tfl
 
@@ -117,6 +118,24 @@ def test_two_lookups_in_a_step_raise(compiled):
     module = fused("cpu")
     with pytest.raises(RuntimeError, match="look a table up once for each backward"):
         traced(twice, compiled)(module, batch(module)).backward()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_lookup_raises_and_leaves_the_table(where, reentrant):
+    module, scale = fused(where), torch.ones((), device=where, requires_grad=True)
+    made = batch(module)
+    total = checkpoint(lambda scale: (look_up(module, made) * scale).sum(), scale, use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="move the lookup out of the checkpoint"):
+        total.backward()
+    assert torch.equal(module.weight, made["weight"])
+
+
+def test_sparse_means_nothing_once_fused():
+    module = fused("cpu", mode="max", sparse=True)
+    made = batch(module)
+    with torch.no_grad():
+        evaluated = look_up(module, made)
+    assert torch.equal(evaluated, look_up(module, made))
 
 
 @each_mode

@@ -31,6 +31,10 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def version_of(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return tensor._version

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._bags import BAGS_SCHEMA, Bags, Pooled, Update
 from .._launch import Launch
-from .._torch_internals import assert_on_device, version_of
+from .._torch_internals import assert_on_device, is_in_backward, version_of
 from .definition import op
 from .embedding_bag import (
     UPSTREAM_SCHEMA,
@@ -37,6 +37,10 @@ _STALE = (
 )
 def embedding_bag_to_update(launch: Launch, table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """A `Pooled`, and how many `updates` the table has had so far."""
+    if is_in_backward():
+        raise RuntimeError(
+            "with fuse_optimizer, backward may have changed the table already: move the lookup out of the checkpoint"
+        )
     return *pool(launch, table, Bags(*arguments[4:])), updates.clone()
 
 

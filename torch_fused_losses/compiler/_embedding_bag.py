@@ -39,7 +39,7 @@ def _against(
     sparse: bool,
     max_norm: Any,
     norm_type: Any,
-    **_: Any,
+    **options: Any,
 ) -> Obstacle | None:
     tensors = [tensor for tensor in (input, weight, offsets, per_sample_weights) if tensor is not None]
     if not all(map(is_plain_tensor, tensors)):
@@ -47,6 +47,8 @@ def _against(
         return Obstacle(reason, "Pass plain tensors, or call `embedding_bag` yourself for jagged ones")
     if sparse and weight.requires_grad:
         return Obstacle("a sparse gradient cannot be compiled", "Use `nn.EmbeddingBag.fuse_optimizer`")
+    if any(isinstance(option, torch.Tensor) for option in (sparse, *options.values())):
+        return Obstacle("an option is a tensor or a NumPy number", "Pass a Python number")
     has_a_norm = max_norm is None or ((known_number(max_norm) or 0) > 0 and (known_number(norm_type) or 0) > 0)
     if input.is_floating_point() or not has_a_norm or (known_number(input.numel()) or 0) > MOST_LOOKUPS:
         return Obstacle("`embedding_bag` would refuse its arguments", "Call it yourself to see why")

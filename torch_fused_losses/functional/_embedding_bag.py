@@ -123,7 +123,8 @@ def checked_bags(
     if weight.dim() != 2:
         raise ValueError(f"weight must be a table of shape (rows, width), got {tuple(weight.shape)}")
     offsets, has_end = _checked_offsets(input, offsets, has_end)
-    if guard_or_false(input.numel() > MOST_LOOKUPS) or guard_or_false(offsets.shape[0] > MOST_LOOKUPS):
+    # A guard would narrow an exported program's sizes, and that program comes here again when it runs.
+    if not _is_exporting() and any(guard_or_false(each.numel() > MOST_LOOKUPS) for each in (input, offsets)):
         raise ValueError(f"one call takes at most {MOST_LOOKUPS} indices and as many bags: split the batch")
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._loss import statistics_dtype
 from .._ops.bag_update import embedding_bag_to_update
 from ..functional._embedding_bag import checked_bags, embedding_bag, is_trained, unnest
-from ..functional._options import check_number, check_scalar, check_tensor
+from ..functional._options import check_integer, check_number, check_scalar, check_tensor
 
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
@@ -20,21 +20,30 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     _anchor: torch.nn.Parameter
     _eps: float | None = None  # set by `fuse_optimizer`
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Dynamo would trace NumPy's numbers as tensors.
+        self.padding_idx = None if self.padding_idx is None else check_integer("padding_idx", self.padding_idx)
+        self.max_norm, self.norm_type = None if self.max_norm is None else float(self.max_norm), float(self.norm_type)
+
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         if self._eps is not None and is_trained(self._anchor):
             return self._look_up_to_update(input, offsets, per_sample_weights)
+        sparse = self.sparse and self._eps is None
         return embedding_bag(
-            input, self.weight, offsets, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse,
+            input, self.weight, offsets, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, sparse,
             per_sample_weights, self.include_last_offset, self.padding_idx,
         )  # fmt: skip
 
     def _look_up_to_update(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         if self.weight.requires_grad:
             raise RuntimeError("after fuse_optimizer the table has no gradient: call weight.requires_grad_(False)")
-        if self.lr.itemsize < 4:
-            raise RuntimeError(
-                f"casting the module made its optimizer {self.lr.dtype} too: call fuse_optimizer after the cast"
-            )
+        for name, buffer in (("lr", self.lr), ("adagrad_sum", self.adagrad_sum)):
+            if buffer is not None and (buffer.itemsize < 4 or buffer.device != self.weight.device):
+                raise RuntimeError(
+                    f"{name} is {buffer.dtype} on {buffer.device}, and must have 32 bits or more on the table's "
+                    "device: call fuse_optimizer again after casting or assigning"
+                )
         self._refuse_max_norm()
         input, offsets, weights, has_end = unnest(input, offsets, weights, self.include_last_offset)
         bags = checked_bags(
@@ -62,19 +71,21 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if kind not in ("sgd", "rowwise_adagrad"):
             raise ValueError(f"kind must be 'sgd' or 'rowwise_adagrad', got {kind!r}")
         self._refuse_max_norm()
+        if self.weight.is_meta:
+            raise ValueError("the meta device cannot hold a learning rate: call fuse_optimizer once the table has data")
         table, wide = self.weight.detach(), statistics_dtype(self.weight)
         if isinstance(lr, Tensor):
             check_tensor("lr", lr, table, (torch.float32, torch.float64))
             check_scalar("lr", lr)
         elif check_number("lr", lr) < 0:
             raise ValueError(f"lr must not be negative, got {lr}")
-        if check_number("eps", eps) <= 0:
-            raise ValueError(f"eps must be positive, got {eps}")
+        if check_number("eps", eps) < torch.finfo(torch.float32).tiny:
+            raise ValueError(f"eps must be positive in float32, got {eps}")
 
         sums = None
         if kind == "rowwise_adagrad":
             sums = getattr(self, "adagrad_sum", None)
-            sums = table.new_zeros(len(table), dtype=wide) if sums is None else sums.to(wide)
+            sums = table.new_zeros(len(table), dtype=wide) if sums is None else sums.to(table.device, wide)
         lr = lr.detach() if isinstance(lr, Tensor) else table.new_full((), lr, dtype=wide)
         self.register_buffer("adagrad_sum", sums)
         self.register_buffer("lr", lr, persistent=False)
