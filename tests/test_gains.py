@@ -63,7 +63,7 @@ def classes_first(x, w, y):
 )
 def test_a_gpu_graph_is_rewritten_only_for_a_gain(monkeypatch, allow_tf32, program, sizes, changes, op):
     # Meta tensors stand in for a GPU's, so this needs none.
-    monkeypatch.setattr("torch_fused_losses.compiler._gains._against_device", lambda logits: None)
+    monkeypatch.setattr("torch_fused_losses.compiler._gains.against_device", lambda logits: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (changes.get("capability", 9), 0))
     if "tf32" in changes:
         allow_tf32()

@@ -11,6 +11,9 @@ from .fields import ENTROPY, LOG_PROB, LOG_SUM, RATE, SAMPLE_WEIGHT, SHIFT, TARG
 from .plans import cdiv, id_tiling
 from .tiles import exp, finite, through_cap, transform
 
+# These may be slices of one gradient, whose alignment changes with the number of tokens.
+_UPSTREAM = ["of_log_prob", "of_lse", "of_entropy"]
+
 
 @triton.jit
 def at_ids(rows, of_lse, of_entropy, row, present, field, gaps, own, rest):
@@ -26,7 +29,7 @@ def at_ids(rows, of_lse, of_entropy, row, present, field, gaps, own, rest):
     return factor * p - own * tl.where(gaps == 0.0, tl.load(rows + TARGET_GRADIENT * field + row, present), p - 1.0)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=_UPSTREAM)
 def pull_back_rows(
     rows, of_log_prob, of_lse, of_entropy, ids, chosen_logits, targets, scale, out, slopes, of_scale,
     tokens, ids_per_token, softcap, ROWS: tl.constexpr, IDS: tl.constexpr,
@@ -67,7 +70,7 @@ def pull_back_rows(
     tl.store(out + LOG_SUM * field + row, log_sum, present)
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=_UPSTREAM)
 def pull_back_entries(
     rows, of_log_prob, of_lse, of_entropy, ids, chosen_logits, gaps, scale, entries,
     tokens, ids_per_token, ignore_index, softcap, IDS: tl.constexpr,
