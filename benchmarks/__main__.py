@@ -9,14 +9,15 @@ from pathlib import Path
 
 import torch
 
-from . import bags, cases, step
+from . import bags, cases, scores, step
 from .bags import BagCase
 from .cases import STATISTICS_USES, USES, Case
 from .contenders import CONTENDERS
 from .measure import measure
 from .report import plot, table
+from .scores import ScoreCase
 
-SUITES: dict[str, Sequence[Case | BagCase]] = {**cases.SUITES, **bags.SUITES}
+SUITES: dict[str, Sequence[Case | BagCase | ScoreCase]] = {**cases.SUITES, **bags.SUITES, **scores.SUITES}
 
 
 def shape(text: str) -> list[int]:
@@ -26,7 +27,7 @@ def shape(text: str) -> list[int]:
     return [int(size) for size in sizes]
 
 
-def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case | BagCase]]:
+def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case | BagCase | ScoreCase]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--match", default="", help="only the cases whose title contains this")
@@ -69,6 +70,8 @@ def main(argv: list[str] | None = None) -> None:
         print(f"[{number}/{len(chosen)}] {case.title}", file=sys.stderr, flush=True)
         if isinstance(case, BagCase):
             results.append(bags.measure(case, args.contenders, args.rounds))
+        elif isinstance(case, ScoreCase):
+            results.append(scores.measure(case, args.contenders, args.rounds))
         else:
             results.append((step.measure if case.use == "step" else measure)(case, args.contenders, args.rounds))
         print(table(results[-1]), flush=True)

@@ -13,6 +13,12 @@ from .functional import (
     linear_cross_entropy,
     linear_cross_entropy_with_stats,
     linear_token_stats,
+    log_softmax,
+    logistic_loss,
+    ranking_loss,
+    sampled_softmax_loss,
+    softmax,
+    softmax_loss,
     token_stats,
 )
 
@@ -25,7 +31,13 @@ __all__ = [
     "linear_cross_entropy",
     "linear_cross_entropy_with_stats",
     "linear_token_stats",
+    "log_softmax",
+    "logistic_loss",
     "nn",
+    "ranking_loss",
+    "sampled_softmax_loss",
+    "softmax",
+    "softmax_loss",
     "token_stats",
 ]
 

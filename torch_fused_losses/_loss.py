@@ -156,6 +156,23 @@ class Head(NamedTuple):
         return self if self.bias is None else self._replace(bias=self.bias.contiguous())
 
 
+class Sampled(NamedTuple):
+    """What makes a head's classes sampled negatives: its logits become ``scale * input @ weight.T + bias``.
+
+    Each row's target is its positive, which is no column. The linear passes give the gradients without the scale.
+    """
+
+    positives: Tensor  # (N,) finished logits
+    scale: Tensor | None
+    positive_ids: Tensor | None  # a negative with its row's positive id gets the logit -inf
+    negative_ids: Tensor | None
+
+
+def with_positive(loss: Loss) -> Loss:
+    """A sampled head's targets name the class after its last. This is the loss that has that class."""
+    return loss._replace(classes=loss.classes + 1)
+
+
 class Kept(NamedTuple):
     """A shard's logits, kept by forward so that backward need not multiply again. Live tokens come first.
 

@@ -104,10 +104,15 @@ def token_statistics(rows: Tensor, gaps: Tensor | None, entropy: bool) -> tuple[
     )
 
 
+def share_gradient(rows: Tensor, upstream: Tensor, divisor: Tensor, reduction: str) -> Tensor:
+    """That of each row's `SAMPLE_WEIGHT`."""
+    gradient = rows[Row.LOSS]
+    if reduction == "mean":
+        gradient = (gradient - reduce_rows(rows, "mean").value * rows[Row.CLASS_WEIGHT]) / divisor
+    return upstream * gradient
+
+
 def sample_weight_gradient(rows: Tensor, upstream: Tensor, divisor: Tensor, loss: Loss) -> Tensor:
     assert loss.sample_weight is not None
-    gradient = rows[Row.LOSS]
-    if loss.reduction == "mean":
-        gradient = (gradient - reduce_rows(rows, "mean").value * rows[Row.CLASS_WEIGHT]) / divisor
-    gradient = (upstream * gradient).view(loss.sample_weight.shape)
+    gradient = share_gradient(rows, upstream, divisor, loss.reduction).view(loss.sample_weight.shape)
     return gradient.where(live_rows(loss), 0).to(loss.sample_weight.dtype)

@@ -27,7 +27,7 @@ def fold_factors(
     target = tl.load(targets + position, live, other=-1)
     tl.store(exponentials + local * stride + target, slot, target >= 0)
     # The target's entry is the row's largest: let the factor take up its rounding.
-    factor = tl.where(tl.abs(slot.to(tl.float32)) > 1e-30, wanted / slot.to(tl.float32), rate)
+    factor = tl.where((target >= 0) & (tl.abs(slot.to(tl.float32)) > 1e-30), wanted / slot.to(tl.float32), rate)
     if scale is not None:
         factor *= tl.load(scale).to(tl.float32)
     tl.store(factors + position, factor, live)

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from .._loss import Head, Loss
+from .._loss import Head, Loss, Sampled
 from . import plans
 from .compaction import gather_tokens, partition_tokens
 from .gemm import operand, precision
@@ -15,6 +16,16 @@ from .plans import TILE_ROWS, GemmTiling, round_up
 def padded_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
     """Uninitialised, with rows that start on a cache line whatever their length."""
     return like.new_empty((rows, round_up(columns, 64)), dtype=dtype)[:, :columns]
+
+
+def _hit_keys(sampled: Sampled, positions: int) -> tuple[Tensor | None, Tensor | None]:
+    """32-bit numbers that are equal where the ids are. An epilogue has no registers for wider ones."""
+    if sampled.positive_ids is None or sampled.negative_ids is None:
+        return None, None
+    ids = torch.cat([sampled.positive_ids, sampled.negative_ids])
+    keys = ids if ids.itemsize <= 4 else torch.searchsorted(ids.sort().values, ids, out_int32=True)
+    of_positives, of_negatives = keys.int().split([len(sampled.positive_ids), len(sampled.negative_ids)])
+    return F.pad(of_positives, (0, positions - len(of_positives))), of_negatives.clone()
 
 
 class LiveTokens:
@@ -49,7 +60,9 @@ class LiveTokens:
 class CompactHead(LiveTokens):
     """The output layer with its live tokens moved to the front."""
 
-    def __init__(self, head: Head, loss: Loss, *, with_target_logits: bool, heavy_epilogue: bool) -> None:
+    def __init__(
+        self, head: Head, loss: Loss, sampled: Sampled | None, *, with_target_logits: bool, heavy_epilogue: bool
+    ) -> None:
         super().__init__(head, loss, heavy_epilogue=heavy_epilogue)
         source, positions = head.input, round_up(self.tokens, TILE_ROWS)
         self.hidden = padded_matrix(source, positions, self.width)
@@ -61,9 +74,13 @@ class CompactHead(LiveTokens):
             *source.stride(), *self.weight.stride(), self.hidden.stride(0), self.width, loss.classes,
             loss.ignore_index, loss.softcap, self.copy_rows, self.copy_columns,
         )  # fmt: skip
+        sampling: tuple[Tensor | None, ...] = None, None, None
+        if sampled is not None:  # no row is ignored, so positions are rows
+            self.target_logits[: self.tokens] = sampled.positives
+            sampling = sampled.scale, *_hit_keys(sampled, positions)
 
         tiling = self.tilings.logits
         self.logit_inputs = (
             self.operand(self.hidden, TILE_ROWS, tiling.depth), self.operand(self.weight, tiling.columns, tiling.depth),
-            head.bias, self.targets, loss.probabilities, loss.weight, loss.logit_scale,
+            head.bias, sampling, self.targets, loss.probabilities, loss.weight, loss.logit_scale,
         )  # fmt: skip

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._loss import Forward, Gradients, Head, Kept, Loss, Partial, Summary, partial_fields
+from .._loss import Forward, Gradients, Head, Kept, Loss, Partial, Sampled, Summary, partial_fields, with_positive
 from . import plans
 from .folding import fold_factors, subtract_smoothing
 from .gradient_sums import InputGradient, ParameterGradients
@@ -21,11 +21,13 @@ class _ChunkedForward:
     """What the forward passes keep: the compacted head, and a chunk's partial statistics."""
 
     def __init__(
-        self, operands: Head, loss: Loss, entropy: bool, argmax: bool, workspace_bytes: int, row_bytes: int = 0
-    ) -> None:
+        self, operands: Head, loss: Loss, entropy: bool, argmax: bool, workspace_bytes: int, row_bytes: int = 0,
+        sampled: Sampled | None = None,
+    ) -> None:  # fmt: skip
         self.head = head = CompactHead(
-            operands, loss, with_target_logits=True, heavy_epilogue=loss.probabilities is not None
+            operands, loss, sampled, with_target_logits=True, heavy_epilogue=loss.probabilities is not None
         )
+        self.whole_loss = loss if sampled is None else with_positive(loss)
         self.extras, self.splits = (entropy, argmax), cdiv(loss.classes, head.tilings.logits.columns)
         fields = partial_fields(loss, entropy or argmax)
         self.chunk = plans.token_chunk(head.tokens, row_bytes + 4 * fields * self.splits, workspace_bytes)
@@ -34,7 +36,9 @@ class _ChunkedForward:
 
     def objective(self, argmax: Tensor | None) -> Objective:
         head, entropy = self.head, self.extras[0]
-        return Objective(head.loss, head.hidden, head.tokens, most_splits=self.splits, entropy=entropy, argmax=argmax)
+        return Objective(
+            self.whole_loss, head.hidden, head.tokens, most_splits=self.splits, entropy=entropy, argmax=argmax
+        )
 
     def statistics(
         self, first: int, count: Tensor, exponentials: Any = None, shifts: Tensor | None = None, *,
@@ -49,9 +53,12 @@ class _ChunkedForward:
         )  # fmt: skip
 
 
-def forward(operands: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int) -> Forward:
+def forward(
+    operands: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int,
+    sampled: Sampled | None = None,
+) -> Forward:  # fmt: skip
     """The statistics alone: one GEMM, and no logits in memory."""
-    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes)
+    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, sampled=sampled)
     objective = run.objective(argmax)
     for first in run.firsts:
         run.statistics(first, run.head.count)
@@ -76,11 +83,12 @@ def summarise(
 
 
 def forward_with_gradients(
-    operands: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, out: Gradients
-) -> Forward:
+    operands: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, out: Gradients,
+    sampled: Sampled | None = None,
+) -> Forward:  # fmt: skip
     """The statistics and the gradients of the rows' summed loss: three GEMMs a chunk."""
     row_bytes = round_up(loss.classes, 64) * operands.input.itemsize
-    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, row_bytes)
+    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, row_bytes, sampled)
     head, chunk, objective = run.head, run.chunk, run.objective(argmax)
     rows = objective.forward.rows
     block = padded_matrix(head.hidden, chunk, loss.classes)

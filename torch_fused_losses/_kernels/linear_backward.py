@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from .._loss import Gradients, Head, Kept, Loss, Pullback, Row
+from .._loss import Gradients, Head, Kept, Loss, Pullback, Row, Sampled
 from . import plans
 from .entries import write_entries
 from .gradient_sums import InputGradient, ParameterGradients
@@ -78,10 +78,10 @@ def _at_once(head: LiveTokens, block: Tensor, out: Gradients, of_input: bool) ->
 
 def backward(
     operands: Head, loss: Loss, pullback: Pullback, kept: Kept | None, workspace_bytes: int, out: Gradients,
-    of_input: bool,
+    of_input: bool, sampled: Sampled | None = None,
 ) -> Tensor | None:  # fmt: skip
     """The input's gradient is returned and not written to `out`, so that it can take the workspace's place."""
-    compact = partial(CompactHead, operands, loss, with_target_logits=False)
+    compact = partial(CompactHead, operands, loss, sampled, with_target_logits=False)
     if kept is not None:
         head = LiveTokens(operands, loss) if out.weight is None else compact(heavy_epilogue=False)
         if kept.peaks is None:

@@ -27,13 +27,19 @@ LARGEST_SUM = tl.constexpr(2.0**63)
 
 @triton.jit
 def raw_logits(
-    hidden, head, bias, position, column, width, classes,
+    hidden, head, bias, sampled, position, column, width, classes,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     raw = product(hidden, head, position, column, 0, 0, tl.cdiv(width, DEPTH), False, True, COLUMNS, DEPTH, PRECISION)
+    columns = column + tl.arange(0, COLUMNS)
+    scale, positive_keys, negative_keys = sampled
+    if scale is not None:
+        raw = tl.fma(raw, tl.load(scale).to(tl.float32), 0.0)  # as in `transform`
     if bias is not None:
-        columns = column + tl.arange(0, COLUMNS)
         raw += tl.load(bias + columns, columns < classes, other=0.0).to(tl.float32)[None, :]
+    if positive_keys is not None:
+        own = tl.load(positive_keys + position + tl.arange(0, TILE))
+        raw = tl.where(own[:, None] == tl.load(negative_keys + columns, columns < classes)[None, :], -float("inf"), raw)
     return raw
 
 
@@ -54,7 +60,7 @@ def spread_sums(z, probabilities, at, live, weight, column, classes, smoothing):
 
 @triton.jit(do_not_specialize=["first"])
 def logit_statistics(
-    hidden, head, bias, targets, probabilities, weight, scale, count, partials,
+    hidden, head, bias, sampled, targets, probabilities, weight, scale, count, partials,
     exponentials, shifts, retry_count, raised_shifts, kept,
     first, capacity, width, classes, probability_stride, softcap, smoothing,
     SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
@@ -71,7 +77,7 @@ def logit_statistics(
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
         row, column = row_tile * TILE, column_tile * COLUMNS
-        raw = raw_logits(hidden, head, bias, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION)
+        raw = raw_logits(hidden, head, bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION)
 
         # Loaded first, so that they arrive while the last products run.
         local = row + tl.arange(0, TILE)
@@ -124,7 +130,7 @@ def logit_statistics(
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def logit_gradients(
-    hidden, head, bias, targets, probabilities, weight, scale, count, rows, factors, slopes,
+    hidden, head, bias, sampled, targets, probabilities, weight, scale, count, rows, factors, slopes,
     out, probability_gradient, scale_partials,
     first, capacity, tokens, first_class, block_classes, width, classes, probability_stride, softcap, smoothing,
     SPREAD: tl.constexpr, EXACT: tl.constexpr,
@@ -137,7 +143,7 @@ def logit_gradients(
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
         row, column = row_tile * TILE, first_class + column_tile * COLUMNS
-        raw = raw_logits(hidden, head, bias, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION)
+        raw = raw_logits(hidden, head, bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION)
 
         local = row + tl.arange(0, TILE)
         live, position = local < live_count, first + local

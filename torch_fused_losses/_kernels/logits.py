@@ -17,7 +17,7 @@ from .row_statistics import row_statistics
 from .splits import write_summary
 
 
-class _Plan(NamedTuple):
+class RowPlan(NamedTuple):
     inner: int
     tokens: int
     strides: tuple[int, ...]  # of the outer, inner and class dimensions
@@ -27,7 +27,7 @@ class _Plan(NamedTuple):
     splits: int
 
 
-def _make_plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, device: torch.device) -> _Plan:
+def _make_plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, device: torch.device) -> RowPlan:
     """For reading the first `length` columns of each row."""
     (outer, inner), strides = (1, *shape)[-3:-1], plans.three_strides(strides)
     layout = "strided"
@@ -36,13 +36,13 @@ def _make_plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, de
     tiling = plans.row_tiling(length, layout != "strided")
     blocks = outer * cdiv(inner, tiling.rows)
     splits = plans.row_splits(blocks, length, tiling, plans.chip_of(device))
-    return _Plan(inner, outer * inner, strides, layout, tiling, blocks, splits)
+    return RowPlan(inner, outer * inner, strides, layout, tiling, blocks, splits)
 
 
 _remembered_plan = functools.lru_cache(1024)(_make_plan)
 
 
-def _plan(logits: Tensor, length: int, launch: Launch) -> _Plan:
+def row_plan(logits: Tensor, length: int, launch: Launch) -> RowPlan:
     # Traced sizes may be symbolic, and those cannot be hashed.
     return (_remembered_plan if launch is Eagerly else _make_plan)(logits.shape, logits.stride(), length, logits.device)
 
@@ -55,7 +55,7 @@ def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
 
 def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, launch: Launch) -> tuple[Tensor, Tensor, int]:
     """The `Partial` table, the targets' z, and the most splits that any number of such rows would get."""
-    inner, tokens, strides, layout, tiling, blocks, splits = _plan(logits, loss.classes, launch)
+    inner, tokens, strides, layout, tiling, blocks, splits = row_plan(logits, loss.classes, launch)
     partials = logits.new_empty((partial_fields(loss, entropy or argmax), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
@@ -84,7 +84,7 @@ def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, lau
     assert out.input is not None
     rows, upstream, divisor, slope = pullback[:4]
     width, out_strides = logits.shape[-1], plans.three_strides(out.input.stride())
-    inner, tokens, strides, layout, tiling, blocks, _ = _plan(logits, width, launch)
+    inner, tokens, strides, layout, tiling, blocks, _ = row_plan(logits, width, launch)
     programs = blocks * cdiv(width, tiling.columns)
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
     launch(row_gradient)[(programs,)](

@@ -19,6 +19,17 @@ def log1p(x):
     return tl.where(rounded == 1.0, x, tl.log(rounded) * (x / (rounded - 1.0)))
 
 
+@triton.jit
+def store_losses(losses, block_sums, token, present, live, weighted, shares, block, tokens):
+    """Each row's loss, or else the block's part of their sum and of the mean's divisor."""
+    if losses is not None:
+        tl.store(losses + token, tl.where(live, weighted, 0.0), present)
+    else:
+        exists = block * token.shape[0] < tokens
+        tl.store(block_sums + 2 * block, tl.sum(tl.where(live, weighted, 0.0)), exists)
+        tl.store(block_sums + 2 * block + 1, tl.sum(tl.where(live, shares, 0.0)), exists)
+
+
 # Triton keeps a device assert only in a debug build.
 @triton.jit(do_not_specialize=["first", "tokens", "splits", "split_stride"], debug=True)
 def row_objective(
@@ -112,13 +123,8 @@ def row_objective(
         wins = (target >= 0) & ((key > peak) | ((key == peak) & (target < best)))
         tl.store(argmax + token, tl.where(live, tl.where(wins, target, best), 0), present)
 
-    weighted = tl.where(live, share * loss, 0.0)
-    if losses is not None:
-        tl.store(losses + token, weighted, present)
-    else:
-        block = first // ROWS + tl.program_id(0)
-        tl.store(block_sums + 2 * block, tl.sum(weighted), block * ROWS < tokens)
-        tl.store(block_sums + 2 * block + 1, tl.sum(tl.where(live, share * class_weight, 0.0)), block * ROWS < tokens)
+    block = first // ROWS + tl.program_id(0)
+    store_losses(losses, block_sums, token, present, live, share * loss, share * class_weight, block, tokens)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -134,7 +140,30 @@ def reduce_blocks(block_sums, value, divisor, blocks, MEAN: tl.constexpr, BLOCK:
     tl.store(divisor, by)
 
 
-class Objective:
+class Reduction:
+    """A `Forward` for `store_losses` to fill."""
+
+    def __init__(self, like: Tensor, tokens: int, reduction: str, most_splits: int, launch: Launch) -> None:
+        self.tokens, self.is_mean, self.launch = tokens, reduction == "mean", launch
+        self.block_rows, self.block_splits = objective_tiling(most_splits)
+        self.forward = Forward.empty(like, tokens, reduction)
+        self.losses, self.block_sums = None, None
+        if reduction == "none":
+            self.losses = self.forward.value
+        else:
+            self.block_sums = like.new_empty(2 * cdiv(tokens, self.block_rows), dtype=torch.float32)
+
+    def finish(self) -> Forward:
+        value, divisor, _ = self.forward
+        if self.block_sums is None:
+            divisor.fill_(1)
+        else:
+            blocks = cdiv(self.tokens, self.block_rows)
+            self.launch(reduce_blocks)[(1,)](self.block_sums, value, divisor, blocks, self.is_mean, 1024)
+        return self.forward
+
+
+class Objective(Reduction):
     """Turns partial statistics into a `Forward`, for all rows at once or chunk by chunk."""
 
     def __init__(
@@ -149,13 +178,8 @@ class Objective:
         strays: bool = False,
         launch: Launch = Eagerly,
     ) -> None:
-        self.loss, self.tokens, self.entropy, self.argmax, self.launch = loss, tokens, entropy, argmax, launch
-        self.strays = strays
-        self.block_rows, self.block_splits = objective_tiling(most_splits)
-        self.forward = Forward.empty(like, tokens, loss.reduction)
-        self.block_sums = None
-        if loss.reduction != "none":
-            self.block_sums = like.new_empty(2 * cdiv(tokens, self.block_rows), dtype=torch.float32)
+        super().__init__(like, tokens, loss.reduction, most_splits, launch)
+        self.loss, self.entropy, self.argmax, self.strays = loss, entropy, argmax, strays
 
     def add(
         self,
@@ -169,21 +193,10 @@ class Objective:
         loss, (_, splits, capacity) = self.loss, partials.shape
         self.launch(row_objective)[(cdiv(capacity, self.block_rows),)](
             partials, target_logits, shifts, order, loss.ids, loss.weight, loss.sample_weight, self.forward.rows,
-            self.forward.value if self.block_sums is None else None, self.block_sums, self.argmax,
+            self.losses, self.block_sums, self.argmax,
             first, self.tokens, splits, capacity, loss.classes, loss.ignore_index, loss.label_smoothing,
             loss.z_loss or None, loss.is_spread, self.entropy, self.strays, self.block_rows, self.block_splits,
         )  # fmt: skip
-
-    def finish(self) -> Forward:
-        value, divisor, _ = self.forward
-        if self.block_sums is None:
-            divisor.fill_(1)
-        else:
-            blocks = cdiv(self.tokens, self.block_rows)
-            self.launch(reduce_blocks)[(1,)](
-                self.block_sums, value, divisor, blocks, self.loss.reduction == "mean", 1024
-            )
-        return self.forward
 
 
 def merge(

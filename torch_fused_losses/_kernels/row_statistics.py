@@ -132,7 +132,7 @@ def row_statistics(
     if SPREAD:
         tl.store(out + MASS * field, mass, present)
         tl.store(out + DOT * field, dot, present)
-    if split == 0:
-        chosen = tl.load(logits + base + target.to(tl.int64) * class_stride, target >= 0, other=0.0)
-        chosen_z = transform(chosen.to(tl.float32), scale, softcap, EXACT)
-        tl.store(target_logits + row, chosen_z, present)
+    if target_logits is not None:
+        if split == 0:
+            chosen = tl.load(logits + base + target.to(tl.int64) * class_stride, target >= 0, other=0.0)
+            tl.store(target_logits + row, transform(chosen.to(tl.float32), scale, softcap, EXACT), present)

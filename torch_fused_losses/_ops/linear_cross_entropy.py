@@ -1,6 +1,7 @@
 """`_linear_cross_entropy`: an (N, D) input. Its loops stay opaque: Inductor would keep every chunk alive."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -15,12 +16,13 @@ from .shared import Saved, argmax_buffer, implementation, option_gradients, or_e
 HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
 
 
-def early_gradients(head: Head, loss: Loss, workspace_bytes: int) -> list[bool]:
+def early_gradients(head: Head, loss: Loss, workspace_bytes: int, sampled_scale: Tensor | None = None) -> list[bool]:
     """Which of the head's gradients forward computes. If none, backward rebuilds the logits instead.
 
     The token count plays no part, so one compiled graph serves them all.
     """
-    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in head]
+    *wanted, of_scale = (torch.is_grad_enabled() and t is not None and t.requires_grad for t in (*head, sampled_scale))
+    wanted[0] = wanted[0] or of_scale  # it follows from the input's
     of_parameters = wanted[1] or wanted[2]
     # Each chunk reads the weight twice, and reads and writes its gradient: short chunks would wait for memory.
     shortest_chunk = (3072 if wanted[1] else 1024) // head.input.itemsize
@@ -49,7 +51,9 @@ def keeps_wide_sum(head: Head, workspace_bytes: int) -> bool:
     )
 
 
-def _buffers(head: Head, wanted: Sequence[bool], classes: int, wide_weight: bool = False) -> list[Tensor | None]:
+def gradient_buffers(
+    head: Head, wanted: Sequence[bool], classes: int, wide_weight: bool = False
+) -> list[Tensor | None]:
     dtypes = None, torch.float32 if wide_weight else None, None
     buffers = [
         t.new_empty(t.shape, dtype=dtype) if t is not None and want else None
@@ -66,7 +70,7 @@ def forward_pass(
 ) -> tuple[Tensor, ...]:
     """Returns a `Forward`, the argmax, and the three gradients of the summed loss."""
     schedules, best = implementation("linear", head.input), argmax_buffer(head.input, len(head.input), argmax)
-    gradients = _buffers(head, early, loss.classes, wide_sum)
+    gradients = gradient_buffers(head, early, loss.classes, wide_sum)
     arguments = head.with_dense_bias(), loss.contiguous(), entropy, best, workspace_bytes
     if any(early):
         forward = schedules.forward_with_gradients(*arguments, Gradients(*gradients))
@@ -78,7 +82,7 @@ def forward_pass(
 def fake_forward_pass(
     head: Head, loss: Loss, workspace_bytes: int, early: Sequence[bool], wide_sum: bool, entropy: bool, argmax: bool
 ) -> tuple[Tensor, ...]:
-    input, gradients = head.input, _buffers(head, early, loss.classes, wide_sum)
+    input, gradients = head.input, gradient_buffers(head, early, loss.classes, wide_sum)
     forward = Forward.empty(input, input.shape[0], loss.reduction)
     return *forward, *or_empty(input, argmax_buffer(input, input.shape[0], argmax), *gradients)
 
@@ -99,7 +103,9 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
-    return Gradients(*_buffers(head, wanted[:3], loss.classes), **option_gradients(head.input, loss, *wanted[3:]))
+    return Gradients(
+        *gradient_buffers(head, wanted[:3], loss.classes), **option_gradients(head.input, loss, *wanted[3:])
+    )
 
 
 @op(
@@ -140,8 +146,20 @@ def _(gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.dtype, (ctx.workspace_bytes, ctx.early) = inputs[0].dtype, inputs[3:5]
+    ctx.dtypes, (ctx.workspace_bytes, ctx.early) = [inputs[0].dtype] * 3, inputs[3:5]
     save(ctx, Loss(*inputs[8:]), output[1:], *(output[4:] if any(ctx.early) else inputs[:3]))
+
+
+def rescale_early(
+    name: str, ctx: Any, gradients: Sequence[Tensor], wanted: Sequence[bool], upstream: Tensor, divisor: Tensor
+) -> list[Tensor | None]:
+    """Those of the head's `wanted` gradients, which forward must have computed."""
+    if any(want and not have for want, have in zip_longest(wanted, ctx.early)):
+        raise RuntimeError(f"{name} was traced with fewer inputs requiring gradients than it has now: trace it again")
+    return [
+        rescale(gradient, upstream, divisor, dtype) if want else None
+        for gradient, dtype, want in zip(gradients, ctx.dtypes, wanted, strict=False)
+    ]
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -151,14 +169,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
     wanted = [*ctx.needs_input_grad[:3], saved.of_target, saved.of_scale]
     gradients: Sequence[Tensor | None] = [None] * 5
     if any(ctx.early):
-        if any(want and not have for want, have in zip(wanted, [*ctx.early, False, False], strict=True)):
-            raise RuntimeError(
-                "linear_cross_entropy was traced with fewer inputs requiring gradients than it has now: trace it again"
-            )
-        scaled = [
-            rescale(t, upstream, saved.divisor, ctx.dtype) if w else None
-            for t, w in zip(saved.tensors, wanted[:3], strict=True)
-        ]
+        scaled = rescale_early("linear_cross_entropy", ctx, saved.tensors, wanted, upstream, saved.divisor)
         gradients = [*scaled, None, None]
     elif any(wanted):
         pullback = Pullback(saved.rows, upstream, saved.divisor)

@@ -6,19 +6,45 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._loss import Forward, Gradients, Head, Kept, Loss, Pullback, Row, Summary, statistics_dtype
+from .._loss import (
+    Forward,
+    Gradients,
+    Head,
+    Kept,
+    Loss,
+    Pullback,
+    Row,
+    Sampled,
+    Summary,
+    statistics_dtype,
+    with_positive,
+)
 from .._objective import live_rows, reduce_rows
 from . import chunks
 
 
+def _sampled_logits(head: Head, sampled: Sampled, index: Tensor, hidden: Tensor) -> Tensor:
+    """With the positives as the last column."""
+    z = F.linear(hidden, head.weight).to(sampled.positives.dtype)
+    if sampled.scale is not None:
+        z *= sampled.scale
+    if head.bias is not None:
+        z += head.bias
+    if sampled.positive_ids is not None and sampled.negative_ids is not None:
+        z.masked_fill_(sampled.positive_ids[index, None] == sampled.negative_ids, -torch.inf)
+    return torch.cat([z, sampled.positives[index, None]], 1)
+
+
 def logit_chunks(
-    head: Head, loss: Loss, workspace_bytes: int, kept: Kept | None = None
+    head: Head, loss: Loss, workspace_bytes: int, kept: Kept | None = None, sampled: Sampled | None = None
 ) -> Iterator[tuple[Tensor, Loss, Tensor, Tensor]]:
     """Row numbers, the loss on those rows, their hidden states, and their logits or what is `kept` of them."""
     bias = None if head.bias is None else head.bias[: loss.classes]
-    for index, part in chunks.chunks(loss, head.input, workspace_bytes):
+    for index, part in chunks.chunks(loss if sampled is None else with_positive(loss), head.input, workspace_bytes):
         hidden = head.input[index].where(live_rows(part)[:, None], 0)
-        if kept is None:
+        if sampled is not None:
+            yield index, part, hidden, _sampled_logits(head, sampled, index, hidden)
+        elif kept is None:
             yield index, part, hidden, F.linear(hidden, head.weight[: loss.classes], bias)
         else:
             yield index, part, hidden, kept.values[index, : loss.classes]
@@ -36,6 +62,7 @@ class Sums:
             out.input.zero_()
 
     def add(self, index: Tensor, hidden: Tensor, gradient: Tensor) -> None:
+        gradient = gradient[:, : self.classes]
         if self.out.input is not None:
             self.out.input[index] = gradient.to(hidden.dtype) @ self.head_weight
         if self.weight is not None:
@@ -49,20 +76,24 @@ class Sums:
                 out.copy_(total)
 
 
-def forward(head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int) -> Forward:
-    return forward_with_gradients(head, loss, entropy, argmax, workspace_bytes, Gradients())
+def forward(
+    head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, sampled: Sampled | None = None
+) -> Forward:
+    return forward_with_gradients(head, loss, entropy, argmax, workspace_bytes, Gradients(), sampled)
 
 
 def forward_with_gradients(
-    head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, out: Gradients
-) -> Forward:
-    chunks.check_ids(loss)
+    head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, out: Gradients,
+    sampled: Sampled | None = None,
+) -> Forward:  # fmt: skip
+    if sampled is None:
+        chunks.check_ids(loss)
     rows = head.input.new_zeros((len(Row), len(head.input)), dtype=statistics_dtype(head.input))
     if argmax is not None:
         argmax.zero_()
     sums, one = Sums(head, loss.classes, out), rows.new_ones(())
     with torch.autocast(head.input.device.type, enabled=False):
-        for index, part, hidden, raw in logit_chunks(head, loss, workspace_bytes):
+        for index, part, hidden, raw in logit_chunks(head, loss, workspace_bytes, sampled=sampled):
             rows[:, index] = described = chunks.describe(raw, part, entropy)
             if argmax is not None:
                 argmax[index] = chunks.argmax(raw, part)

@@ -14,7 +14,7 @@ WORKSPACE_BYTES = 2**30
 SEQUENCE_SCHEMA = "int? sequence_dim=None, SymInt? sequence_length=None"
 
 
-def _autocast(tensor: Tensor) -> Tensor:
+def autocast(tensor: Tensor) -> Tensor:
     # The op cannot register an autocast rule, which would fix one dtype for good.
     device = tensor.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
@@ -38,7 +38,7 @@ def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
         _options.check_tensor("linear_bias", bias, input)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"linear_bias must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
-    head = Head(_autocast(input), _autocast(weight), None if bias is None else _autocast(bias))
+    head = Head(autocast(input), autocast(weight), None if bias is None else autocast(bias))
     for name, tensor in (("linear_weight", head.weight), ("linear_bias", head.bias)):
         if tensor is not None and tensor.dtype != head.input.dtype:
             raise TypeError(

@@ -121,12 +121,30 @@ def check_smoothing(label_smoothing: float) -> float:
     return label_smoothing
 
 
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+
+
+def checked_row_weight(name: str, weight: Tensor | None, like: Tensor, row_shape: Sequence[int]) -> Tensor | None:
+    if weight is None:
+        return None
+    check_tensor(name, weight, like, (*FLOATS, *IDS, torch.bool))
+    check_shape(name, weight, row_shape, "row")
+    return weight if weight.is_floating_point() else weight.to(statistics_dtype(like))
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int], each: str) -> None:
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must hold one value per {each}, shape {tuple(shape)}, got {tuple(tensor.shape)}")
+
+
 def check_scalar(name: str, value: Tensor) -> None:
     if value.dim() != 0:
         raise ValueError(f"{name} must be a number or a 0-d tensor, got shape {tuple(value.shape)}")
 
 
-def _logit_scale(scale: float | Tensor, like: Tensor) -> Tensor | None:
+def checked_scale(scale: float | Tensor, like: Tensor) -> Tensor | None:
     if isinstance(scale, Tensor):
         check_tensor("logit_scale", scale, like)
         check_scalar("logit_scale", scale)
@@ -171,8 +189,7 @@ def checked_loss(
     vocab_size: int | None = None,
 ) -> Loss:
     """The request for rows of `width` logits, on all ranks. The caller has checked the target, and calls `finish`."""
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
+    check_reduction(reduction)
     classes = checked_classes(vocab_size, width)
     label_smoothing, z_loss = check_number("label_smoothing", label_smoothing), check_number("z_loss", z_loss)
     check_smoothing(label_smoothing)
@@ -185,18 +202,11 @@ def checked_loss(
         raise ValueError("ignore_index needs class ids as the target; with probabilities, use sample_weight")
     if weight is not None:
         _check_class_weight(weight, like, classes, width)
-    if sample_weight is not None:
-        check_tensor("sample_weight", sample_weight, like, (*FLOATS, *IDS, torch.bool))
-        if sample_weight.shape != tuple(row_shape):
-            raise ValueError(
-                f"sample_weight must hold one value per row, shape {tuple(row_shape)}, got {tuple(sample_weight.shape)}"
-            )
-        if not sample_weight.is_floating_point():
-            sample_weight = sample_weight.to(statistics_dtype(like))
+    sample_weight = checked_row_weight("sample_weight", sample_weight, like, row_shape)
     if normalizer is not None:
         _check_normalizer(normalizer, like, reduction)
         reduction = "sum"
-    scale = _logit_scale(logit_scale, like)
+    scale = checked_scale(logit_scale, like)
     return Loss(
         target, weight, sample_weight, scale, softcap, ignore_index, classes, label_smoothing, z_loss, reduction
     )

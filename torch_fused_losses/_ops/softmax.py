@@ -1,0 +1,80 @@
+"""`_softmax`, which is `log_softmax` too. As in PyTorch, the result is contiguous and is all that backward needs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._launch import Launch
+from .._softmax import SOFTMAX_SCHEMA, Softmax
+from .definition import op
+from .shared import implementation, or_empty, refuse_second_derivatives
+
+
+@op("_softmax", f"(Tensor input, ScalarType dtype, {SOFTMAX_SCHEMA}) -> Tensor", inline=True)
+def softmax(launch: Launch, input: Tensor, dtype: torch.dtype, *request: Any) -> Tensor:
+    out = input.new_empty(input.shape, dtype=dtype)
+    implementation("softmax", input).forward(input, Softmax(*request), out, launch)
+    return out
+
+
+@softmax.definition.register_fake
+def _(input: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
+    return input.new_empty(input.shape, dtype=dtype)
+
+
+@op("_softmax_", f"(Tensor(a!) input, {SOFTMAX_SCHEMA}) -> ()", inline=False)
+def softmax_(launch: Launch, input: Tensor, *request: Any) -> None:
+    """For a contiguous input."""
+    implementation("softmax", input).forward(input, Softmax(*request), input, launch)
+
+
+def _gradient_buffers(result: Tensor, dtype: torch.dtype, unscaled: bool) -> tuple[Tensor, Tensor | None]:
+    return result.new_empty(result.shape, dtype=dtype), result.new_empty(result.shape) if unscaled else None
+
+
+@op(
+    "_softmax_backward",
+    f"(Tensor upstream, Tensor result, ScalarType dtype, bool unscaled, {SOFTMAX_SCHEMA}) -> (Tensor, Tensor)",
+    inline=True,
+)
+def _backward(
+    launch: Launch, upstream: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *request: Any
+) -> tuple[Tensor, ...]:
+    """The input's gradient and, if `unscaled`, that of what is added to the scaled input."""
+    buffers = _gradient_buffers(result, dtype, unscaled)
+    implementation("softmax", result).backward(upstream, result, Softmax(*request), *buffers, launch)
+    return or_empty(result, *buffers)
+
+
+@_backward.definition.register_fake
+def _(upstream: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *_: Any) -> tuple[Tensor, ...]:
+    return or_empty(result, *_gradient_buffers(result, dtype, unscaled))
+
+
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(output)
+    ctx.dtype, ctx.options = inputs[0].dtype, inputs[4:]
+    ctx.added = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in inputs[2:4]]
+
+
+def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    padded = (*[1] * (gradient.dim() - len(shape)), *shape)
+    dims = [d for d, size in enumerate(padded) if size == 1]
+    summed = gradient.sum(dims, dtype=torch.promote_types(gradient.dtype, dtype)) if dims else gradient
+    return summed.view(shape).to(dtype)
+
+
+def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_second_derivatives()
+    (result,), request, learned = ctx.saved_tensors, Softmax(None, None, *ctx.options), ctx.needs_input_grad[2:4]
+    apart = any(learned) and (request.scale != 1 or ctx.dtype != result.dtype)
+    of_input, unscaled = _backward(upstream, result, ctx.dtype, apart, *request)
+    of_added = (
+        _sum_to(unscaled if apart else of_input, *like) if wanted else None
+        for like, wanted in zip(ctx.added, learned, strict=True)
+    )
+    return of_input if ctx.needs_input_grad[0] else None, None, *of_added, *[None] * len(ctx.options)
+
+
+softmax.register_autograd(_differentiate, _setup)
