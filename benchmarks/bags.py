@@ -9,7 +9,7 @@ from torch import Tensor
 
 import torch_fused_losses as tfl
 
-from .contenders import Step
+from .contenders import Step, copying
 from .measure import peak_mib, progress, race, relative_error, replayed, summary
 
 LR = 0.01
@@ -143,8 +143,7 @@ def _floor(case: BagCase, inputs: Inputs) -> Step:
     touched = len(inputs.ids.unique())
     rows = touched + 2 * case.bags + (case.rows if case.optimizer is None else 2 * touched)
     half = (rows * case.width * case.dtype.itemsize + 2 * inputs.ids.nbytes) // 2
-    source = torch.randint(256, (half,), dtype=torch.uint8, device="cuda")
-    return replayed(lambda: (source.clone(),))
+    return replayed(copying(torch.randn(half // 4, device="cuda")))
 
 
 def measure(case: BagCase, names: Sequence[str], rounds: int) -> dict[str, Any]:

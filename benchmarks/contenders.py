@@ -184,13 +184,16 @@ def applies(name: str, case: Case) -> bool:
     return not (name in ("liger", "cce") and case.wants_statistics)  # they only give losses
 
 
+def copying(source: Tensor) -> Step:
+    """An elementwise kernel, because a memcpy of some sizes, or in a CUDA graph, runs well below the bandwidth."""
+    out = torch.empty_like(source)
+    return lambda: (torch.neg(source, out=out),)
+
+
 def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
     """A step that does only what no method can avoid, and the factor on its time."""
     if case.hidden is None:
-        source = inputs.operands[0].detach()
-        out = torch.empty_like(source)
-        # An elementwise kernel, because a device-to-device memcpy of some sizes runs well below the bandwidth.
-        return lambda: (torch.neg(source, out=out),), 1.5
+        return copying(inputs.operands[0].detach()), 1.5
 
     live = inputs.operands[0].detach()[inputs.target.view(case.tokens, -1)[:, 0] >= 0]
     weight = F.pad(inputs.operands[1].detach(), (0, 0, 0, -case.classes % 128))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import torch_fused_losses as tfl
 
-from .contenders import Step
+from .contenders import Step, copying
 from .measure import HOST_BOUND_MS, peak_mib, progress, race, relative_error, replayed, summary
 
 SCALE, MARGIN = 0.125, 0.1
@@ -99,9 +99,10 @@ SUITES = {
         ScoreCase("causal", (1, 16, 4096, 4096)),
     ],
     "softmax-sweep": [
-        *(_rows("softmax", length) for length in (16, 197, 2048, 5000, 16384, 50257, 2**25)),
+        *(_rows("softmax", length) for length in (16, 33, 197, 2048, 5000, 16384, 50257, 2**25)),
         *(_rows("log-softmax", length) for length in (4096, 131072)),
         *(_rows("softmax", length, dtype=torch.float32) for length in (4096, 32768)),
+        *(ScoreCase("softmax", (2**power // length, length)) for power in (24, 27) for length in (4096, 32768)),
         ScoreCase("padded", (16, 16, 1024, 1024)),
         ScoreCase("softmax over dim 1", (48, 21, 512, 512)),
         ScoreCase("softmax over dim 1", (16, 4096, 4096)),
@@ -118,9 +119,11 @@ SUITES = {
 CONTENDERS: dict[str, Callable[[Formula, Formula], Formula]] = {
     "ours": lambda ours, usual: ours,
     "ours-compiled": lambda ours, usual: torch.compile(ours, fullgraph=True),
+    "backend": lambda ours, usual: torch.compile(usual, backend="fused_losses", fullgraph=True),
     "eager": lambda ours, usual: usual,
     "compile": lambda ours, usual: torch.compile(usual, fullgraph=True),
 }
+REWRITTEN = ("softmax", "log-softmax")  # the uses that the backend may change
 
 
 def make_inputs(case: ScoreCase) -> tuple[list[Tensor], list[Tensor]]:
@@ -181,8 +184,7 @@ def _floor(case: ScoreCase, by_row: list[Tensor], shared: list[Tensor]) -> tuple
         query, negatives = by_row[0].detach(), shared[0].detach()
         return lambda: ((scores := query @ negatives.T) @ negatives, scores.T @ query), 1.0
     is_loss = case.use.endswith(" loss")
-    scores = by_row[is_loss].detach()
-    return replayed(lambda: (scores.clone(),)), 1.5 if is_loss else 2.5
+    return copying(by_row[is_loss].detach()), 1.5 if is_loss else 2.5
 
 
 def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any]:
@@ -194,7 +196,7 @@ def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any
     wanted = _exact(usual, by_row, shared, upstream)
     steps: dict[str, Step] = {}
     results: dict[str, dict[str, Any]] = {}
-    for name in (name for name in names if name in CONTENDERS):
+    for name in (name for name in names if name in CONTENDERS and (name != "backend" or case.use in REWRITTEN)):
         progress(f"preparing {name}")
         step = _step(CONTENDERS[name](ours, usual), [*by_row, *shared], upstream)
         try:

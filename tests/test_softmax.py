@@ -37,11 +37,14 @@ def test_rows_of_zeros(device, width):
     check("softmax", input=learned(3, width, device=device))
 
 
-# Each side of: a vector, the shortest ragged row, one warp, and the longest rows held in backward and in forward.
-@pytest.mark.parametrize("width", [2, 7, 8, 63, 65, 1024, 1032, 16384, 16391, 16392, 32768, 32775, 32776])
+# Each side of: a vector, the shortest ragged row, one warp, each limit on the rows that are held, and on the warps of the others.
+@pytest.mark.parametrize(
+    "width",
+    [2, 7, 8, 63, 65, 1024, 1032, 8199, 8200, 12288, 12296, 16391, 16392, 24576, 24584, 32775, 32776, 98304, 98312],
+)
 @each_function
 def test_widths(kernel_device, name, width):
-    for dtype in DTYPES[:2] if width > 16000 or name == "softmax" else DTYPES[2:]:
+    for dtype in DTYPES[:2] if name == "softmax" else DTYPES[2:]:
         check(name, input=learned(3, width, device=kernel_device, dtype=dtype))
 
 
@@ -227,6 +230,6 @@ def test_offsets_past_two_to_the_31(shape, dim):
     last = input.select(1 - dim, -1).normal_().clone().requires_grad_()
     output = tfl.softmax(input.requires_grad_(), dim)
     (gradient,) = torch.autograd.grad(output, input, input.detach())
-    expected = results(lambda last: last.softmax(0), {"last": last}, last.detach())
+    expected = results(lambda last: formulas.softmax(last), {"last": last}, last.detach())
     found = {"output": output.select(1 - dim, -1), "last": gradient.select(1 - dim, -1)}
     torch.testing.assert_close(found, expected, rtol=0.02, atol=1e-5)

@@ -1,12 +1,11 @@
 """The statistics and the gradient of logits in memory. Nothing here loops, so torch.compile can trace the launches."""
 
-import functools
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._launch import Eagerly, Launch
+from .._launch import Eagerly, Launch, planner
 from .._loss import Forward, Gradients, Loss, Pullback, Summary, partial_fields
 from . import plans
 from .entries import write_entries
@@ -27,7 +26,8 @@ class RowPlan(NamedTuple):
     splits: int
 
 
-def _make_plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, device: torch.device) -> RowPlan:
+@planner
+def _plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, device: torch.device) -> RowPlan:
     """For reading the first `length` columns of each row."""
     (outer, inner), strides = (1, *shape)[-3:-1], plans.three_strides(strides)
     layout = "strided"
@@ -39,12 +39,8 @@ def _make_plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, de
     return RowPlan(inner, outer * inner, strides, layout, tiling, blocks, splits)
 
 
-_remembered_plan = functools.lru_cache(1024)(_make_plan)
-
-
 def row_plan(logits: Tensor, length: int, launch: Launch) -> RowPlan:
-    # Traced sizes may be symbolic, and those cannot be hashed.
-    return (_remembered_plan if launch is Eagerly else _make_plan)(logits.shape, logits.stride(), length, logits.device)
+    return _plan(launch, logits.shape, logits.stride(), length, logits.device)
 
 
 def _exact_tanh(logits: Tensor, loss: Loss) -> bool:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._launch import Launch
+from .._launch import Launch, planner
 from .._loss import Forward, Pullback
 from .._ranking import Ranking
 from . import plans
@@ -72,6 +72,7 @@ def ranking_objective(
     store_losses(losses, block_sums, row, present, present, share * loss, share, tl.program_id(0), tokens)
 
 
+@planner
 def _tiling(width: int, strides: tuple[int, ...]) -> tuple[int, plans.RowTiling]:
     """The `UNIT` of `score_tile`, and tiles that hold whole bytes of bits."""
     unit = next(u for u in (VECTOR, 4, 2, 1) if all(statically_known_true(n % u == 0) for n in (width, strides[0])))
@@ -93,7 +94,7 @@ def _summed_partials(
     negatives: Tensor, positives: Tensor, request: Ranking, bits: Tensor | None, launch: Launch
 ) -> tuple[Tensor, int]:
     tokens, width = negatives.shape
-    unit, tiling = _tiling(width, negatives.stride())
+    unit, tiling = _tiling(launch, width, negatives.stride())
     blocks = cdiv(tokens, tiling.rows)
     splits = plans.row_splits(blocks, width, tiling, plans.chip_of(negatives.device))
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
@@ -125,7 +126,7 @@ def backward(
 ) -> None:
     (tokens, width), (rows, upstream, divisor) = of_negatives.shape, pullback[:3]
     strides = (of_negatives if request.kind == "hinge" else source).stride()
-    unit, tiling = _tiling(width, strides)
+    unit, tiling = _tiling(launch, width, strides)
     launch(score_gradients)[(cdiv(tokens, tiling.rows) * cdiv(width, tiling.columns),)](
         of_negatives, of_positives, source, rows, upstream.contiguous(), divisor, tokens, width, *strides,
         request.kind, upstream.dim() > 0, unit, tiling.rows, tiling.columns, num_warps=tiling.warps,

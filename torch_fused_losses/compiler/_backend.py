@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from . import _cross_entropy, _embedding_bag, _log_probs
+from . import _cross_entropy, _embedding_bag, _log_probs, _softmax
 from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
 from ._findings import Finding, Outcome
 from ._fusion import Context, Ending
@@ -28,6 +28,8 @@ RULES = {
     "nll_loss": Rule("log_softmax + nll_loss", _cross_entropy.nll_loss),
     "gather": Rule("log_softmax + gather", _log_probs.gather),
     "embedding_bag": Rule("embedding_bag", _embedding_bag.embedding_bag),
+    "softmax": Rule("softmax", _softmax.softmax),
+    "log_softmax": Rule("log_softmax", _softmax.softmax),
 }
 
 # While this is set, it is told each graph's findings and break, and the graph then runs without Inductor.

@@ -1,5 +1,6 @@
 """Whether a rewrite would save time or memory. docs/performance.md has the measurements behind these limits."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +21,10 @@ from ._steps import Scale, Tanh
 _DYNAMIC_TOKENS = 8192
 _FEWEST_CLASSES = 2048
 _FEWEST_CLASSES_OF_A_PRODUCT = 8192
+_SHORTEST_SOFTMAX = 4096
 # Without and with CUDA graphs. Without, the gain must cover our ops' time on the host.
 _FEWEST_LOGITS = (2**27, 2**24)
+_FEWEST_SCORES = (2**28, 2**24)
 _FEWEST_MULTIPLICATIONS = (2**38, 2**34)
 
 
@@ -38,9 +41,12 @@ def _size(size: Any) -> int:
     return known_number(size) or 0
 
 
-def _tokens(chain: Chain) -> int:
-    tokens = value(chain.logits).numel() // chain.classes
+def _judged(tokens: Any) -> int:
     return tokens if isinstance(tokens, int) else max(_size(tokens), _DYNAMIC_TOKENS)
+
+
+def _tokens(chain: Chain) -> int:
+    return _judged(value(chain.logits).numel() // chain.classes)
 
 
 def _no_gain(reason: str, remedy: str = "Nothing needs to change") -> Obstacle:
@@ -71,6 +77,17 @@ def against_logits(chain: Chain, cuda_graphs: bool) -> Obstacle | None:
                     f"{describe(user)} also sends the logits a gradient, and Inductor shares its passes with the loss",
                     "For a z-loss, call `linear_cross_entropy` with `z_loss`",
                 )
+    return None
+
+
+def against_softmax(scores: Tensor, result: Tensor, dim: int, cuda_graphs: bool) -> Obstacle | None:
+    if obstacle := against_device(scores) or against_device(result):
+        return obstacle
+    if scores.dim() == 0 or dim % scores.dim() != scores.dim() - 1 or _size(scores.stride(-1)) != 1:
+        return _no_gain("the elements of a row are not adjacent in memory")
+    rows, length = _judged(math.prod(scores.shape[:-1])), _size(scores.shape[-1])
+    if length < _SHORTEST_SOFTMAX or rows * length < _FEWEST_SCORES[cuda_graphs]:
+        return _no_gain(f"Inductor's own code is as fast on {rows} x {length} scores")
     return None
 
 

@@ -64,7 +64,7 @@ def is_fused(node: Node) -> bool:
 
 def describe(node: Node) -> str:
     name = operation(node) or getattr(node.target, "__name__", node.name)
-    return "another loss" if is_fused(node) else f"`{name}`"
+    return "another loss" if is_fused(node) and not name.endswith("softmax") else f"`{name}`"
 
 
 def location(node: Node) -> str:

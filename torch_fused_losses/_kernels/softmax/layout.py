@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     query_step: int  # 1 if a run counts the queries, else 0
     kind: str  # as `row_body` takes it
     adjacent: bool
-    run_unit: int  # divides the run. Tells the compiler that it may load vectors across rows
+    run_unit: int  # divides the run and the outer strides, so that the compiler may load vectors across rows
 
     @property
     def runs(self) -> int:
@@ -68,5 +68,5 @@ def layout_of(shape: Sequence[int], dim: int, banded: bool, operands: Sequence[S
     elif all(statically_known_true(a == b) for a, b in zip((*read, 1), (*written, read[-1]), strict=True)):
         kind = "strided" if statically_known_true(length < _SHORTEST_RAGGED) else "ragged"
     adjacent = statically_known_true(read[-1] <= 1) and statically_known_true(written[-1] <= 1)
-    run_unit = 16 if not adjacent and _are_multiples(sizes[-1:], 16) else 1
+    run_unit = 16 if not adjacent and _are_multiples((sizes[-1], *read[:-2], *written[:-2]), 16) else 1
     return Layout(sizes, strides, run[1][-1], kind, adjacent, run_unit)

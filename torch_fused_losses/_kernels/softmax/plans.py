@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..plans import VECTOR, Chip, cdiv, covering_power_of_two
+from ..plans import Chip, cdiv, covering_power_of_two
 
 MOST_SPLITS = 512
 
@@ -23,26 +23,44 @@ def schedule(length: int, run: int, runs: int, itemsize: int, adjacent: bool, ba
 
     `adjacent` says that a row's elements are neighbours in memory; if not, the rows of a run usually are.
     """
-    # Backward holds two numbers for each element, which share a register if they have 16 bits.
-    held_elements = 2**14 if backward and itemsize == 4 else 2**15
     if adjacent:
-        columns = covering_power_of_two(length, 1, held_elements)
-        held = bool(length <= columns)
-        columns = columns if held else 2**14
-        rows = max(1, 1024 // columns)
+        columns, warps = _along_rows(length, itemsize, backward)
+        rows = _at_most(max(1, 1024 // columns), run, runs)
     else:
-        fewest_rows = _at_most(64 // itemsize, run, runs)
-        columns = covering_power_of_two(length, 1, 2**14 // fewest_rows)
-        held = bool(length <= columns)
-        columns = columns if held else 2**13 // fewest_rows
-        rows = max(fewest_rows, 2048 // columns)
-    rows = _at_most(rows, run, runs)
-    warps = min(32, max(1, rows * columns // (32 * 4 * VECTOR)))
-    row_blocks, splits = torch.sym_max(1, runs * cdiv(run, rows)), 1
+        rows, columns, warps = _across_rows(length, run, runs, itemsize)
+    held, row_blocks, splits = bool(length <= columns), torch.sym_max(1, runs * cdiv(run, rows)), 1
     if not held:
         wanted = torch.sym_min(2 * chip.multiprocessors // row_blocks, MOST_SPLITS)
         splits = torch.sym_max(1, torch.sym_min(wanted, length // columns))
     return Schedule(rows, columns, warps, held, row_blocks, splits)
+
+
+def _along_rows(length: int, itemsize: int, backward: bool) -> tuple[int, int]:
+    """A tile's columns, and the warps."""
+    element_bytes = itemsize * (2 if backward else 1)
+    # A row that fills the registers leaves no room for a second program, and only float32 keeps the memory busy then.
+    columns = covering_power_of_two(length, 1, 2**15 if itemsize == 4 and not backward else 2**14)
+    # The lanes past a row's end cost as much arithmetic as the others.
+    if length <= columns and (columns <= 2**13 or 4 * length > 3 * columns):
+        return columns, max(1, columns // (2048 if element_bytes == 2 else 1024))
+    # Longer rows get more warps, which keeps the rows that are being read at any time within the cache.
+    row_bytes = length * element_bytes
+    if backward:
+        warps = covering_power_of_two(row_bytes // 8192, 4, 32)
+        return 512 * warps, warps
+    warps = 32 if row_bytes > 3 * 2**16 else covering_power_of_two(row_bytes // 8192, 4, 16)
+    return 8192 if warps == 16 else 1024 * warps, warps
+
+
+def _across_rows(length: int, run: int, runs: int, itemsize: int) -> tuple[int, int, int]:
+    """A tile's rows and columns, and the warps: few where rows are held, since sums across warps are slow here."""
+    rows = _at_most(64 // itemsize, run, runs)
+    columns = covering_power_of_two(length, 1, 2**13 // rows)
+    if length <= columns:
+        rows = _at_most(max(rows, 2048 // columns), run, runs)
+        return rows, columns, max(1, rows * columns // 2048)
+    rows = _at_most(128 // itemsize, run, runs)
+    return rows, min(columns, 2**14 // rows), rows * min(columns, 2**14 // rows) // 1024
 
 
 def _at_most(rows: int, run: int, runs: int) -> int:

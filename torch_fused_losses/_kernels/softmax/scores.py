@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..tiles import exp, shift_for
-from .walk import STORE, offsets_in, place_rows, row_offsets, walk, within
+from .walk import CHANGING, offsets_in, outer_strides, place_rows, regrouped, row_offsets, walk, within
 
 
 @triton.jit
@@ -39,42 +39,43 @@ def read_scores(sources, tile, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
 
 
 @triton.jit
-def add_scores(state, z, LOG: tl.constexpr):
+def add_scores(state, values, LOG: tl.constexpr, LAYOUT: tl.constexpr):
+    z = regrouped(values, state, LAYOUT)
     peak = tl.maximum(state[0], tl.max(z, 1))
     shift = shift_for(peak)
     return peak, state[1] * exp(state[0] - shift) + tl.sum(exp(z - shift[:, None]), 1)
 
 
 @triton.jit
-def write_probabilities(targets, tile, z, state, LOG: tl.constexpr, LAYOUT: tl.constexpr):
+def write_probabilities(targets, tile, z, state, LOG: tl.constexpr, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
     out, rows, stride, of_no_keys = targets
     centred, total = z - shift_for(state[0])[:, None], state[1]
     if LOG:
         result = centred - tl.log(total)[:, None]
     else:
         result = exp(centred) * tl.where(total == 0.0, of_no_keys, 1.0 / total)[:, None]
-    tl.store(out + offsets_in(rows, stride, tile, LAYOUT != "strided"), result, tile[2], eviction_policy=STORE)
+    tl.store(out + offsets_in(rows, stride, tile, LAYOUT != "strided"), result, tile[2], eviction_policy=EVICTION)
 
 
-@triton.jit(do_not_specialize=["run", "length", "lowest", "highest"])
+@triton.jit(do_not_specialize=[*CHANGING, *outer_strides("input", "out", "mask", "bias")])
 def softmax_rows(
     input, out, mask, bias, partials, size1, size2, run, length, query_step, lowest, highest, scale,
     input0, input1, input2, input3, input_stride, out0, out1, out2, out3, out_stride,
     mask0, mask1, mask2, mask3, mask_stride, bias0, bias1, bias2, bias3, bias_stride,
     ZEROS: tl.constexpr, LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, RUN_UNIT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
 ):  # fmt: skip
     """`out` may be the input. `ZEROS` says what a row without a finite score gives."""
     place, present = place_rows(size1, size2, run, ROWS, RUN_UNIT)
     band = (place[3] * query_step, lowest, highest, length)
-    rows = row_offsets(place, out0, out1, out2, out3)
+    rows = row_offsets(place, out0, out1, out2, out3, RUN_UNIT)
     sources = (
-        input, row_offsets(place, input0, input1, input2, input3), input_stride,
-        mask, row_offsets(place, mask0, mask1, mask2, mask3), mask_stride,
-        bias, row_offsets(place, bias0, bias1, bias2, bias3), bias_stride, band, scale,
+        input, row_offsets(place, input0, input1, input2, input3, RUN_UNIT), input_stride,
+        mask, row_offsets(place, mask0, mask1, mask2, mask3, 1), mask_stride,
+        bias, row_offsets(place, bias0, bias1, bias2, bias3, 1), bias_stride, band, scale,
     )  # fmt: skip
     targets = (out, rows, out_stride, 0.0 if ZEROS else float("nan"))
     walk(
         read_scores, add_scores, write_probabilities, sources, targets, partials, rows, present, length,
-        -float("inf"), LOG, PASS, LAYOUT, COLUMNS,
+        -float("inf"), LOG, PASS, LAYOUT, COLUMNS, SHARES,
     )  # fmt: skip

@@ -10,12 +10,14 @@ import triton.language as tl
 from ..fields import PEAK, TOTAL
 from ..rows import row_body, row_ends
 from ..splits import merge_peaks, merge_sums
-from ..tiles import shift_for
+from ..tiles import exp, shift_for
 
-STAGES = tl.constexpr(1)
-FIRST = tl.constexpr("evict_last")
-SECOND = tl.constexpr("evict_first")
-STORE = tl.constexpr("")
+# The kernels' arguments that a new batch or sequence length changes. No kernel is compiled for their values.
+CHANGING = ("run", "length", "lowest", "highest")
+
+
+def outer_strides(*operands: str) -> list[str]:
+    return [f"{operand}{d}" for operand in operands for d in range(3)]
 
 
 @triton.jit
@@ -28,9 +30,9 @@ def place_rows(size1, size2, run, ROWS: tl.constexpr, RUN_UNIT: tl.constexpr):
 
 
 @triton.jit
-def row_offsets(place, stride0, stride1, stride2, stride3):
+def row_offsets(place, stride0, stride1, stride2, stride3, UNIT: tl.constexpr):
     outer = place[0].to(tl.int64) * stride0 + place[1].to(tl.int64) * stride1 + place[2].to(tl.int64) * stride2
-    return outer + place[3] * stride3
+    return outer // UNIT * UNIT + place[3] * stride3
 
 
 @triton.jit
@@ -66,6 +68,27 @@ def numbered_tile(head, body, present, number, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def regrouped(values, state, LAYOUT: tl.constexpr):
+    """A tile with one row for each entry of `state`. Where that has several for a row, each is one thread's share."""
+    ROWS: tl.constexpr = values.shape[0]
+    SHARES: tl.constexpr = state[0].shape[0] // ROWS
+    if SHARES > 1:
+        VECTOR: tl.constexpr = 1 if LAYOUT == "strided" else 8
+        TURNS: tl.constexpr = values.shape[1] // (SHARES * VECTOR)
+        values = tl.permute(tl.reshape(values, (ROWS, TURNS, SHARES, VECTOR)), (0, 2, 1, 3))
+        values = tl.reshape(values, (ROWS * SHARES, TURNS * VECTOR))
+    return values
+
+
+@triton.jit
+def joined(shares, ROWS: tl.constexpr):
+    SHARES: tl.constexpr = shares[0].shape[0] // ROWS
+    peaks, totals = tl.reshape(shares[0], (ROWS, SHARES)), tl.reshape(shares[1], (ROWS, SHARES))
+    peak = tl.max(peaks, 1)
+    return peak, tl.sum(totals * exp(peaks - shift_for(peak)[:, None]), 1)
+
+
+@triton.jit
 def partials_of(partials, ROWS: tl.constexpr):
     """A program's place in the `Partial` table, and the strides of its fields and splits."""
     stride = tl.num_programs(0) * ROWS
@@ -84,46 +107,50 @@ def merged_state(partials, present):
 @triton.jit
 def walk(
     read, add, write, sources, targets, partials, rows, present, length, start,
-    LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr,
+    LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
 ):  # fmt: skip
     """Grid: (row blocks, splits). The splits of a row take turns at its tiles, and `start` is the peak of no tile.
 
     A "held" pass has one tile. A "streamed" one sums its tiles from the last to the first, which it holds, and then
     reads the others again while the cache may still have them. If its rows are split, a "partial" pass summed them.
+    Each of a row's `SHARES` threads keeps sums of its own, so that the loop has no barrier.
     """
+    EVICTION: tl.constexpr = "evict_first" if PASS == "streamed" else ""  # for what is not needed again
     split, splits = 0 if PASS == "held" else tl.program_id(1), tl.num_programs(1)
     _, head, body = row_body(rows, length, LAYOUT)
-    state = (tl.zeros(rows.shape, tl.float32) + start, tl.zeros(rows.shape, tl.float32))
+    zeros = tl.zeros((rows.shape[0] * SHARES,), tl.float32)
+    state = (zeros + start, zeros)
     if PASS != "held":
         later = tl.cdiv(tl.cdiv(length, COLUMNS) - split, splits) - 1
-        for step in tl.range(tl.where(splits > 1 if PASS == "partial" else splits == 1, later, 0), num_stages=STAGES):
+        for step in range(tl.where(splits > 1 if PASS == "partial" else splits == 1, later, 0)):
             other = numbered_tile(head, body, present, split + (later - step) * splits, COLUMNS)
-            state = add(state, read(sources, other, LAYOUT, FIRST), LOG)
+            state = add(state, read(sources, other, LAYOUT, "evict_last"), LOG, LAYOUT)
     tile = numbered_tile(head, body, present, split, COLUMNS)
-    values = read(sources, tile, LAYOUT, "" if PASS == "held" else SECOND)
+    values = read(sources, tile, LAYOUT, EVICTION)
+    if PASS != "held":
+        state = joined(add(state, values, LOG, LAYOUT), rows.shape[0])
     if LAYOUT == "ragged":
         columns, exist = row_ends(head, body, length)
         ends = (0 * head, columns, exist & present[:, None] & (split == 0))
         end_values = read(sources, ends, "strided", "")
-        state = add(state, end_values, LOG)
-    if PASS != "streamed":
-        state = add(state, values, LOG)
-    elif splits == 1:
-        state = add(state, values, LOG)
-    else:
-        state = merged_state(partials, present)
+        state = add(state, end_values, LOG, "strided")
+    if PASS == "held":
+        state = add(state, values, LOG, LAYOUT)  # last, so that `write` can reuse its exponentials
+    elif PASS == "streamed":
+        if splits > 1:
+            state = merged_state(partials, present)
 
     if PASS == "partial":
         mine, field, stride = partials_of(partials, rows.shape[0])
         tl.store(mine + PEAK * field + split * stride, state[0])
         tl.store(mine + TOTAL * field + split * stride, state[1])
     else:
-        write(targets, tile, values, state, LOG, LAYOUT)
+        write(targets, tile, values, state, LOG, LAYOUT, EVICTION)
         if LAYOUT == "ragged":
             # Several threads may read one element of so small a tile, and one of them may be about to overwrite it.
             tl.debug_barrier()
-            write(targets, ends, end_values, state, LOG, "strided")
+            write(targets, ends, end_values, state, LOG, "strided", "")
         if PASS == "streamed":
-            for step in tl.range(later, num_stages=STAGES):
+            for step in range(later):
                 other = numbered_tile(head, body, present, split + (step + 1) * splits, COLUMNS)
-                write(targets, other, read(sources, other, LAYOUT, SECOND), state, LOG, LAYOUT)
+                write(targets, other, read(sources, other, LAYOUT, EVICTION), state, LOG, LAYOUT, EVICTION)
