@@ -30,6 +30,10 @@ class ScoreCase:
         return f"{self.use}, {'x'.join(map(str, self.shape))}, {str(self.dtype).removeprefix('torch.')}"
 
 
+def _wide(scores: Tensor) -> torch.dtype:
+    return torch.promote_types(scores.dtype, torch.float32)
+
+
 def _causal(scores: Tensor) -> Tensor:
     positions = torch.arange(scores.shape[-1], device=scores.device)
     return (scores * SCALE).masked_fill(positions > positions[:, None], -torch.inf).softmax(-1)
@@ -69,6 +73,10 @@ def _our_sampled(query: Tensor, positive: Tensor, ids: Tensor, log_q: Tensor, *d
 USES: dict[str, tuple[Formula, Formula]] = {
     "softmax": (tfl.softmax, lambda scores: scores.softmax(-1)),
     "log-softmax": (tfl.log_softmax, lambda scores: scores.log_softmax(-1)),
+    "widened softmax": (
+        partial(tfl.softmax, dtype=torch.float32),
+        lambda scores: scores.softmax(-1, dtype=_wide(scores)),
+    ),
     "softmax over dim 1": (partial(tfl.softmax, dim=1), lambda scores: scores.softmax(1)),
     "causal": (partial(tfl.softmax, scale=SCALE, causal=True), _causal),
     "padded": (
@@ -99,10 +107,11 @@ SUITES = {
         ScoreCase("causal", (1, 16, 4096, 4096)),
     ],
     "softmax-sweep": [
-        *(_rows("softmax", length) for length in (16, 33, 197, 2048, 5000, 16384, 50257, 2**25)),
+        *(_rows("softmax", length) for length in (10, 16, 33, 197, 2048, 5000, 16384, 50257, 2**25)),
         *(_rows("log-softmax", length) for length in (4096, 131072)),
         *(_rows("softmax", length, dtype=torch.float32) for length in (4096, 32768)),
         *(ScoreCase("softmax", (2**power // length, length)) for power in (24, 27) for length in (4096, 32768)),
+        _rows("widened softmax", 32768),
         ScoreCase("padded", (16, 16, 1024, 1024)),
         ScoreCase("softmax over dim 1", (48, 21, 512, 512)),
         ScoreCase("softmax over dim 1", (16, 4096, 4096)),
@@ -184,7 +193,7 @@ def _floor(case: ScoreCase, by_row: list[Tensor], shared: list[Tensor]) -> tuple
         query, negatives = by_row[0].detach(), shared[0].detach()
         return lambda: ((scores := query @ negatives.T) @ negatives, scores.T @ query), 1.0
     is_loss = case.use.endswith(" loss")
-    return copying(by_row[is_loss].detach()), 1.5 if is_loss else 2.5
+    return copying(by_row[is_loss].detach()), 1.5 if is_loss else 4.0 if case.use == "widened softmax" else 2.5
 
 
 def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any]:
@@ -192,7 +201,7 @@ def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any
     torch.cuda.empty_cache()
     (by_row, shared), (ours, usual) = make_inputs(case), USES[case.use]
     is_loss = case.use.startswith("sampled") or case.use.endswith(" loss")
-    upstream = torch.ones((), device="cuda") if is_loss else torch.randn_like(by_row[0])
+    upstream = torch.ones((), device="cuda") if is_loss else torch.randn_like(ours(*by_row))
     wanted = _exact(usual, by_row, shared, upstream)
     steps: dict[str, Step] = {}
     results: dict[str, dict[str, Any]] = {}

@@ -1,6 +1,7 @@
 """`compat.biggraph`."""
 
 import abc
+import math
 import pickle
 import sys
 from types import SimpleNamespace
@@ -41,6 +42,17 @@ def test_each_class_sums_its_rows(where, name, compiled):
 def test_a_wrong_shape_is_a_type_error(name, shapes):
     with pytest.raises(TypeError, match="shape"):
         CLASSES[name](margin=0.1)(*map(torch.zeros, shapes))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_no_negatives(name):
+    positives = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    loss = CLASSES[name](margin=0.1)(positives, torch.zeros(2, 0, dtype=torch.float64), None)
+    loss.backward()
+    if name == "logistic":
+        assert (loss.item(), positives.grad.tolist()) == (pytest.approx(2 * math.log(2)), [-0.5, -0.5])
+    else:
+        assert (loss.item(), loss.dtype, loss.is_leaf, positives.grad) == (0, torch.float32, True, None)
 
 
 def test_register(monkeypatch):

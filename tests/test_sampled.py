@@ -6,7 +6,7 @@ import formulas
 import pytest
 import torch
 from formulas import DTYPES, LAYOUTS, laid_out, learned
-from reference import results
+from reference import assert_as_accurate, results
 
 import torch_fused_losses as tfl
 
@@ -126,6 +126,23 @@ def test_a_negative_far_above_the_positive(device):
 def test_confident_rows(device):
     made = embeddings(device, torch.bfloat16, negatives=60)
     check(made | {"positive_log_q": torch.full((37,), -25.0, device=device)})
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1.0), (torch.float16, 1e-4)], ids=str)
+@each_schedule
+def test_the_scale_learns_from_embeddings_that_are_nearly_alike(device, schedule, dtype, scale):
+    """Its gradient is then a small difference of two sums, and every row would round its own the same way."""
+
+    def in_16_bits(query, positive, negatives, logit_scale):
+        own, others = logit_scale * (query * positive).sum(1), logit_scale * (query @ negatives.T)
+        return formulas.softmax_loss(own, others, reduction="mean")
+
+    common = torch.randn(24, device=device) / 5
+    made = {name: (common + tensor.detach() / 20).to(dtype) for name, tensor in embeddings(device, rows=120).items()}
+    made |= {"positive": made["query"], "logit_scale": torch.tensor(scale, device=device, requires_grad=True)}
+    found = results(tfl.sampled_softmax_loss, made | SCHEDULES[schedule])["logit_scale"]
+    eager, exact = (results(in_16_bits, made, dtype=wide)["logit_scale"] for wide in (None, torch.float64))
+    assert_as_accurate("logit_scale", found, eager, exact, dtype)
 
 
 def test_autocast(device):

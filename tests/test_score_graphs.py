@@ -72,9 +72,8 @@ def assert_same(function, expected, made):
 
 
 def assert_one_graph(function, device, batches):
-    compiled = torch.compile(
-        function, backend="inductor" if device == "cuda" else "aot_eager", fullgraph=True, dynamic=True
-    )
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for made in batches:
             assert_same(compiled, function, made)
@@ -159,18 +158,50 @@ def test_one_graph_serves_every_row_count(where, name):
     assert_same(compiled, function, make(where, 1))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", [name for name in ON_A_GPU if name not in ("first dim", "recomputed")])
+def test_inlined_kernels_serve_every_row_count(name):
+    """Only the rows are dynamic here: a dynamic row length leaves the op opaque."""
+    function, make = ON_A_GPU[name]
+    compiled = torch.compile(function, fullgraph=True)
+    for rows in (5, 6):
+        results(compiled, make("cuda", rows))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (7, 8, 129, 1000, 4097):
+            assert_same(compiled, function, make("cuda", rows))
+
+
 def test_one_graph_serves_a_growing_cache_of_keys(where):
     def decode(input, mask):
         return tfl.softmax(input, mask=mask, causal=True, window=50, query_offset=input.shape[-1] - input.shape[-2])
 
-    assert_one_graph(
-        decode,
-        where,
-        [
-            {"input": learned(2, 3, 4, keys, device=where), "mask": torch.rand(2, 1, 1, keys, device=where) < 0.8}
-            for keys in (75, 80, 81, 127)
-        ],
-    )
+    def step(keys):
+        return {"input": learned(2, 3, 4, keys, device=where), "mask": torch.rand(2, 1, 1, keys, device=where) < 0.8}
+
+    assert_one_graph(decode, where, map(step, (5, 17, 75, 80, 1025, 40000)))
+
+
+def test_one_graph_serves_every_batch_of_in_batch_negatives(where):
+    def losses(query, items):
+        scores, ids = query @ items.T, torch.arange(len(items), device=where)
+        sampled = tfl.sampled_softmax_loss(query, items, items, positive_ids=ids, negative_ids=ids)
+        return sampled + tfl.softmax_loss(scores.diagonal(), scores, reduction="mean")
+
+    def batch(rows):
+        return {name: learned(rows, 16, device=where, spread=0.5) for name in ("query", "items")}
+
+    assert_one_graph(losses, where, map(batch, (7, 33, 300, 1100)))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_takes_any_number_of_negatives(strict):
+    class InBatch(torch.nn.Module):
+        def forward(self, query, items):
+            return tfl.sampled_softmax_loss(query, items, items)
+
+    rows, (query, items, *_) = {0: torch.export.Dim("rows")}, embeddings("cpu", 9).values()
+    program = torch.export.export(InBatch(), (query, items), dynamic_shapes=(rows, rows), strict=strict)
+    torch.testing.assert_close(program.module()(query[:5], items[:5]), InBatch()(query[:5], items[:5]))
 
 
 class Model(torch.nn.Module):

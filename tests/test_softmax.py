@@ -1,6 +1,7 @@
 """`softmax` and `log_softmax` against float64."""
 
 import random
+import sys
 
 import formulas
 import pytest
@@ -37,7 +38,7 @@ def test_rows_of_zeros(device, width):
     check("softmax", input=learned(3, width, device=device))
 
 
-# Each side of: a vector, the shortest ragged row, one warp, each limit on the rows that are held, and on the warps of the others.
+# Each side of: a vector, the shortest ragged row, one warp, and each limit in `schedule`.
 @pytest.mark.parametrize(
     "width",
     [2, 7, 8, 63, 65, 1024, 1032, 8199, 8200, 12288, 12296, 16391, 16392, 24576, 24584, 32775, 32776, 98304, 98312],
@@ -196,12 +197,31 @@ def test_a_row_without_an_allowed_key_gives_zeros(device, width):
 
 
 @pytest.mark.parametrize("width", [9, 72, 75])
-def test_excluded_scores_and_their_upstream_gradients_play_no_part(device, width):
+def test_excluded_scores_and_upstream_gradients_outside_the_window_play_no_part(device, width):
     made = attention(device, torch.float32, (9, width), mask=(width,), causal=True, window=4)
     upstream, band = torch.randn_like(made["input"]), torch.ones(9, width, device=device).tril().triu(-3) > 0
     poisoned = made["input"].detach().where(band & made["mask"], torch.nan).requires_grad_()
     found = results(tfl.softmax, made | {"input": poisoned}, upstream.where(band, torch.inf))
     torch.testing.assert_close(found, results(tfl.softmax, made, upstream), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("width", [75, 40000])
+def test_limits_near_the_largest_integer(device, width):
+    input = torch.randn(3, width, device=device)
+    for options in ({"window": sys.maxsize}, {"causal": True, "query_offset": sys.maxsize, "window": 2**70}):
+        torch.testing.assert_close(tfl.softmax(input, **options), input.softmax(-1))
+    assert not tfl.softmax(input, causal=True, query_offset=-sys.maxsize).any()
+
+
+@pytest.mark.parametrize("scale", [1.0, 0.5])
+def test_each_operand_accumulates_a_gradient_of_its_own(where, scale):
+    made, upstream = attention(where, torch.float32, (4, 8), additive=(4, 8), bias=(4, 8)), torch.randn(4, 8).to(where)
+    for _ in range(2):
+        tfl.softmax(**{name: leaf.view(4, 8) for name, leaf in made.items()}, scale=scale).backward(upstream)
+    once = results(formulas.softmax, made | {"scale": scale}, upstream)
+    torch.testing.assert_close(
+        {name: leaf.grad for name, leaf in made.items()}, {name: 2 * once[name] for name in made}
+    )
 
 
 def test_only_the_bias_is_learned(device):

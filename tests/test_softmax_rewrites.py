@@ -68,27 +68,33 @@ def test_the_cpu_is_left_alone():
 
 
 @pytest.mark.parametrize(
-    ("shape", "dim", "cuda_graphs", "gains"),
+    ("changes", "gains"),
     [
-        ((2**16, 4096), -1, False, True),
-        ((2**12, 4096), 1, False, False),
-        ((2**12, 4096), 1, True, True),
-        ((2**20, 1000), -1, True, False),
-        ((2**16, 4096), 0, True, False),
-        ((), 0, True, False),
+        ({}, True),
+        ({"shape": (2**12, 4096)}, False),
+        ({"shape": (2**12, 4096), "cuda_graphs": True}, True),
+        ({"shape": (2**20, 1000)}, False),
+        ({"shape": ()}, False),
+        ({"dim": 0}, False),
+        ({"trains": False}, False),
+        ({"dtype": torch.float32}, False),
+        ({"dtype": torch.float32, "shape": (2**13, 2**15)}, True),
     ],
     ids=str,
 )
-def test_the_sizes_that_gain(monkeypatch, shape, dim, cuda_graphs, gains):
+def test_the_sizes_that_gain(monkeypatch, changes, gains):
+    def obstacle(shape=(2**16, 4096), dim=-1, dtype=torch.bfloat16, trains=True, cuda_graphs=False):
+        scores = torch.empty(shape, device="meta", dtype=dtype, requires_grad=trains)
+        return _gains.against_softmax(scores, scores, dim, cuda_graphs)
+
     monkeypatch.setattr(_gains, "against_device", lambda _: None)
-    scores = torch.empty(shape, device="meta", dtype=torch.bfloat16)
-    assert (_gains.against_softmax(scores, scores, dim, cuda_graphs) is None) == gains
+    assert (obstacle(**changes) is None) == gains
 
 
 @pytest.mark.gpu
 def test_long_rows_are_rewritten_and_short_ones_are_not(graphs):
     for length in (128, 32768):
-        scores = torch.randn(2**28 // length, length, device="cuda", dtype=torch.bfloat16)
+        scores = torch.randn(2**28 // length, length, device="cuda", dtype=torch.bfloat16, requires_grad=True)
         found = torch.compile(lambda x: x.softmax(-1), backend="fused_losses", dynamic=False)(scores)
         torch.testing.assert_close(found[-9:], scores[-9:].softmax(-1))
         assert graphs.ops() == ["softmax"] * (length > 128)

@@ -62,6 +62,7 @@ def inline_when_compiled(
     body: Callable[..., Any],
     runs_kernels: Callable[[Tensor], bool],
     sizes: Callable[..., Sequence[Any]],
+    tiled: Callable[..., Any],
 ) -> None:
     """Have torch.compile trace `body`'s kernel launches in place of a call to `op`.
 
@@ -76,7 +77,7 @@ def inline_when_compiled(
         # Inductor fails on a kernel's constant argument that needs 64 bits, such as the stride of a long sequence.
         numbers = (*args, *first.shape, *first.stride(), math.prod(first.shape[1:]))
         opaque = opaque or any(type(number) is int and not -(2**31) <= number < 2**31 for number in numbers)
-        if opaque or not runs_kernels(first):
+        if opaque or type(tiled(*args)) is not int or not runs_kernels(first):
             return mode.__torch_dispatch__(overload, types, args, kwargs)
         with mode:
             return body(wrap_triton, *args)

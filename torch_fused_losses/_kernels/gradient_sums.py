@@ -39,9 +39,9 @@ class InputGradient:
             head.copy_rows, head.copy_columns,
         )  # fmt: skip
 
-    def finish(self) -> Tensor:
+    def finish(self, out: Tensor | None) -> Tensor:
         """For slots that hold every chunk."""
-        gradient = self.head.weight.new_empty((self.head.tokens, self.head.width))
+        gradient = self.head.weight.new_empty((self.head.tokens, self.head.width)) if out is None else out
         for first in range(0, self.head.tokens, self.chunk):
             self.write(gradient, first, None)
         return gradient

@@ -59,7 +59,7 @@ def _by_blocks(
         parameters.finish()
         del parameters  # before the next block allocates its own
     del workspace, block
-    return None if inputs is None else inputs.finish()
+    return None if inputs is None else inputs.finish(out.input)
 
 
 def _at_once(head: LiveTokens, block: Tensor, out: Gradients, of_input: bool) -> Tensor | None:
@@ -73,14 +73,14 @@ def _at_once(head: LiveTokens, block: Tensor, out: Gradients, of_input: bool) ->
     capacity = plans.split_capacity(chunk, head.width, head.tilings.input, head.chip, whole_waves=False)
     inputs = InputGradient(head, chunk, classes, capacity, slots=1)
     inputs.add(block, 0, 0)
-    return inputs.finish()
+    return inputs.finish(out.input)
 
 
 def backward(
     operands: Head, loss: Loss, pullback: Pullback, kept: Kept | None, workspace_bytes: int, out: Gradients,
     of_input: bool, sampled: Sampled | None = None,
 ) -> Tensor | None:  # fmt: skip
-    """The input's gradient is returned and not written to `out`, so that it can take the workspace's place."""
+    """Returns the input's gradient. Unless `out` has a buffer for it, it takes the workspace's place."""
     compact = partial(CompactHead, operands, loss, sampled, with_target_logits=False)
     if kept is not None:
         head = LiveTokens(operands, loss) if out.weight is None else compact(heavy_epilogue=False)

@@ -76,7 +76,7 @@ def ranking_objective(
 def _tiling(width: int, strides: tuple[int, ...]) -> tuple[int, plans.RowTiling]:
     """The `UNIT` of `score_tile`, and tiles that hold whole bytes of bits."""
     unit = next(u for u in (VECTOR, 4, 2, 1) if all(statically_known_true(n % u == 0) for n in (width, strides[0])))
-    return unit, plans.row_tiling(torch.sym_max(width, 8), statically_known_true(strides[1] <= 1))
+    return unit, plans.row_tiling(max(width, 8), statically_known_true(strides[1] <= 1))
 
 
 def _softmax_partials(negatives: Tensor, launch: Launch) -> tuple[Tensor, int]:

@@ -12,6 +12,7 @@ from .._torch_internals import inline_when_compiled, is_observed
 from .shared import runs_kernels
 
 Sizes = Callable[..., Sequence[Any]]
+Size = Callable[..., Any]
 
 
 class Op:
@@ -21,7 +22,9 @@ class Op:
     runs the same body and autograd formula.
     """
 
-    def __init__(self, name: str, schema: str, inline: bool, sizes: Sizes, body: Callable[..., Any]) -> None:
+    def __init__(
+        self, name: str, schema: str, inline: bool, sizes: Sizes, tiled: Size, body: Callable[..., Any]
+    ) -> None:
         self._body = body
         self._function: Any = None
         self._mutates = mutated = re.findall(r"Tensor\(\w!\)\?? (\w+)", schema)
@@ -29,7 +32,7 @@ class Op:
             f"fused_losses::{name}", self._run, mutates_args=mutated, schema=schema
         )
         if inline:
-            inline_when_compiled(self.definition, body, runs_kernels, sizes)
+            inline_when_compiled(self.definition, body, runs_kernels, sizes, tiled)
 
     def _run(self, *args: Any) -> Any:
         device = args[0].get_device()
@@ -56,9 +59,12 @@ class Op:
         return self._run(*args) if self._function is None else self._function.apply(*args)
 
 
-def op(name: str, schema: str, *, inline: bool, sizes: Sizes = lambda *_: ()) -> Callable[[Callable[..., Any]], Op]:
+def op(
+    name: str, schema: str, *, inline: bool, sizes: Sizes = lambda *_: (), tiled: Size = lambda *_: 1
+) -> Callable[[Callable[..., Any]], Op]:
     """`inline` makes the body's kernel launches part of Inductor's code. Mutated arguments must come first.
 
-    Kernels run unless the first argument is empty, or one of the `sizes` of the arguments is zero.
+    Kernels run unless the first argument is empty, or one of the `sizes` of the arguments is zero. The op stays opaque
+    where its `tiled` size is symbolic, since each range with a tile of its own would need a graph of its own.
     """
-    return partial(Op, name, schema, inline, sizes)
+    return partial(Op, name, schema, inline, sizes, tiled)

@@ -16,23 +16,25 @@ from .shared import Saved, argmax_buffer, implementation, option_gradients, or_e
 HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
 
 
-def early_gradients(head: Head, loss: Loss, workspace_bytes: int, sampled_scale: Tensor | None = None) -> list[bool]:
+def early_gradients(head: Head, loss: Loss, workspace_bytes: int, of_input: bool = False) -> list[bool]:
     """Which of the head's gradients forward computes. If none, backward rebuilds the logits instead.
 
-    The token count plays no part, so one compiled graph serves them all.
+    The token count plays no part, so one compiled graph serves them all. `of_input` asks for the input's gradient
+    even if the input needs none.
     """
-    *wanted, of_scale = (torch.is_grad_enabled() and t is not None and t.requires_grad for t in (*head, sampled_scale))
-    wanted[0] = wanted[0] or of_scale  # it follows from the input's
+    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in head]
+    wanted[0] |= of_input
     of_parameters = wanted[1] or wanted[2]
     # Each chunk reads the weight twice, and reads and writes its gradient: short chunks would wait for memory.
     shortest_chunk = (3072 if wanted[1] else 1024) // head.input.itemsize
+    fits = workspace_bytes >= shortest_chunk * loss.classes * head.input.itemsize
     possible = (
         head.input.dtype != torch.float16  # unscaled gradients would underflow
         and loss.ids is not None
         and not (loss.reduction == "none" and of_parameters)  # the sum over rows needs their upstream gradients
         and not (loss.logit_scale is not None and loss.logit_scale.requires_grad)
         and not (loss.softcap is not None and loss.label_smoothing > 0)
-        and workspace_bytes >= shortest_chunk * loss.classes * head.input.itemsize
+        and (statically_known_true(fits) if torch.compiler.is_exporting() else fits)  # a guard would narrow an export
     )
     return wanted if possible else [False] * 3
 
@@ -146,20 +148,13 @@ def _(gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.dtypes, (ctx.workspace_bytes, ctx.early) = [inputs[0].dtype] * 3, inputs[3:5]
+    ctx.dtype, (ctx.workspace_bytes, ctx.early) = inputs[0].dtype, inputs[3:5]
     save(ctx, Loss(*inputs[8:]), output[1:], *(output[4:] if any(ctx.early) else inputs[:3]))
 
 
-def rescale_early(
-    name: str, ctx: Any, gradients: Sequence[Tensor], wanted: Sequence[bool], upstream: Tensor, divisor: Tensor
-) -> list[Tensor | None]:
-    """Those of the head's `wanted` gradients, which forward must have computed."""
-    if any(want and not have for want, have in zip_longest(wanted, ctx.early)):
+def check_early(name: str, early: Sequence[bool], wanted: Sequence[bool]) -> None:
+    if any(want and not have for want, have in zip_longest(wanted, early)):
         raise RuntimeError(f"{name} was traced with fewer inputs requiring gradients than it has now: trace it again")
-    return [
-        rescale(gradient, upstream, divisor, dtype) if want else None
-        for gradient, dtype, want in zip(gradients, ctx.dtypes, wanted, strict=False)
-    ]
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -169,7 +164,11 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
     wanted = [*ctx.needs_input_grad[:3], saved.of_target, saved.of_scale]
     gradients: Sequence[Tensor | None] = [None] * 5
     if any(ctx.early):
-        scaled = rescale_early("linear_cross_entropy", ctx, saved.tensors, wanted, upstream, saved.divisor)
+        check_early("linear_cross_entropy", ctx.early, wanted)
+        scaled = [
+            rescale(t, upstream, saved.divisor, ctx.dtype) if w else None
+            for t, w in zip(saved.tensors, wanted[:3], strict=True)
+        ]
         gradients = [*scaled, None, None]
     elif any(wanted):
         pullback = Pullback(saved.rows, upstream, saved.divisor)

@@ -18,6 +18,7 @@ from .shared import implementation, or_empty, refuse_second_derivatives
     f"(Tensor negatives, Tensor positives, Tensor? weight, bool trains, {RANKING_SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     inline=True,
+    tiled=lambda negatives, *_: negatives.shape[1],
 )
 def ranking(
     launch: Launch, negatives: Tensor, positives: Tensor, weight: Tensor | None, trains: bool, *fields: Any
@@ -46,6 +47,7 @@ def _buffers(rows: Tensor, width: int, dtype: torch.dtype, positive_dtype: torch
     f"ScalarType positive_dtype, {RANKING_SCHEMA}) -> (Tensor, Tensor)",
     inline=True,
     sizes=lambda *arguments: arguments[4:5],
+    tiled=lambda *arguments: arguments[4],
 )
 def _backward(
     launch: Launch, rows: Tensor, upstream: Tensor, divisor: Tensor, source: Tensor, *arguments: Any

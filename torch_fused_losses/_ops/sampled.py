@@ -1,46 +1,60 @@
 """`_sampled_softmax`: the linear loss's passes on a `Sampled` head, whose bias may be wider than its matrices."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._launch import Launch
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Loss, Pullback, Row, Sampled
 from .definition import op
-from .linear_cross_entropy import HEAD_SCHEMA, gradient_buffers, rescale_early
+from .linear_cross_entropy import HEAD_SCHEMA, check_early, gradient_buffers, rescale
 from .shared import Saved, implementation, or_empty, save, unflatten
 
-_SCHEMA = f"{HEAD_SCHEMA}, bool[] wanted, Tensor positives, Tensor? scale, Tensor? positive_ids, Tensor? negative_ids"
+_SCHEMA = (
+    f"{HEAD_SCHEMA}, bool[] wanted, bool learns_scale, "
+    "Tensor positives, Tensor? scale, Tensor? positive_ids, Tensor? negative_ids"
+)
 
 
-def _unpack(arguments: Sequence[Any]) -> tuple[Head, int, list[bool], Sampled, Sequence[Any]]:
-    return Head(*arguments[:3]), arguments[3], arguments[4], Sampled(*arguments[5:9]), arguments[9:]
+class _Call(NamedTuple):
+    head: Head
+    workspace_bytes: int
+    wanted: Sequence[bool]  # which of the head's gradients this pass computes
+    learns_scale: bool
+    sampled: Sampled
+    rest: Sequence[Any]
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> "_Call":
+        return _Call(Head(*arguments[:3]), *arguments[3:6], Sampled(*arguments[6:10]), arguments[10:])  # type: ignore[call-arg]
+
+    def buffers(self) -> list[Tensor | None]:
+        """The scale's gradient is the input's times the input, and its terms cancel: so that one is not rounded."""
+        input, weight, _ = self.head
+        dtype = self.sampled.positives.dtype if self.learns_scale else input.dtype
+        of_input = input.new_empty(input.shape, dtype=dtype) if self.wanted[0] else None
+        return [of_input, *gradient_buffers(self.head, [False, *self.wanted[1:]], weight.shape[0])[1:]]
 
 
 @op("_sampled_softmax", f"({_SCHEMA}, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 6)})", inline=False)
 def sampled_softmax(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
     """Returns a `Forward`, and the `wanted` ones of the head's gradients of the summed loss."""
-    head, workspace_bytes, early, sampled, fields = _unpack(arguments)
-    loss = Loss(*fields).contiguous()
-    schedules, gradients = (
-        implementation("linear", head.input, loss.classes > 0),
-        gradient_buffers(head, early, loss.classes),
-    )
-    request = head.with_dense_bias(), loss, False, None, workspace_bytes
-    if any(early):
-        forward = schedules.forward_with_gradients(*request, Gradients(*gradients), sampled)
+    call = _Call.of(arguments)
+    head, loss, gradients = call.head.with_dense_bias(), Loss(*call.rest).contiguous(), call.buffers()
+    schedules = implementation("linear", head.input, has_work=loss.classes > 0)
+    request = head, loss, False, None, call.workspace_bytes
+    if any(call.wanted):
+        forward = schedules.forward_with_gradients(*request, Gradients(*gradients), call.sampled)
     else:
-        forward = schedules.forward(*request, sampled)
+        forward = schedules.forward(*request, call.sampled)
     return *forward, *or_empty(head.input, *gradients)
 
 
 @sampled_softmax.definition.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    head, _workspace_bytes, early, _sampled, fields = _unpack(arguments)
-    loss = Loss(*fields)
-    forward = Forward.empty(head.input, head.input.shape[0], loss.reduction)
-    return *forward, *or_empty(head.input, *gradient_buffers(head, early, loss.classes))
+    call, input = _Call.of(arguments), arguments[0]
+    return *Forward.empty(input, input.shape[0], Loss(*call.rest).reduction), *or_empty(input, *call.buffers())
 
 
 @op(
@@ -49,57 +63,49 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     inline=False,
 )
 def _backward(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
-    head, workspace_bytes, wanted, sampled, fields = _unpack(arguments)
-    pullback, loss = unflatten(fields)
-    out = Gradients(*gradient_buffers(head, [False, *wanted[1:]], loss.classes))
-    passes = implementation("linear_backward", head.input, loss.classes > 0)
-    of_input = passes.backward(head.with_dense_bias(), loss, pullback, None, workspace_bytes, out, wanted[0], sampled)
-    return or_empty(head.input, of_input, out.weight, out.bias)
+    call = _Call.of(arguments)
+    head, (pullback, loss), out = call.head.with_dense_bias(), unflatten(call.rest), call.buffers()
+    passes = implementation("linear_backward", head.input, has_work=loss.classes > 0)
+    passes.backward(head, loss, pullback, None, call.workspace_bytes, Gradients(*out), call.wanted[0], call.sampled)
+    return or_empty(head.input, *out)
 
 
 @_backward.definition.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    head, _workspace_bytes, wanted, *_rest = _unpack(arguments)
-    return or_empty(head.input, *gradient_buffers(head, wanted, head.weight.shape[0]))
+    return or_empty(arguments[0], *_Call.of(arguments).buffers())
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    head, ctx.workspace_bytes, ctx.early, sampled, fields = _unpack(inputs)
-    ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in head]
-    # The scale's gradient is the input's times the input.
-    input = head.input if sampled.scale is not None and sampled.scale.requires_grad else None
+    head, ctx.workspace_bytes, ctx.early, learns_scale, sampled, fields = _Call.of(inputs)
+    ctx.dtypes = head.input.dtype, head.input.dtype, sampled.positives.dtype
     kept = (*output[3:], None, sampled.scale, None, None) if any(ctx.early) else (*head, *sampled)
-    save(ctx, Loss(*fields), output[1:], *kept, input)
+    save(ctx, Loss(*fields), output[1:], *kept, head.input if learns_scale else None)
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad
     if upstream is None:
-        return (None,) * len(ctx.needs_input_grad)
-    saved, needs = Saved(ctx), ctx.needs_input_grad
-    head, sampled, input = saved.tensors[:3], Sampled(*saved.tensors[3:7]), saved.tensors[7]
-    wanted, scale = [needs[0] or needs[6], *needs[1:3]], sampled.scale
-    # Scaled before they are rounded, or float16 gradients would underflow. The bias's and the scale's undo it.
-    factor = None if scale is None else scale.where(scale != 0, 1).to(upstream.dtype)
-    scaled = upstream if factor is None else upstream * factor
-    gradients: Sequence[Any] = [None] * 3
-    if any(ctx.early):
-        gradients = rescale_early("sampled_softmax_loss", ctx, head, wanted, scaled, saved.divisor)
-    elif any(wanted):
-        pullback = Pullback(saved.rows, scaled, saved.divisor)
-        gradients = _backward(*head, ctx.workspace_bytes, wanted, *sampled, *pullback, *saved.loss)
-    of_input, of_weight, of_bias = (
-        gradient if want else None for gradient, want in zip(gradients, wanted, strict=True)
+        return (None,) * len(needs)
+    saved = Saved(ctx)
+    unscaled, sampled, input = saved.tensors[:3], Sampled(*saved.tensors[3:7]), saved.tensors[7]
+    wanted, scale, learns_scale = [needs[0] or needs[7], *needs[1:3]], sampled.scale, input is not None
+    check_early("sampled_softmax_loss", [learns_scale, *(ctx.early if any(ctx.early) else wanted)], [needs[7], *wanted])
+    # What each of the `unscaled` gradients still lacks, besides the scale.
+    factor, divisor = upstream, saved.divisor
+    if any(wanted) and not any(ctx.early):
+        # A large scale is applied before the scores' gradient is rounded, or float16 would lose it.
+        factor = divisor.new_ones(())
+        divisor = factor if scale is None else scale.abs().clamp(min=1).to(factor.dtype)
+        pullback = Pullback(saved.rows, upstream * divisor, saved.divisor)
+        unscaled = _backward(*unscaled, ctx.workspace_bytes, wanted, learns_scale, *sampled, *pullback, *saved.loss)
+    scaled = factor if scale is None else factor * scale
+    of_head = (
+        rescale(gradient, by, divisor, dtype) if need else None
+        for gradient, by, dtype, need in zip(unscaled, (scaled, scaled, factor), ctx.dtypes, needs, strict=False)
     )
-    of_scale = None
-    if scale is not None:
-        of_bias = None if of_bias is None else of_bias / factor
-        of_scale = (gradients[0].to(upstream.dtype) * input).sum() / factor if needs[6] else None
-        of_input, of_weight = (None if each is None else each * (scale != 0) for each in (of_input, of_weight))
-    of_positives = saved.rows[Row.TARGET_GRADIENT] * (upstream / saved.divisor) if needs[5] else None
-    return (
-        of_input if needs[0] else None, of_weight, of_bias, None, None, of_positives, of_scale, None, None,
-        *saved.loss_gradients(upstream, None, None),
-    )  # fmt: skip
+    of_positives = saved.rows[Row.TARGET_GRADIENT] * (upstream / saved.divisor) if needs[6] else None
+    of_scale = ((unscaled[0] * input).sum(1) * factor).sum() / divisor if needs[7] else None
+    return *of_head, None, None, None, of_positives, of_scale, None, None, *saved.loss_gradients(upstream, None, None)
 
 
 sampled_softmax.register_autograd(_differentiate, _setup)

@@ -11,7 +11,11 @@ from .definition import op
 from .shared import implementation, or_empty, refuse_second_derivatives
 
 
-@op("_softmax", f"(Tensor input, ScalarType dtype, {SOFTMAX_SCHEMA}) -> Tensor", inline=True)
+def _row_length(first: Tensor, *arguments: Any) -> Any:
+    return first.shape[Softmax(*arguments[-len(Softmax._fields) :]).dim]
+
+
+@op("_softmax", f"(Tensor input, ScalarType dtype, {SOFTMAX_SCHEMA}) -> Tensor", inline=True, tiled=_row_length)
 def softmax(launch: Launch, input: Tensor, dtype: torch.dtype, *request: Any) -> Tensor:
     out = input.new_empty(input.shape, dtype=dtype)
     implementation("softmax", input).forward(input, Softmax(*request), out, launch)
@@ -37,6 +41,7 @@ def _gradient_buffers(result: Tensor, dtype: torch.dtype, unscaled: bool) -> tup
     "_softmax_backward",
     f"(Tensor upstream, Tensor result, ScalarType dtype, bool unscaled, {SOFTMAX_SCHEMA}) -> (Tensor, Tensor)",
     inline=True,
+    tiled=_row_length,
 )
 def _backward(
     launch: Launch, upstream: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *request: Any
@@ -61,8 +66,9 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     padded = (*[1] * (gradient.dim() - len(shape)), *shape)
     dims = [d for d, size in enumerate(padded) if size == 1]
-    summed = gradient.sum(dims, dtype=torch.promote_types(gradient.dtype, dtype)) if dims else gradient
-    return summed.view(shape).to(dtype)
+    if not dims:  # a copy, or two leaves could end up with one buffer as their `.grad`
+        return gradient.to(dtype, copy=True)
+    return gradient.sum(dims, dtype=torch.promote_types(gradient.dtype, dtype)).view(shape).to(dtype)
 
 
 def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._bags import NO_ROW, Bags, Lookups, Pooled, RowGradients, Update, key_dtype
-from .._launch import Eagerly, Launch
+from .._launch import Launch
 from .._loss import statistics_dtype
 from .._torch_internals import assert_on_device
 
@@ -76,7 +76,7 @@ def forward(table: Tensor, bags: Bags, out: Pooled, _: Launch) -> None:
                 out.winners[:, columns] = order[winners[:-1]]
 
 
-def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None, _: Launch = Eagerly) -> Lookups:
+def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None, _: Launch) -> Lookups:
     bounds, wide = _bounds(bags), statistics_dtype(like)
     keys = _keys(table_rows, bags, bounds)
     owners = torch.searchsorted(bounds, torch.arange(bags.lookups, device=like.device), side="right") - 1

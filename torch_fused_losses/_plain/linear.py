@@ -59,12 +59,12 @@ class Sums:
             None if t is None else t.zero_().to(statistics_dtype(t)) for t in (out.weight, out.bias)
         )
         if out.input is not None:
-            out.input.zero_()
+            self.head_weight = self.head_weight.to(out.input.zero_().dtype)
 
     def add(self, index: Tensor, hidden: Tensor, gradient: Tensor) -> None:
         gradient = gradient[:, : self.classes]
         if self.out.input is not None:
-            self.out.input[index] = gradient.to(hidden.dtype) @ self.head_weight
+            self.out.input[index] = gradient.to(self.head_weight.dtype) @ self.head_weight
         if self.weight is not None:
             self.weight[: self.classes].addmm_(gradient.T, hidden.to(gradient.dtype))
         if self.bias is not None:

@@ -12,7 +12,8 @@ def backward(
     head: Head, loss: Loss, pullback: Pullback, kept: Kept | None, workspace_bytes: int, out: Gradients, of_input: bool,
     sampled: Sampled | None = None,
 ) -> Tensor | None:  # fmt: skip
-    out = out._replace(input=head.input.new_empty(head.input.shape) if of_input else None)
+    if of_input and out.input is None:
+        out = out._replace(input=head.input.new_empty(head.input.shape))
     sums = Sums(head, loss.classes, out)
     with torch.autocast(head.input.device.type, enabled=False):
         for index, part, hidden, values in logit_chunks(head, loss, workspace_bytes, kept, sampled):

@@ -12,6 +12,8 @@ __all__ = ["LogisticLossFunction", "RankingLossFunction", "SoftmaxLossFunction",
 
 
 class _LossFunction(torch.nn.Module):
+    _is_zero_when_empty = True  # then BigGraph returns a new leaf, on which backward works whatever the inputs
+
     def __init__(self, **unused: Any) -> None:
         """BigGraph's trainers pass every loss the margin."""
         super().__init__()
@@ -22,6 +24,8 @@ class _LossFunction(torch.nn.Module):
             check_scores(pos_scores, neg_scores, weight)
         except ValueError as error:
             raise TypeError(str(error)) from None
+        if self._is_zero_when_empty and neg_scores.numel() == 0 and not torch.compiler.is_compiling():
+            return torch.zeros((), device=pos_scores.device, dtype=torch.float32, requires_grad=True)
         return self._loss(pos_scores, neg_scores, weight)
 
     def _loss(self, pos_scores: Tensor, neg_scores: Tensor, weight: Tensor | None) -> Tensor:
@@ -48,6 +52,8 @@ class RankingLossFunction(_LossFunction):
 
 class LogisticLossFunction(_LossFunction):
     """`logistic_loss` as a module."""
+
+    _is_zero_when_empty = False
 
     def _loss(self, pos_scores: Tensor, neg_scores: Tensor, weight: Tensor | None) -> Tensor:
         return logistic_loss(pos_scores, neg_scores, weight)

@@ -21,7 +21,7 @@ from ._steps import Scale, Tanh
 _DYNAMIC_TOKENS = 8192
 _FEWEST_CLASSES = 2048
 _FEWEST_CLASSES_OF_A_PRODUCT = 8192
-_SHORTEST_SOFTMAX = 4096
+_SHORTEST_SOFTMAX = {2: 2048, 4: 32768}  # by the result's bytes
 # Without and with CUDA graphs. Without, the gain must cover our ops' time on the host.
 _FEWEST_LOGITS = (2**27, 2**24)
 _FEWEST_SCORES = (2**28, 2**24)
@@ -85,8 +85,10 @@ def against_softmax(scores: Tensor, result: Tensor, dim: int, cuda_graphs: bool)
         return obstacle
     if scores.dim() == 0 or dim % scores.dim() != scores.dim() - 1 or _size(scores.stride(-1)) != 1:
         return _no_gain("the elements of a row are not adjacent in memory")
+    if not result.requires_grad:
+        return _no_gain("our gain is measured for forward and backward together", "Call `softmax` yourself")
     rows, length = _judged(math.prod(scores.shape[:-1])), _size(scores.shape[-1])
-    if length < _SHORTEST_SOFTMAX or rows * length < _FEWEST_SCORES[cuda_graphs]:
+    if length < _SHORTEST_SOFTMAX[result.itemsize] or rows * length < _FEWEST_SCORES[cuda_graphs]:
         return _no_gain(f"Inductor's own code is as fast on {rows} x {length} scores")
     return None
 

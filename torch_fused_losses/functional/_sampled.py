@@ -99,9 +99,10 @@ def _run(
     head = Head(query, negatives, None if negative_log_q is None else -negative_log_q.to(wide))
     target = query.new_full((rows,), classes, dtype=torch.int32)
     loss = Loss(target, None, weight, None, None, _options.NO_ID, classes, 0.0, 0.0, reduction)
-    early = early_gradients(head, loss, workspace_bytes, scale)
+    learns_scale = torch.is_grad_enabled() and scale is not None and scale.requires_grad
+    early = early_gradients(head, loss, workspace_bytes, of_input=learns_scale)
     sampled = Sampled(positives, scale, positive_ids, negative_ids)
-    return sampled_softmax(*head, workspace_bytes, early, *sampled, *loss)[0]
+    return sampled_softmax(*head, workspace_bytes, early, learns_scale, *sampled, *loss)[0]
 
 
 _options.public_op(

@@ -68,6 +68,11 @@ def _check_broadcasts(name: str, tensor: Tensor, input: Tensor, dtypes: tuple[to
         raise ValueError(f"{name} must broadcast to the input's shape {tuple(input.shape)}, got {tuple(tensor.shape)}")
 
 
+def _within_reach(offset: int) -> int:
+    """So that adding a position to the likes of `sys.maxsize` cannot overflow."""
+    return max(-(2**62), min(offset, 2**62)) if isinstance(offset, int) else offset
+
+
 def _checked(
     input: Tensor, dim: int, *, scale: float = 1.0, mask: Tensor | None = None, bias: Tensor | None = None,
     causal: bool = False, window: int | None = None, query_offset: int = 0, log: bool = False,
@@ -87,7 +92,8 @@ def _checked(
     query_offset = _options.check_integer("query_offset", query_offset)
     if window is not None and (window := _options.check_integer("window", window)) < 1:
         raise ValueError(f"window must be at least 1, or None for no window, got {window}")
-    lowest, highest = None if window is None else query_offset - window + 1, query_offset if causal else None
+    lowest = None if window is None else _within_reach(query_offset - window + 1)
+    highest = _within_reach(query_offset) if causal else None
     request = Softmax(mask, bias, dim, _options.check_number("scale", scale), lowest, highest, log)
     if request.is_banded and (rank < 2 or dim != rank - 1):
         raise ValueError(

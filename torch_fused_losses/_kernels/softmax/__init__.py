@@ -37,7 +37,7 @@ def _plan(
     if layout is None:
         return None
     # The ends of a ragged row need no room in a tile.
-    length = torch.sym_max(shape[dim] // VECTOR * VECTOR, VECTOR) if layout.kind == "ragged" else shape[dim]
+    length = shape[dim] // VECTOR * VECTOR if layout.kind == "ragged" else shape[dim]
     rows, columns, warps, held, row_blocks, splits = plans.schedule(
         length, layout.sizes[-1], layout.runs, itemsize, layout.adjacent, backward, chip
     )

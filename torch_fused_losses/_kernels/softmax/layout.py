@@ -66,7 +66,7 @@ def layout_of(shape: Sequence[int], dim: int, banded: bool, operands: Sequence[S
     if all(statically_known_true(own[-1] == 1) and _are_multiples((*own[:-1], length), VECTOR) for own in present):
         kind = "aligned"
     elif all(statically_known_true(a == b) for a, b in zip((*read, 1), (*written, read[-1]), strict=True)):
-        kind = "strided" if statically_known_true(length < _SHORTEST_RAGGED) else "ragged"
+        kind = "strided" if length < _SHORTEST_RAGGED else "ragged"
     adjacent = statically_known_true(read[-1] <= 1) and statically_known_true(written[-1] <= 1)
     run_unit = 16 if not adjacent and _are_multiples((sizes[-1], *read[:-2], *written[:-2]), 16) else 1
     return Layout(sizes, strides, run[1][-1], kind, adjacent, run_unit)

@@ -28,7 +28,7 @@ def schedule(length: int, run: int, runs: int, itemsize: int, adjacent: bool, ba
         rows = _at_most(max(1, 1024 // columns), run, runs)
     else:
         rows, columns, warps = _across_rows(length, run, runs, itemsize)
-    held, row_blocks, splits = bool(length <= columns), torch.sym_max(1, runs * cdiv(run, rows)), 1
+    held, row_blocks, splits = length <= columns, torch.sym_max(1, runs * cdiv(run, rows)), 1
     if not held:
         wanted = torch.sym_min(2 * chip.multiprocessors // row_blocks, MOST_SPLITS)
         splits = torch.sym_max(1, torch.sym_min(wanted, length // columns))
