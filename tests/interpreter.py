@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import replay
 import torch
 import triton.language as tl
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -13,6 +14,15 @@ from torch_fused_losses._ops import shared
 
 # Few multiprocessors, so that small inputs already make programs loop over tiles.
 CHIP = plans.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_descriptors=True)
+
+_patched = set()
+_numpy_dtypes = {}
+
+
+def _numpy_dtype(kind, original=interpreter._get_np_dtype):
+    if kind.name not in _numpy_dtypes:
+        _numpy_dtypes[kind.name] = original(kind)
+    return _numpy_dtypes[kind.name]
 
 
 def _widened(handle):
@@ -65,26 +75,32 @@ def _patch_tensor(original):
     return patch
 
 
-def _patch_language_once_a_launch(monkeypatch):
-    """The interpreter patches the whole language again at each call of a device function, which doubles its time."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+def _patch_builtin(original):
+    def patch(owner, name, *rest):
+        original(owner, name, *rest)
+        if name in replay.BUILTINS and owner is not tl.core.tensor_descriptor_base:
+            setattr(owner, name, replay.replayed(getattr(owner, name)))
 
-    def launch_afresh(*args, **kwargs):
-        patched.clear()
-        return launch(*args, **kwargs)
+    return patch
 
-    def patch_once(function):
+
+def _patch_once(original):
+    """The interpreter patches the whole language again at each launch and each call of a device function."""
+
+    def patch(function):
         package = function.__module__.partition(".")[0]  # Triton's own functions see the language by another name
-        if package not in patched:
-            patched.add(package)
-            return patch(function)
+        if package not in _patched:
+            _patched.add(package)
+            original(function)
+        return interpreter._LangPatchScope()  # nothing to undo: this process compiles no kernel
 
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    return patch
 
 
 def use(monkeypatch):
-    _patch_language_once_a_launch(monkeypatch)
+    monkeypatch.setattr(interpreter, "_patch_lang", _patch_once(interpreter._patch_lang))
+    monkeypatch.setattr(interpreter, "_patch_attr", _patch_builtin(interpreter._patch_attr))
+    monkeypatch.setattr(interpreter, "_get_np_dtype", _numpy_dtype)
     builder = interpreter.InterpreterBuilder
     monkeypatch.setattr(builder, "cast_impl", _cast(builder.cast_impl))
     monkeypatch.setattr(builder, "binary_op", _binary_op(builder.binary_op))
@@ -92,7 +108,10 @@ def use(monkeypatch):
     monkeypatch.setattr(builder, "create_descriptor_reduce", _descriptor_add, raising=False)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", _patch_tensor(interpreter._patch_lang_tensor))
     precisions = (*interpreter.interpreter_builder.options.allowed_dot_input_precisions, "bf16x6")
-    options = dataclasses.replace(interpreter.interpreter_builder.options, allowed_dot_input_precisions=precisions)
+    # The interpreter would compute each overflow check, and then drop its assert.
+    options = dataclasses.replace(
+        interpreter.interpreter_builder.options, allowed_dot_input_precisions=precisions, sanitize_overflow=False
+    )
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(tiles, "tanh", _tanh)
     # An interpreted kernel cannot be traced, so compiled graphs call the ops.
