@@ -1,12 +1,29 @@
 import copy
+import gc
 import os
 
 import pytest
+
+# Libraries read these as they load, here and in the processes that tests start.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults in large tensors
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # scalar C++ needs no probes and compiles sooner
+
 import torch
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    gc.set_threshold(50_000)  # tracing and interpreting make many short-lived objects
+
+
+def pytest_collection_finish():
+    gc.freeze()  # later collections skip the imported modules
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 def pytest_runtest_setup(item):

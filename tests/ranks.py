@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -49,6 +50,7 @@ def _run(module, name, group, arguments):
 
 def _serve(rank, store, connection):
     torch.set_num_threads(1)
+    gc.freeze()
     warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's masked lanes
     dist.init_process_group("gloo", store=dist.FileStore(store, PROCESSES), rank=rank, world_size=PROCESSES)
     # The pair is not ranks 0 and 1, so that a rank in the group is not that in the world.
@@ -68,7 +70,8 @@ class Pool:
         self.processes, self.connections = [], []
 
     def start(self):
-        context, self.folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
+        context, self.folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
+        context.set_forkserver_preload(["torch._dynamo"])  # one slow import for all ranks
         for rank in range(PROCESSES):
             ours, theirs = context.Pipe()
             self.processes.append(context.Process(target=_serve, args=(rank, f"{self.folder.name}/store", theirs)))
