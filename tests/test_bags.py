@@ -12,9 +12,16 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_fused_losses as tfl
 from torch_fused_losses import embedding_bag
-from torch_fused_losses._kernels.bags import plans
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+@pytest.fixture
+def plans():
+    pytest.importorskip("triton")
+    from torch_fused_losses._kernels.bags import plans
+
+    return plans
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -69,7 +76,7 @@ def test_blocks_of_maxima_with_empty_bags(device, width):
     assert_matches(embedding_bag, made)
 
 
-def test_blocks_on_every_level(kernel_device, monkeypatch):
+def test_blocks_on_every_level(kernel_device, monkeypatch, plans):
     monkeypatch.setattr(plans, "levels", lambda _: (100, 4, 2, 1))
     assert_matches(embedding_bag, arguments(kernel_device, lengths=(90, 110), rows=3, width=4))
 
@@ -93,7 +100,7 @@ def test_many_lookups_agree_with_float64_and_repeat_bit_for_bit(mode, width):
         assert_as_accurate(name, ours[name], eager[name], exact[name], torch.float32)
 
 
-def test_slices_cover_the_lookups_in_whole_steps():
+def test_slices_cover_the_lookups_in_whole_steps(plans):
     for width in (1, 16, 100, 512, 5000, 70000):
         tiling = plans.walk_tiling(torch.empty(0, width), whole_rows=True)
         assert tiling.stripes * tiling.columns >= width

@@ -12,7 +12,6 @@ import torch
 from expecttest import assert_expected_inline
 
 from torch_fused_losses._kernels import plans
-from torch_fused_losses._kernels.bags.tiles import STRIPE_AXIS
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 CHIPS = [plans.Chip(128, 99 * 1024, False), plans.Chip(108, 163 * 1024, False), plans.Chip(132, 227 * 1024, True)]
@@ -77,6 +76,9 @@ locate_maxima: keys owners places
 
 @pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
 def test_the_kernels_compile_and_fit_the_chip(capability):
+    pytest.importorskip("triton")
+    from torch_fused_losses._kernels.bags.tiles import STRIPE_AXIS
+
     # sm_89 differs from sm_80 only in the GEMMs' tiles.
     calls = ["early gradients", "float32"] if capability == 89 else []
     kernels = [json.loads(line) for line in ahead_of_time(capability, SHARED_KIB[capability], *calls).splitlines()]
