@@ -2,11 +2,17 @@
 
 Usage: python tests/ahead_of_time.py CAPABILITY SHARED_KIB [CALL ...]. Prints one JSON line for each compiled kernel.
 With the one argument `writes`, prints which arguments torch.compile takes each inlined kernel to write.
+
+Each kernel's first variant becomes machine code. Later variants of a GEMM become drafts, which are enough for the
+checks. Those of other kernels, whose code hardly depends on the chip, are compiled only for the oldest.
 """
 
+import contextlib
+import itertools
 import json
 import re
 import sys
+from unittest import mock
 
 import bags
 import torch
@@ -14,7 +20,9 @@ import triton
 from cases import OPTIONS, arguments, loss
 from ranks import world
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
+from triton._C.libtriton import llvm, nvidia
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
@@ -22,6 +30,9 @@ from torch_fused_losses import _launch
 from torch_fused_losses._kernels import plans
 from torch_fused_losses._kernels.bags import lookups, pooling, runs
 from torch_fused_losses._ops import shared
+
+GEMMS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
+OLDEST = 80
 
 
 class AbsentDriver:
@@ -38,12 +49,36 @@ class AbsentDriver:
         return 0
 
 
+@contextlib.contextmanager
+def drafting():
+    """Stops at LLVM's IR, which stands in for the PTX, without the barriers and optimizations that take most time."""
+
+    def as_ptx(backend, source, metadata, *_):
+        metadata["name"] = re.search(r"ptx_kernel void @(\w+)", source)[1]
+        return source
+
+    barriers = "membar", "proxy_fence_insertion", "tmem_barrier_insertion", "tmem_wait_insertion"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(triton.knobs.cache.scope())
+        triton.knobs.cache.dir += "/drafts"  # no GPU may load one
+        stack.enter_context(mock.patch.multiple(CUDABackend, make_ptx=as_ptx, make_cubin=lambda *_: b""))
+        stack.enter_context(mock.patch.object(llvm, "optimize_module"))
+        for passes, name in itertools.product((nvidia.passes.ttgpuir, nvidia.passes.ttnvgpuir), barriers):
+            stack.enter_context(mock.patch.object(passes, f"add_{name}", create=True))
+        yield
+
+
 def compile_instead_of_running(capability, shared_kib=227):
     """Returns a dict that fills with the kernels compiled."""
-    compiled, run = {}, JITFunction.run
+    compiled, seen, run = {}, set(), JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
-        kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
+        is_later, is_gemm = self in seen, self.__name__ in GEMMS
+        seen.add(self)
+        if is_later and not is_gemm and capability != OLDEST:
+            return
+        with drafting() if is_later and is_gemm else contextlib.nullcontext():
+            kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(AbsentDriver(capability))
