@@ -15,15 +15,17 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    gc.set_threshold(50_000)  # tracing and interpreting make many short-lived objects
 
 
 def pytest_collection_finish():
-    gc.freeze()  # later collections skip the imported modules
+    from helpers import trim_overheads
+
+    if not HAS_GPU:  # tests of a GPU's memory need its garbage gone
+        trim_overheads()
 
 
 def pytest_unconfigure():
-    gc.unfreeze()
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
 
 
 def pytest_runtest_setup(item):

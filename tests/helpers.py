@@ -1,15 +1,25 @@
 """Small tools that several test files use."""
 
+import gc
 import re
 from pathlib import Path
 
 import pytest
 import torch
+from torch._dynamo import guards
 from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parents[1]
 
 each_mode = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+
+
+def trim_overheads():
+    """For a process that has done its imports, and will trace and interpret many small programs."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    torch._dynamo.config.run_gc_after_compile = False
+    guards.profile_guard_manager = lambda *_: 0.0  # it flushes the processor's caches, to log a time
 
 
 def traced(function, compiled):

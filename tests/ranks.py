@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib
 import inspect
 import multiprocessing
@@ -14,10 +13,13 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from helpers import trim_overheads
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 PROCESSES = 4
 PATIENCE_S = 300
+# Made once for all ranks.
+SLOW_IMPORTS = ["torch._inductor.compile_fx", "torch._dynamo.backends.common", "triton.experimental.gluon"]
 
 
 @contextlib.contextmanager
@@ -50,7 +52,7 @@ def _run(module, name, group, arguments):
 
 def _serve(rank, store, connection):
     torch.set_num_threads(1)
-    gc.freeze()
+    trim_overheads()
     warnings.simplefilter("ignore", RuntimeWarning)  # the interpreter's masked lanes
     dist.init_process_group("gloo", store=dist.FileStore(store, PROCESSES), rank=rank, world_size=PROCESSES)
     # The pair is not ranks 0 and 1, so that a rank in the group is not that in the world.
@@ -70,8 +72,10 @@ class Pool:
         self.processes, self.connections = [], []
 
     def start(self):
-        context, self.folder = multiprocessing.get_context("forkserver"), tempfile.TemporaryDirectory()
-        context.set_forkserver_preload(["torch._dynamo"])  # one slow import for all ranks
+        # CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        context.set_forkserver_preload(SLOW_IMPORTS)
+        self.folder = tempfile.TemporaryDirectory()
         for rank in range(PROCESSES):
             ours, theirs = context.Pipe()
             self.processes.append(context.Process(target=_serve, args=(rank, f"{self.folder.name}/store", theirs)))

@@ -11,7 +11,8 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, interpr
 
 _OPERATORS = "add sub mul truediv floordiv mod and or xor lshift rshift lt le gt ge eq ne neg invert getitem".split()
 BUILTINS = {f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")}
-BUILTINS |= set("to cast where maximum minimum load store full arange broadcast_to reshape abs exp exp2 log".split())
+BUILTINS |= set("to cast load store atomic_add full arange broadcast_to expand_dims reshape".split())
+BUILTINS |= set("where maximum minimum abs exp exp2 log log2 sqrt sqrt_rn div_rn fma dot".split())
 
 enabled = True
 
