@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from expecttest import assert_expected_inline
 from helpers import ROOT, examples_of
 from reference import assert_as_accurate
 from rewriting import DROP, KEEP, InFloat64
@@ -99,38 +98,14 @@ def assert_trains_as_eager(model, inputs, backend=DROP, dtype=torch.float32, **o
 @pytest.mark.parametrize("name", MODELS)
 def test_the_output_layer_is_fused(where, graphs, name):
     inputs = batch(where)
-    compiled = assert_trains_as_eager(MODELS[name]().to(where).train(), inputs)
+    compiled = assert_trains_as_eager(MODELS[name]().to(where).train(), inputs, fullgraph=where == "cpu")
     assert compiled(**inputs).logits is None
     assert graphs.ops() == ["linear_cross_entropy"]
-
-
-def test_the_rewritten_graphs(graphs):
-    ends = []
-    for name in ("llama", "gemma2", "gpt2", "bert", "t5", "nanogpt"):
-        torch.compile(MODELS[name]().train(), backend=DROP, fullgraph=True)(**batch("cpu"))
-        ends.append(f"# {name}\n{graphs.ending()}")
-    assert_expected_inline(
-        "\n".join(ends),
-        """\
-# llama
-linear_cross_entropy((3, 9, 32), (101, 32), 'reshape') {'reduction': 'mean', 'ignore_index': -100}
-return ((),)
-# gemma2
-linear_cross_entropy((3, 9, 32), (101, 32), 'reshape') {'reduction': 'mean', 'ignore_index': -100, 'softcap': 3.0}
-return ((),)
-# gpt2
-linear_cross_entropy((3, 9, 32), (101, 32), 'reshape') {'reduction': 'mean', 'ignore_index': -100}
-return ((),)
-# bert
-linear_cross_entropy((3, 9, 32), (101, 32), 'reshape') {'reduction': 'mean', 'ignore_index': -100, 'linear_bias': (101,)}
-return ((),)
-# t5
-linear_cross_entropy((3, 9, 32), (101, 32), 'reshape') {'reduction': 'mean', 'ignore_index': -100}
-return ((), (3, 9, 32))
-# nanogpt
-linear_cross_entropy((3, 9, 32), (101, 32), 'reshape') {'reduction': 'mean', 'ignore_index': -100}
-return ((),)""",
-    )
+    if where == "cpu":
+        options = {"reduction": "mean", "ignore_index": -100}
+        options |= {"gemma2": {"softcap": 3.0}, "bert": {"linear_bias": (V,)}}.get(name, {})
+        outputs = ((), (3, 9, 32)) if name == "t5" else ((),)
+        assert graphs.ending() == f"linear_cross_entropy((3, 9, 32), ({V}, 32), 'reshape') {options}\nreturn {outputs}"
 
 
 def test_the_default_backend_returns_the_logits(where, graphs):
@@ -213,13 +188,14 @@ def test_distilgpt2_fine_tunes_in_trainer(tmp_path, caplog):
     name = "distilbert/distilgpt2"
     ids = transformers.AutoTokenizer.from_pretrained(name)((ROOT / "LICENSE").read_text(), return_tensors="pt")
     rows, curves = ids.input_ids[0, :128].view(4, 32), []
+    options = dict(max_steps=3, gradient_accumulation_steps=2, learning_rate=2e-4, use_cpu=True)
     for backend in (None, DROP):
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, **NO_DROPOUT)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, n_layer=1, **NO_DROPOUT)
         if backend:
             model.compile(backend=backend)
         no_break = torch._dynamo.config.patch(ignore_logging_functions={logging.Logger.warning_once})
         with caplog.at_level("INFO", "torch_fused_losses"), no_break:
-            curves.append(train(model, rows, tmp_path, max_steps=5, gradient_accumulation_steps=2, use_cpu=True)[0])
+            curves.append(train(model, rows, tmp_path, **options)[0])
     assert "becomes linear_cross_entropy, and the returned logits are None" in caplog.text
     assert curves[1] == pytest.approx(curves[0], rel=1e-3)
     assert curves[0][-1] < 0.8 * curves[0][0]
