@@ -177,27 +177,36 @@ def test_loop_free_kernels_become_part_of_inductors_code():
     assert forward.count(".run(") <= 5 and backward.count(".run(") == 1, "a buffer is copied"
 
 
-GRADIENT_SCRIPT = """
-import torch, torch_fused_losses as tfl
+# Each run is a fork that has not met the package, which spares it PyTorch's imports.
+UPGRADE_SCRIPT = """
+import multiprocessing, pathlib
+import torch, torch._inductor.compile_fx
 from torch._dynamo.utils import counters
-logits = torch.zeros(1, 2, requires_grad=True)
-torch.compile(tfl.cross_entropy, fullgraph=True)(logits, torch.tensor([0])).backward()
-print(logits.grad[0, 1].item(), counters["aot_autograd"]["autograd_cache_hit"])
+from torch._inductor.codecache import CacheBase
+CacheBase.get_system()  # hashes all of Triton
+
+def print_gradient_and_cache_hits():
+    import torch_fused_losses as tfl
+    logits = torch.zeros(1, 2, requires_grad=True)
+    torch.compile(tfl.cross_entropy, fullgraph=True)(logits, torch.tensor([0])).backward()
+    print(logits.grad[0, 1].item(), counters["aot_autograd"]["autograd_cache_hit"])
+
+def run():
+    process = multiprocessing.get_context("fork").Process(target=print_gradient_and_cache_hits)
+    process.start()
+    process.join()
+
+run()
+run()
+formula = pathlib.Path("torch_fused_losses/_ops/cross_entropy.py")
+formula.write_text(formula.read_text().replace("saved.rows, upstream,", "saved.rows, 2 * upstream,"))
+run()
 """
 
 
 def test_an_upgrade_does_not_meet_a_stale_cache(tmp_path):
-    package = shutil.copytree(Path(tfl.__file__).parent, tmp_path / "torch_fused_losses")
-
-    def gradient_and_cache_hits():
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
-        command = [sys.executable, "-c", GRADIENT_SCRIPT]
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True
-        ).stdout
-
-    assert gradient_and_cache_hits() == "0.5 0\n"
-    assert gradient_and_cache_hits() == "0.5 1\n"
-    formula = package / "_ops" / "cross_entropy.py"
-    formula.write_text(formula.read_text().replace("saved.rows, upstream,", "saved.rows, 2 * upstream,"))
-    assert gradient_and_cache_hits() == "1.0 0\n"
+    shutil.copytree(Path(tfl.__file__).parent, tmp_path / "torch_fused_losses")
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-c", UPGRADE_SCRIPT]
+    output = subprocess.run(command, cwd=tmp_path, env=environment, check=True, stdout=subprocess.PIPE, text=True)
+    assert output.stdout.splitlines() == ["0.5 0", "0.5 1", "1.0 0"]
