@@ -29,6 +29,16 @@ def by_hand(group, device, way, logits, target, widths=None, function=loss, **op
 each_way = pytest.mark.parametrize("way", ["logits", "linear", "logits, compiled", "linear, compiled"])
 
 
+@pytest.fixture(autouse=True)
+def compile_once_for_each_size_and_implementation(request):
+    """Each rank compiles for itself, and both implementations have the same graph."""
+    case = request.node.callspec.params
+    is_compiled = case.get("compiled") or "compiled" in case.get("way", "")
+    if is_compiled and (case["ranks"], case["implementation"]) in [(2, "plain"), (4, "kernels")]:
+        if not torch.cuda.is_available():
+            pytest.skip("the other pairs of size and implementation cover it")
+
+
 @each_way
 @on_ranks(2, 4)
 def test_uneven_shards(group, device, way):
