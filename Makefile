@@ -13,7 +13,7 @@ test: $(READY)
 # Without the caching allocator, a stray access cannot land in memory that PyTorch happens to own.
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest \
-		-k 'kernels and (random_shapes or widths or chunks or blocks or each_tiling or overwrite_input or max_norm)'
+		-k 'kernels and (random_shapes or widths or chunks or blocks or each_tiling or overwrite_input or max_norm or long_rows or any_dim)'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -135,14 +135,14 @@ CONTENDERS: dict[str, Callable[[Formula, Formula], Formula]] = {
 REWRITTEN = ("softmax", "log-softmax")  # the uses that the backend may change
 
 
-def make_inputs(case: ScoreCase) -> tuple[list[Tensor], list[Tensor]]:
+def make_inputs(case: ScoreCase, device: str = "cuda") -> tuple[list[Tensor], list[Tensor]]:
     """The arguments that have a part for each row of the result, and those that all rows share."""
     torch.manual_seed(0)
 
     def learned(*shape: int, spread: float = 2.0) -> Tensor:
         return torch.randn(shape, dtype=case.dtype).mul_(spread).requires_grad_()
 
-    with torch.device("cuda"):
+    with torch.device(device):
         if case.use.startswith("sampled"):
             rows, drawn, width = case.shape
             query, positive, negatives = (learned(n, width, spread=(4 / width) ** 0.25) for n in (rows, rows, drawn))

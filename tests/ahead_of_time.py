@@ -12,6 +12,7 @@ import itertools
 import json
 import re
 import sys
+from functools import partial
 from unittest import mock
 
 import bags
@@ -27,7 +28,7 @@ from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
 from torch_fused_losses import _launch
-from torch_fused_losses._kernels import plans
+from torch_fused_losses._kernels import plans, ranking, softmax
 from torch_fused_losses._kernels.bags import lookups, pooling, runs
 from torch_fused_losses._ops import shared
 
@@ -111,17 +112,54 @@ def with_strays():
 
 def pool(dtype, mode, width=128, **options):
     made = bags.arguments("cpu", dtype, width=width, **bags.MODES[mode], **options)
-    output = tfl.embedding_bag(**made)
+    differentiate(tfl.embedding_bag(**made))
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=dtype.is_floating_point)
+
+
+def differentiate(output):
     output.backward(torch.ones_like(output))
 
 
-def pool_ones():
+def attend(*shape, **options):
+    mask, bias = zeros(shape[-1], dtype=torch.bool), zeros(shape[-1])
+    differentiate(tfl.softmax(zeros(*shape), scale=0.5, mask=mask, bias=bias, causal=True, window=1, **options))
+
+
+RANKING = partial(tfl.ranking_loss, margin=0.1), tfl.softmax_loss, tfl.logistic_loss
+
+
+def rank(rows, width, functions=RANKING):
+    for function in functions:
+        differentiate(function(zeros(rows), zeros(rows, width), zeros(rows)))
+
+
+def sample():
+    ids = {"positive_ids": zeros(9, dtype=torch.int64), "negative_ids": zeros(512, dtype=torch.int64)}
+    options = {"negative_log_q": zeros(512), "logit_scale": zeros(), "workspace_bytes": 2**18}
+    differentiate(tfl.sampled_softmax_loss(zeros(9, 256), zeros(9, 256), zeros(512, 256), **ids, **options))
+
+
+def specialize_ones(*kernels):
     """Inductor makes a constant of any 1, also where Triton is told not to."""
-    kernels = pooling.pool_pieces, pooling.pool_bags, lookups.locate_lookups, lookups.locate_maxima
-    for kernel in (*kernels, lookups.lookup_products, runs.clear_other_rows, runs.sum_runs):
+    for kernel in kernels:
         kernel.device_caches.clear()
         for parameter in kernel.params:
             parameter.do_not_specialize = False
+
+
+def score_ones():
+    specialize_ones(softmax.softmax_rows, softmax.softmax_gradients)
+    specialize_ones(ranking.sum_negatives, ranking.ranking_objective, ranking.score_gradients)
+    attend(1, 1, query_offset=1)
+    rank(1, 1)
+
+
+def pool_ones():
+    specialize_ones(pooling.pool_pieces, pooling.pool_bags, lookups.locate_lookups, lookups.locate_maxima)
+    specialize_ones(lookups.lookup_products, runs.clear_other_rows, runs.sum_runs)
     pool(torch.float32, "weighted", width=1, lengths=(1,), rows=1)
     pool(torch.float32, "max", width=1, lengths=(2,), rows=1)
 
@@ -151,7 +189,15 @@ CALLS = {
     "weighted bags": lambda: pool(torch.bfloat16, "weighted", sparse=True, max_norm=1.0),
     "maxima of bags": lambda: pool(torch.float32, "max", width=20),
     "bags with an optimizer": pool_and_update,
-    "bags of one": pool_ones,  # last, since it changes the kernels
+    "long masked rows": lambda: attend(300, 20001),
+    "short masked rows": lambda: attend(2, 3, 5, 200),
+    "split columns": lambda: differentiate(tfl.log_softmax(zeros(3000, 64), 0)),
+    "hinges": lambda: rank(37, 2000, RANKING[:1]),
+    "ranking": lambda: rank(37, 2000, RANKING[1:]),
+    "sampled": sample,
+    # Last, since they change the kernels.
+    "scores of one": score_ones,
+    "bags of one": pool_ones,
 }
 
 
@@ -193,6 +239,8 @@ def print_writes():
     for mode in bags.MODES:
         pool(torch.float32, mode, scale_grad_by_freq=mode == "mean")
     pool(torch.float32, "max", width=2)
+    attend(2, 20001)
+    rank(37, 2000)
     for kernel, names in written.items():
         print(f"{kernel}:", *sorted(names))
 

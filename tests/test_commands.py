@@ -12,7 +12,7 @@ from helpers import ROOT, examples_of
 from torch._dynamo.utils import counters
 
 from benchmarks import __main__ as benchmark
-from benchmarks import bags, report, traffic
+from benchmarks import bags, report, scores, traffic
 from examples import train_language_model as demo
 from examples import train_recommender
 
@@ -110,7 +110,16 @@ def test_the_benchmark_times_bags(options):
     assert report.table(result).splitlines()[3].split()[::6] == ["eager", "1.00"]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/embedding-bag.md"])
+@pytest.mark.parametrize("use", scores.USES)
+def test_the_benchmarks_formulas_are_what_ours_compute(use):
+    shape = (5, 7, 8) if use.startswith("sampled") else (5, 7) if use.endswith(" loss") else (2, 3, 8, 8)
+    by_row, shared = scores.make_inputs(scores.ScoreCase(use, shape, dtype=torch.float32), "cpu")
+    torch.testing.assert_close(*(formula(*by_row, *shared) for formula in scores.USES[use]))
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", *(f"docs/{page}.md" for page in ("embedding-bag", "softmax", "ranking"))]
+)
 def test_the_examples_in_the_docs_run(page):
     names = {}
     for example in examples_of(page):
@@ -134,6 +143,7 @@ x = torch.zeros(2, 2, requires_grad=True)
 target = torch.tensor([0, 1])
 (tfl.cross_entropy(x, target) + tfl.linear_cross_entropy(x, x, target)).backward()
 tfl.embedding_bag(target[None], x).sum().backward()
+tfl.softmax(x), tfl.softmax_loss(x[0], x), tfl.sampled_softmax_loss(x, x, x)
 print(x.grad.tolist())
 """
 

@@ -70,6 +70,11 @@ clear_other_rows: out
 sum_runs: edge_keys edge_sums out
 lookup_products: out
 locate_maxima: keys owners places
+softmax_rows: out partials
+softmax_gradients: out partials unscaled
+sum_negatives: bits partials
+ranking_objective: block_sums rows
+score_gradients: of_positives out
 """,
     )
 
@@ -85,12 +90,14 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     products = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
     streaming = products | {"row_statistics", "row_gradient", "chosen_products", "kept_gradient"}
     streaming |= {"pool_pieces", "pool_bags", "sum_runs", "lookup_products", "lookup_gradients", "shrink_rows"}
+    streaming |= {"softmax_rows", "softmax_gradients", "sum_negatives", "score_gradients"}
     assert {kernel["kernel"] for kernel in kernels} >= (products if calls else streaming)
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert kernel["tensor_cores"] == (kernel["kernel"] in products), kernel
-        if kernel["kernel"] in streaming and kernel["call"] not in ("odd hidden size", "bags of one"):
+        if kernel["kernel"] in streaming and kernel["call"] not in ("odd hidden size", "scores of one", "bags of one"):
             is_narrow = kernel["call"] == "weighted bags" and kernel["narrow_vector_loads"]  # four 16-bit elements
-            assert kernel["vector_loads"] or is_narrow, kernel
+            reads_bits = (kernel["call"], kernel["kernel"]) == ("hinges", "score_gradients")
+            assert kernel["vector_loads"] or is_narrow or reads_bits, kernel
         if kernel["kernel"] in ("pool_bags", "sum_runs") and kernel["call"] == "bags with an optimizer":
             assert {threads[STRIPE_AXIS.value] for threads in kernel["threads"]} == {"1"}, "a thread holds its stripes"
