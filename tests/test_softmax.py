@@ -152,6 +152,25 @@ def test_layouts(kernel_device, operand, layout):
     check("softmax", **made | {operand: laid_out(made[operand], layout)})
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((1500, 33), 0), ((48, 1500), 1), ((2, 20001), 1)], ids=str)
+@pytest.mark.parametrize(
+    ("operand", "layout"),
+    [
+        ("input", "transposed"),
+        ("input", "a column short"),
+        ("upstream", "transposed"),
+        ("upstream", "expanded rows"),
+        ("mask", "transposed"),
+    ],
+)
+def test_layouts_of_streamed_rows(kernel_device, operand, layout, shape, dim):
+    made = attention(kernel_device, torch.bfloat16, shape, mask=shape if operand == "mask" else None, dim=dim)
+    made["upstream"] = torch.randn_like(made["input"]) + 1
+    if layout == "expanded rows" and dim == 0:  # the gradient of a constant would be rounding alone
+        layout = "expanded columns"
+    check("softmax", **made | {operand: laid_out(made[operand], layout)})
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes(device, seed):
     rng = random.Random(seed)

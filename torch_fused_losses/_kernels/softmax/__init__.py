@@ -44,6 +44,8 @@ def _plan(
     passes, partials, shares = [("held" if held else "streamed", (row_blocks, splits))], None, 1
     if not held:
         partials = 2 * splits * row_blocks * rows
+    # Shares must follow the way in which Triton spreads threads over the tile, or 3.6 sums across the wrong warps.
+    if not held and (rows == 1 or layout.across):
         shares = min(columns, 32 * warps * VECTOR // rows) // (1 if layout.kind == "strided" else VECTOR)
     if not statically_known_true(splits == 1):
         # A graph for any row count has this pass even when nothing is split, and then it should be small.

@@ -20,6 +20,7 @@ class Layout(NamedTuple):
     query_step: int  # 1 if a run counts the queries, else 0
     kind: str  # as `row_body` takes it
     adjacent: bool
+    across: bool  # in every operand, the rows of a run are neighbours in memory
     run_unit: int  # divides the run and the outer strides, so that the compiler may load vectors across rows
 
     @property
@@ -69,4 +70,5 @@ def layout_of(shape: Sequence[int], dim: int, banded: bool, operands: Sequence[S
         kind = "strided" if length < _SHORTEST_RAGGED else "ragged"
     adjacent = statically_known_true(read[-1] <= 1) and statically_known_true(written[-1] <= 1)
     run_unit = 16 if not adjacent and _are_multiples((sizes[-1], *read[:-2], *written[:-2]), 16) else 1
-    return Layout(sizes, strides, run[1][-1], kind, adjacent, run_unit)
+    across = all(statically_known_true(own[-2] == 1) for own in present)
+    return Layout(sizes, strides, run[1][-1], kind, adjacent, across, run_unit)

@@ -60,7 +60,8 @@ def _across_rows(length: int, run: int, runs: int, itemsize: int) -> tuple[int, 
         rows = _at_most(max(rows, 2048 // columns), run, runs)
         return rows, columns, max(1, rows * columns // 2048)
     rows = _at_most(128 // itemsize, run, runs)
-    return rows, min(columns, 2**14 // rows), rows * min(columns, 2**14 // rows) // 1024
+    columns = min(columns, 2**13 // rows)
+    return rows, columns, rows * columns // 1024
 
 
 def _at_most(rows: int, run: int, runs: int) -> int:
