@@ -77,14 +77,8 @@ def _run(
 
 
 def forward(input: Tensor, request: Softmax, out: Tensor, launch: Launch) -> None:
-    _run(
-        softmax_rows,
-        [input, out, request.mask, request.bias],
-        [],
-        request,
-        [request.excludes_keys, request.log],
-        launch,
-    )
+    operands = [input, out, request.mask, request.bias]
+    _run(softmax_rows, operands, [], request, [request.excludes_keys, request.log], launch)
 
 
 def backward(

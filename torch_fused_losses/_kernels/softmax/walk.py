@@ -96,10 +96,10 @@ def partials_of(partials, ROWS: tl.constexpr):
 
 
 @triton.jit
-def merged_state(partials, present):
-    mine, field, stride = partials_of(partials, present.shape[0])
+def merged_state(partials, present, ROWS: tl.constexpr):
+    mine, field, stride = partials_of(partials, ROWS)
     splits = tl.num_programs(1)
-    SPLITS: tl.constexpr = max(1, 256 // present.shape[0])
+    SPLITS: tl.constexpr = max(1, 256 // ROWS)
     peak = merge_peaks(mine, field, stride, splits, present, SPLITS)
     return peak, merge_sums(mine, field, stride, splits, present, shift_for(peak), False, False, False, SPLITS)[0]
 
@@ -138,7 +138,7 @@ def walk(
         state = add(state, values, LOG, LAYOUT)  # last, so that `write` can reuse its exponentials
     elif PASS == "streamed":
         if splits > 1:
-            state = merged_state(partials, present)
+            state = merged_state(partials, present, rows.shape[0])
 
     if PASS == "partial":
         mine, field, stride = partials_of(partials, rows.shape[0])
