@@ -12,7 +12,7 @@ from torch import Tensor
 import torch_fused_losses as tfl
 
 from .contenders import Step, copying
-from .measure import HOST_BOUND_MS, peak_mib, progress, race, relative_error, replayed, summary
+from .measure import peak_mib, progress, race, relative_error, replayed, summary
 
 SCALE, MARGIN = 0.125, 0.1
 Formula = Callable[..., Tensor]
@@ -219,8 +219,9 @@ def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any
 
     progress("timing")
     floor, factor = _floor(case, by_row, shared)
-    if race({"floor": floor}, 1, burst_ms=1)["floor"] * factor < HOST_BOUND_MS:
-        for name in (name for name in ("ours", "compile") if name in steps):
-            steps[f"{name}-replayed"], results[f"{name}-replayed"] = replayed(steps[name]), dict(results[name])
-    burst_ms = 100 if case.use.startswith("sampled") else 10  # only the matrix products draw much power
+    is_sampled = case.use.startswith("sampled")
+    # A slow host can take longer than any of these but the matrix products, which alone draw much power.
+    for name in (name for name in ("ours", "compile") if name in steps and not is_sampled):
+        steps[f"{name}-replayed"], results[f"{name}-replayed"] = replayed(steps[name]), dict(results[name])
+    burst_ms = 100 if is_sampled else 10
     return summary(case, results, race({"floor": floor, **steps}, rounds, burst_ms), factor)
