@@ -312,7 +312,7 @@ LEFT_ALONE = {
     "vmap": (under_vmap, "under `torch.func`"),
     "nll_loss of logits": (lambda x, w, y: F.nll_loss(F.linear(x, w).mT, y), None),
     "gather of logits": (lambda x, w, ids: pick(F.linear(x, w), ids), None),
-    "softmax": (lambda x, w, ids: pick(F.linear(x, w).softmax(-1), ids), None),
+    "softmax": (lambda x, w, ids: pick(F.linear(x, w).softmax(-1), ids), "can share its passes"),
     "log_softmax over tokens": (lambda x, w, y: F.nll_loss(F.linear(x, w).log_softmax(1).mT, y), None),
     "scaled log-probs": (lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1) * 2, ids), None),
     "log-probs scaled in place": (log_probs_scaled_in_place, None),

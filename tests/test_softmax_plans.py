@@ -3,9 +3,11 @@
 import itertools
 
 import pytest
+import torch
 
 pytest.importorskip("triton")
 
+from torch_fused_losses._kernels import softmax
 from torch_fused_losses._kernels.plans import Chip, cdiv
 from torch_fused_losses._kernels.softmax.plans import MOST_SPLITS, schedule
 
@@ -49,3 +51,14 @@ def test_each_regime():
     assert plan(4096, 10**5) == (False, True, False)
     assert plan(2**20, 1000) == (False, False, False)
     assert plan(2**20, 8) == (False, False, True)
+
+
+def test_threads_keep_their_own_sums_only_where_the_operands_run_one_way(kernel_device):
+    """Otherwise Triton 3.6 can sum across the wrong warps, which the interpreter would never show."""
+
+    def shares(input):
+        operands = (input.shape, input.stride()), (input.shape, input.contiguous().stride())
+        return softmax._plan(None, operands, 0, False, 2, False, torch.device(kernel_device)).tiling[-1]
+
+    assert shares(torch.empty(3000, 33)) > 1
+    assert shares(torch.empty(33, 3000).T) == 1
