@@ -38,22 +38,18 @@ def ranking_objective(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present, stride = row < tokens, tl.cast(tokens, tl.int64)
     positive = tl.load(positives + row, present, other=0.0).to(tl.float32)
-    field, zeros = stride * splits, tl.zeros((ROWS,), tl.float32)
+    mine, field, zeros = partials + row, stride * splits, tl.zeros((ROWS,), tl.float32)
     shift = zeros
     if KIND == "softmax":
-        shift = shift_for(tl.maximum(merge_peaks(partials + row, field, stride, splits, present, SPLITS), positive))
-    others = merge_sums(partials + row, field, stride, splits, present, shift, KIND != "softmax", False, False, SPLITS)[
-        0
-    ]
+        shift = shift_for(tl.maximum(merge_peaks(mine, field, stride, splits, present, SPLITS), positive))
+    others = merge_sums(mine, field, stride, splits, present, shift, KIND != "softmax", False, False, SPLITS)[0]
     if KIND == "softmax":
         centred = positive - shift
         total = others + exp(centred)
         loss = tl.where(centred == 0.0, log1p(others), tl.log(total)) - centred
         rate, of_positive = 1.0 / total, -others / total
     elif KIND == "hinge":
-        active = merge_sums(partials + field + row, field, stride, splits, present, shift, True, False, False, SPLITS)[
-            0
-        ]
+        active = merge_sums(mine + field, field, stride, splits, present, shift, True, False, False, SPLITS)[0]
         loss, rate, of_positive = others, zeros + 1.0, -active
     else:
         rate = tl.div_rn(zeros + 1.0, zeros + tl.cast(width, tl.float32))

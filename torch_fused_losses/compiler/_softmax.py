@@ -43,9 +43,10 @@ def _against_neighbours(node: Node, source: Node, context: Context) -> Obstacle 
     """Our kernels read and write memory. Inductor has to as well only beside a product or an end of the graph."""
     while operation(source) in RESHAPES:
         source = source.all_input_nodes[0]
-    is_between_products = operation(source) in _PRODUCTS and any(operation(use) in _PRODUCTS for use in _uses(node))
+    uses = _uses(node)
+    is_between_products = operation(source) in _PRODUCTS and any(operation(use) in _PRODUCTS for use in uses)
     ends = () if context.ending is Ending.REGION else _ENDS
-    fusable = [other for other in (source, *_uses(node)) if other.op not in ends and operation(other) not in _PRODUCTS]
+    fusable = [other for other in (source, *uses) if other.op not in ends and operation(other) not in _PRODUCTS]
     fusable += [use for use in _uses(source) if use is not node and use.op != "output"]
     if is_between_products:
         reason = "Inductor may make fused attention of it and its two products"

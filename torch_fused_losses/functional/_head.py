@@ -14,12 +14,22 @@ WORKSPACE_BYTES = 2**30
 SEQUENCE_SCHEMA = "int? sequence_dim=None, SymInt? sequence_length=None"
 
 
-def autocast(tensor: Tensor) -> Tensor:
+def _autocast(tensor: Tensor) -> Tensor:
     # The op cannot register an autocast rule, which would fix one dtype for good.
     device = tensor.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(device))
     return tensor
+
+
+def in_one_dtype(**operands: Tensor | None) -> list[Any]:
+    """A product's operands, cast as autocast asks. They must then have the first one's dtype."""
+    cast: list[Any] = [None if tensor is None else _autocast(tensor) for tensor in operands.values()]
+    first, dtype = next(iter(operands)), cast[0].dtype
+    for name, tensor in zip(operands, cast, strict=True):
+        if tensor is not None and tensor.dtype != dtype:
+            raise TypeError(f"{name} is {tensor.dtype} and {first} is {dtype}; cast one, or use torch.autocast")
+    return cast
 
 
 def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
@@ -38,12 +48,7 @@ def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
         _options.check_tensor("linear_bias", bias, input)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"linear_bias must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
-    head = Head(autocast(input), autocast(weight), None if bias is None else autocast(bias))
-    for name, tensor in (("linear_weight", head.weight), ("linear_bias", head.bias)):
-        if tensor is not None and tensor.dtype != head.input.dtype:
-            raise TypeError(
-                f"{name} is {tensor.dtype} and input is {head.input.dtype}; cast one, or use torch.autocast"
-            )
+    head = Head(*in_one_dtype(input=input, linear_weight=weight, linear_bias=bias))
     if input.dim() != 2:
         head = head._replace(input=head.input.reshape(math.prod(input.shape[:-1]), input.shape[-1]))
     return head

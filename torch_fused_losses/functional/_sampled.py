@@ -9,7 +9,7 @@ from .._loss import Head, Loss, Sampled, statistics_dtype
 from .._ops.linear_cross_entropy import early_gradients
 from .._ops.sampled import sampled_softmax
 from . import _options
-from ._head import WORKSPACE_BYTES, autocast, checked_workspace
+from ._head import WORKSPACE_BYTES, checked_workspace, in_one_dtype
 
 
 def sampled_softmax_loss(
@@ -61,11 +61,7 @@ def _checked_embeddings(query: Tensor, positive: Tensor, negatives: Tensor) -> l
         raise ValueError(f"positive must have query's shape {tuple(query.shape)}, got {tuple(positive.shape)}")
     if negatives.dim() != 2 or negatives.shape[1] != query.shape[1]:
         raise ValueError(f"negatives must have shape (N, {query.shape[1]}), got {tuple(negatives.shape)}")
-    cast = [autocast(tensor) for tensor in given.values()]
-    for name, tensor in zip(given, cast, strict=True):
-        if tensor.dtype != cast[0].dtype:
-            raise TypeError(f"{name} is {tensor.dtype} and query is {cast[0].dtype}; cast one, or use torch.autocast")
-    return cast
+    return in_one_dtype(**given)
 
 
 def _run(
