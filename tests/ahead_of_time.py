@@ -27,12 +27,12 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
-from torch_fused_losses import _launch
 from torch_fused_losses._kernels import plans, ranking, softmax
 from torch_fused_losses._kernels.bags import lookups, pooling, runs
-from torch_fused_losses._ops import shared
+from torch_fused_losses._ops import definition, recording
 
 GEMMS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
+OPAQUE = GEMMS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
 OLDEST = 80
 
 
@@ -85,7 +85,8 @@ def compile_instead_of_running(capability, shared_kib=227):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     JITFunction.run = compile_only
     torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel runs, so nothing else would fill an index
-    shared.on_kernel_device = lambda tensor: True
+    definition.on_kernel_device = lambda tensor: True
+    recording.CALLS_BEFORE_RECORDING = None
     plans.chip_of = lambda device: plans.Chip(132, shared_kib * 1024, capability >= 90)
     return compiled
 
@@ -225,13 +226,14 @@ def print_kernels(capability, shared_kib, *names):
 def print_writes():
     written = {}
 
-    def analyse(self, grid, *values, num_warps=4):
-        numbers = kernel_side_table.add_kernel(self.kernel), kernel_side_table.add_constant_args({})
-        names = get_mutated_tensors(*numbers, dict(zip(self.kernel.arg_names, values, strict=True)), {})
-        written.setdefault(self.kernel.__name__, set()).update(names)
+    def analyse(kernel, *values, grid, warmup, **options):
+        if kernel.__name__ not in OPAQUE:
+            numbers = kernel_side_table.add_kernel(kernel), kernel_side_table.add_constant_args({})
+            names = get_mutated_tensors(*numbers, dict(zip(kernel.arg_names, values, strict=True)), {})
+            written.setdefault(kernel.__name__, set()).update(names)
 
     compile_instead_of_running(90)
-    _launch.Eagerly._run, JITFunction.run = analyse, lambda *_, **__: None
+    JITFunction.run = analyse
     for hidden in (None, 32):
         step(torch.bfloat16, "learned scale", hidden=hidden, bias=True, ids=(3,), entropy=True, argmax=True)
     step(torch.bfloat16, "weighted probabilities")

@@ -35,8 +35,11 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
+    from torch_fused_losses._ops.recording import known_calls
+
     torch.manual_seed(0)
     torch.compiler.reset()
+    known_calls.clear()  # a test may change the plans
 
 
 @pytest.fixture

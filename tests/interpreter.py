@@ -1,16 +1,19 @@
 """Runs the real kernels on CPU tensors, and makes Triton's interpreter compute what a GPU would."""
 
+import ctypes
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import replay
 import torch
 import triton.language as tl
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
 from torch_fused_losses._kernels import plans, tiles
-from torch_fused_losses._ops import shared
+from torch_fused_losses._ops import definition, recording
 
 # Few multiprocessors, so that small inputs already make programs loop over tiles.
 CHIP = plans.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_descriptors=True)
@@ -97,7 +100,41 @@ def _patch_once(original):
     return patch
 
 
+def _from_addresses(value):
+    """A function that makes an argument like this one from what a replay passes in its place."""
+    if isinstance(value, torch.Tensor):
+        dtype, memory = value.dtype, ctypes.c_char * value.itemsize
+        return lambda at: torch.frombuffer(memory.from_address(at), dtype=dtype) if at else torch.empty(0, dtype=dtype)
+    if isinstance(value, tuple):
+        parts = [*map(_from_addresses, value)]
+        return lambda given: tuple(make(each) for make, each in zip(parts, given, strict=True))
+    if dataclasses.is_dataclass(value):
+        base = _from_addresses(value.base)
+        return lambda given: dataclasses.replace(given, base=base(given.base.data_ptr()))
+    return lambda given: given
+
+
+def _run_as_if_compiled(original):
+    """A launch returns its compiled kernel, which an op's replay starts again with bare addresses."""
+
+    def run(self, *arguments, grid, warmup, **options):
+        restore = _from_addresses(arguments)
+        with _disable_current_modes():
+            original(self, *arguments, grid=grid, warmup=warmup, **options)
+
+        def again(*values):
+            original(self, *restore(values[9:]), grid=values[:3], warmup=False, **options)
+
+        return SimpleNamespace(run=again, function=None, packed_metadata=None)
+
+    return run
+
+
 def use(monkeypatch):
+    monkeypatch.setattr(
+        interpreter.InterpretedFunction, "run", _run_as_if_compiled(interpreter.InterpretedFunction.run)
+    )
+    monkeypatch.setattr(recording, "stream_getter_of", lambda tensor: int)
     monkeypatch.setattr(interpreter, "_patch_lang", _patch_once(interpreter._patch_lang))
     monkeypatch.setattr(interpreter, "_patch_attr", _patch_builtin(interpreter._patch_attr))
     monkeypatch.setattr(interpreter, "_get_np_dtype", _numpy_dtype)
@@ -115,5 +152,5 @@ def use(monkeypatch):
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(tiles, "tanh", _tanh)
     # An interpreted kernel cannot be traced, so compiled graphs call the ops.
-    monkeypatch.setattr(shared, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))
+    monkeypatch.setattr(definition, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))
     monkeypatch.setattr(plans, "chip_of", lambda device: CHIP)

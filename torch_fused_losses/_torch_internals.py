@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch._inductor.config
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
-from torch.library import CustomOpDef, wrap_triton
+from torch.library import CustomOpDef
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
 
@@ -25,6 +27,22 @@ def is_observed(arguments: Sequence[Any]) -> bool:
         or not _ORDINARY.issuperset(map(type, arguments))
         or arguments[0].is_meta
     )
+
+
+def autograd_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply`, less the Python that looks among the arguments for those of `torch.func`."""
+    native = super(torch.autograd.Function, function).apply
+    return lambda *args: (function.apply if torch._C._are_functorch_transforms_active() else native)(*args)
+
+
+def allocator_of(tensor: Tensor) -> Callable[..., Tensor]:
+    """`torch.empty_strided` on the current device of this kind, as Inductor calls it. It takes half the time."""
+    return getattr(torch._C._dynamo.guards, f"_empty_strided_{tensor.device.type}")
+
+
+def stream_getter_of(tensor: Tensor) -> Callable[[], int]:
+    """For the handle of its device's current stream."""
+    return partial(torch._C._cuda_getCurrentRawStream, tensor.get_device())
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
@@ -80,7 +98,7 @@ def inline_when_compiled(
         if opaque or type(tiled(*args)) is not int or not runs_kernels(first):
             return mode.__torch_dispatch__(overload, types, args, kwargs)
         with mode:
-            return body(wrap_triton, *args)
+            return body(*args)
 
 
 def key_compile_cache_on_sources() -> None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import Launch
+from .._launch import launch
 from .._loss import Chosen, Head, Loss
 from .plans import cdiv, id_tiling
 from .tiles import first_column, load_ids, transform
@@ -34,7 +34,7 @@ def chosen_products(
     tl.store(out + at, raw, present)
 
 
-def logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor, launch: Launch) -> None:
+def logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
     (tokens, ids_per_token), width = out.shape, head.input.shape[1]
     _, ids = id_tiling(ids_per_token)
     launch(chosen_products)[(tokens, cdiv(ids_per_token, ids))](
@@ -81,7 +81,7 @@ def choose_targets(
         tl.store(gaps + at, tl.where(live & (z != top), z - top, 0.0), inside)
 
 
-def choose(raw: Tensor, loss: Loss, target: Tensor, out: Chosen, launch: Launch) -> None:
+def choose(raw: Tensor, loss: Loss, target: Tensor, out: Chosen) -> None:
     tokens, ids_per_token = raw.shape
     rows, ids = id_tiling(ids_per_token)
     launch(choose_targets)[(cdiv(tokens, rows),)](

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import Eagerly, Launch
+from .._launch import launch
 from .._loss import Pullback
 from .plans import cdiv, three_strides
 
@@ -29,7 +29,7 @@ def store_entries(
 
 def write_entries(
     pullback: Pullback, out: Tensor, block_classes: int, order: Tensor | None = None, first: int = 0,
-    first_class: int = 0, launch: Launch = Eagerly,
+    first_class: int = 0,
 ) -> None:  # fmt: skip
     """Overwrite the chosen ids' entries in `out`, the gradient's block from position `first` and `first_class` on."""
     if pullback.ids is None or pullback.entries is None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._launch import launch
 from .._loss import Gradients
 from .compaction import scatter_gradient
 from .gradient_gemms import bias_gradient, input_gradient, weight_gradient
@@ -33,7 +34,7 @@ class InputGradient:
 
     def write(self, out: Tensor, first: int, factors: Tensor | None) -> None:
         head, slot = self.head, first // self.chunk % self.slots
-        scatter_gradient[(self.chunk // head.copy_rows, cdiv(head.width, head.copy_columns))](
+        launch(scatter_gradient)[(self.chunk // head.copy_rows, cdiv(head.width, head.copy_columns))](
             self.sums, self.split_counts[slot], factors, head.order, head.count, out,
             first, self.chunk, head.tokens, slot * self.capacity, self.sums.stride(0), head.width,
             head.copy_rows, head.copy_columns,
@@ -95,7 +96,7 @@ class ParameterGradients:
                 head.count, first, self.chunk, classes, self.top_rows, head.width, first > 0,
             )  # fmt: skip
         if self.bias_sums is not None:
-            bias_gradient[(cdiv(classes, 64),)](
+            launch(bias_gradient)[(cdiv(classes, 64),)](
                 block, factors, self.bias_sums, head.count, first, self.chunk, block.stride(0), classes, 128, 64,
                 num_warps=8,
             )  # fmt: skip

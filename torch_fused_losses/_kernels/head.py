@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._launch import launch
 from .._loss import Head, Loss, Sampled
 from . import plans
 from .compaction import gather_tokens, partition_tokens
@@ -42,7 +43,9 @@ class LiveTokens:
         self.copy_rows = 2048 // self.copy_columns
         self.order = source.new_empty(self.tokens, dtype=torch.int32)
         self.count = source.new_empty((), dtype=torch.int32)
-        partition_tokens[(1,)](loss.ids, self.order, self.count, self.tokens, loss.ignore_index, 4096, num_warps=16)
+        launch(partition_tokens)[(1,)](
+            loss.ids, self.order, self.count, self.tokens, loss.ignore_index, 4096, num_warps=16
+        )
 
     def operand(self, matrix: Tensor, block_rows: int, block_columns: int) -> Any:
         return operand(matrix, block_rows, block_columns, self.chip)
@@ -51,7 +54,7 @@ class LiveTokens:
         return self.operand(matrix, TILE_ROWS, tiling.columns // tiling.pieces)
 
     def launch_gemm(self, kernel: Any, tiling: GemmTiling, *arguments: Any) -> None:
-        kernel[(self.chip.multiprocessors * tiling.resident,)](
+        launch(kernel)[(self.chip.multiprocessors * tiling.resident,)](
             *arguments, tiling.columns, tiling.depth, tiling.group, tiling.pieces, self.precision,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
@@ -68,7 +71,7 @@ class CompactHead(LiveTokens):
         self.hidden = padded_matrix(source, positions, self.width)
         self.targets = source.new_empty(positions, dtype=torch.int32)
         self.target_logits = source.new_empty(positions, dtype=torch.float32)
-        gather_tokens[(positions // self.copy_rows,)](
+        launch(gather_tokens)[(positions // self.copy_rows,)](
             source, self.weight, head.bias, loss.ids, loss.logit_scale, self.order, self.count,
             self.hidden, self.targets, self.target_logits if with_target_logits else None,
             *source.stride(), *self.weight.stride(), self.hidden.stride(0), self.width, loss.classes,

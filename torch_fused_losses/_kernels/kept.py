@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import _loss
-from .._launch import Eagerly
+from .._launch import launch
 from .._loss import Head, Kept, Loss, Pullback
 from .entries import write_entries
 from .fields import RUN
@@ -72,7 +72,7 @@ def write_block(head: LiveTokens, kept: Kept, pullback: Pullback, block: Tensor,
     assert kept.peaks is not None
     loss, (rows, upstream, divisor, slope) = head.loss, pullback[:4]
     programs = len(block) * cdiv(block.shape[1], _RUNS * _loss.RUN)
-    Eagerly(kept_gradient)[(programs,)](
+    launch(kept_gradient)[(programs,)](
         block, centred_logits(kept, loss.classes), kept.peaks, head.order, head.count, loss.ids, loss.probabilities,
         loss.weight, loss.logit_scale, rows, upstream.contiguous(), divisor, slope,
         first, head.tokens, first_class, block.shape[1], block.stride(0), kept.values.shape[1], kept.peaks.shape[1],

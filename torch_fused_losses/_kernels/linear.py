@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._launch import launch
 from .._loss import Forward, Gradients, Head, Kept, Loss, Partial, Sampled, Summary, partial_fields, with_positive
 from . import plans
 from .folding import fold_factors, subtract_smoothing
@@ -106,11 +107,11 @@ def forward_with_gradients(
         run.statistics(first, retry_count, block_out, shifts, retry_count=retry_count)
         objective.add(run.partials, head.target_logits, first, head.order, shifts)
         if loss.label_smoothing:
-            subtract_smoothing[(chunk, cdiv(loss.classes, 4096))](
+            launch(subtract_smoothing)[(chunk, cdiv(loss.classes, 4096))](
                 block, loss.weight, rows, head.order, head.count,
                 first, chunk, head.tokens, block.stride(0), loss.classes, loss.label_smoothing, 4096,
             )  # fmt: skip
-        fold_factors[(chunk // head.copy_rows,)](
+        launch(fold_factors)[(chunk // head.copy_rows,)](
             block, None if out.weight is None else head.hidden, head.targets, head.target_logits, loss.logit_scale,
             rows, head.order, head.count, factors, first, chunk, head.tokens, block.stride(0), head.hidden.stride(0),
             head.width, loss.softcap, head.copy_rows, head.copy_columns,

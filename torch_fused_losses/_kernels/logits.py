@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._launch import Eagerly, Launch, planner
+from .._launch import launch
 from .._loss import Forward, Gradients, Loss, Pullback, Summary, partial_fields
 from . import plans
 from .entries import write_entries
@@ -26,21 +26,16 @@ class RowPlan(NamedTuple):
     splits: int
 
 
-@planner
-def _plan(shape: tuple[int, ...], strides: tuple[int, ...], length: int, device: torch.device) -> RowPlan:
+def row_plan(logits: Tensor, length: int) -> RowPlan:
     """For reading the first `length` columns of each row."""
-    (outer, inner), strides = (1, *shape)[-3:-1], plans.three_strides(strides)
+    (outer, inner), strides = (1, *logits.shape)[-3:-1], plans.three_strides(logits.stride())
     layout = "strided"
     if strides[2] == 1:
         layout = "ragged" if any(size % VECTOR for size in (*strides[:2], length)) else "aligned"
     tiling = plans.row_tiling(length, layout != "strided")
     blocks = outer * cdiv(inner, tiling.rows)
-    splits = plans.row_splits(blocks, length, tiling, plans.chip_of(device))
+    splits = plans.row_splits(blocks, length, tiling, plans.chip_of(logits.device))
     return RowPlan(inner, outer * inner, strides, layout, tiling, blocks, splits)
-
-
-def row_plan(logits: Tensor, length: int, launch: Launch) -> RowPlan:
-    return _plan(launch, logits.shape, logits.stride(), length, logits.device)
 
 
 def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
@@ -49,9 +44,9 @@ def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
     return wide_gradient or loss.reduction == "none"
 
 
-def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, launch: Launch) -> tuple[Tensor, Tensor, int]:
+def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool) -> tuple[Tensor, Tensor, int]:
     """The `Partial` table, the targets' z, and the most splits that any number of such rows would get."""
-    inner, tokens, strides, layout, tiling, blocks, splits = row_plan(logits, loss.classes, launch)
+    inner, tokens, strides, layout, tiling, blocks, splits = row_plan(logits, loss.classes)
     partials = logits.new_empty((partial_fields(loss, entropy or argmax), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
@@ -63,24 +58,24 @@ def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, launch: L
     return partials, target_logits, plans.most_row_splits(loss.classes, tiling)
 
 
-def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, launch: Launch) -> Forward:
-    partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax is not None, launch)
+def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None) -> Forward:
+    partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax is not None)
     tokens = target_logits.shape[0]
-    objective = Objective(loss, logits, tokens, most_splits=most_splits, entropy=entropy, argmax=argmax, launch=launch)
+    objective = Objective(loss, logits, tokens, most_splits=most_splits, entropy=entropy, argmax=argmax)
     objective.add(partials, target_logits)
     return objective.finish()
 
 
 def summarise(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: Summary) -> None:
-    partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax, Eagerly)
+    partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax)
     write_summary(partials, target_logits, loss, entropy, argmax, out, most_splits=most_splits)
 
 
-def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, launch: Launch) -> None:
+def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients) -> None:
     assert out.input is not None
     rows, upstream, divisor, slope = pullback[:4]
     width, out_strides = logits.shape[-1], plans.three_strides(out.input.stride())
-    inner, tokens, strides, layout, tiling, blocks, _ = row_plan(logits, width, launch)
+    inner, tokens, strides, layout, tiling, blocks, _ = row_plan(logits, width)
     programs = blocks * cdiv(width, tiling.columns)
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
     launch(row_gradient)[(programs,)](
@@ -90,6 +85,6 @@ def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, lau
         loss.label_smoothing, loss.is_spread, _exact_tanh(logits, loss), upstream.dim() > 0, layout,
         bool(strides == out_strides), tiling.rows, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
-    write_entries(pullback, out.input, loss.classes, launch=launch)
+    write_entries(pullback, out.input, loss.classes)
     if out.logit_scale is not None and scale_partials is not None:
         out.logit_scale.copy_(scale_partials.sum())

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import Eagerly, Launch
+from .._launch import launch
 from .._loss import Forward, Loss
 from .fields import CLASS_WEIGHT, ENTROPY, LOG_PROB, LOG_SUM, LOSS, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
 from .plans import cdiv, objective_tiling
@@ -143,8 +143,8 @@ def reduce_blocks(block_sums, value, divisor, blocks, MEAN: tl.constexpr, BLOCK:
 class Reduction:
     """A `Forward` for `store_losses` to fill."""
 
-    def __init__(self, like: Tensor, tokens: int, reduction: str, most_splits: int, launch: Launch) -> None:
-        self.tokens, self.is_mean, self.launch = tokens, reduction == "mean", launch
+    def __init__(self, like: Tensor, tokens: int, reduction: str, most_splits: int) -> None:
+        self.tokens, self.is_mean = tokens, reduction == "mean"
         self.block_rows, self.block_splits = objective_tiling(most_splits)
         self.forward = Forward.empty(like, tokens, reduction)
         self.losses, self.block_sums = None, None
@@ -159,7 +159,7 @@ class Reduction:
             divisor.fill_(1)
         else:
             blocks = cdiv(self.tokens, self.block_rows)
-            self.launch(reduce_blocks)[(1,)](self.block_sums, value, divisor, blocks, self.is_mean, 1024)
+            launch(reduce_blocks)[(1,)](self.block_sums, value, divisor, blocks, self.is_mean, 1024)
         return self.forward
 
 
@@ -176,9 +176,8 @@ class Objective(Reduction):
         entropy: bool = False,
         argmax: Tensor | None = None,
         strays: bool = False,
-        launch: Launch = Eagerly,
     ) -> None:
-        super().__init__(like, tokens, loss.reduction, most_splits, launch)
+        super().__init__(like, tokens, loss.reduction, most_splits)
         self.loss, self.entropy, self.argmax, self.strays = loss, entropy, argmax, strays
 
     def add(
@@ -191,7 +190,7 @@ class Objective(Reduction):
     ) -> None:
         """`shifts` is what the sums are relative to, if not each split's own peak."""
         loss, (_, splits, capacity) = self.loss, partials.shape
-        self.launch(row_objective)[(cdiv(capacity, self.block_rows),)](
+        launch(row_objective)[(cdiv(capacity, self.block_rows),)](
             partials, target_logits, shifts, order, loss.ids, loss.weight, loss.sample_weight, self.forward.rows,
             self.losses, self.block_sums, self.argmax,
             first, self.tokens, splits, capacity, loss.classes, loss.ignore_index, loss.label_smoothing,

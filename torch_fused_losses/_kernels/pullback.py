@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import Launch
+from .._launch import launch
 from .._loss import Chosen, Loss, Upstream
 from .chosen import locate_ids
 from .fields import ENTROPY, LOG_PROB, LOG_SUM, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
@@ -99,7 +99,7 @@ def pull_back_entries(
 
 def pull_back(
     rows: Tensor, upstream: Upstream, chosen: Chosen | None, loss: Loss, out: Tensor, slope: Tensor | None,
-    entries: Tensor | None, of_scale: Tensor | None, launch: Launch,
+    entries: Tensor | None, of_scale: Tensor | None,
 ) -> None:  # fmt: skip
     tokens, ids_per_token = (rows.shape[1], 1) if chosen is None else chosen.ids.shape
     ids, logits, gaps = chosen or (None, None, None)

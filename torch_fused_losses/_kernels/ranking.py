@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._launch import Launch, planner
+from .._launch import launch
 from .._loss import Forward, Pullback
 from .._ranking import Ranking
 from . import plans
@@ -68,16 +68,15 @@ def ranking_objective(
     store_losses(losses, block_sums, row, present, present, share * loss, share, tl.program_id(0), tokens)
 
 
-@planner
 def _tiling(width: int, strides: tuple[int, ...]) -> tuple[int, plans.RowTiling]:
     """The `UNIT` of `score_tile`, and tiles that hold whole bytes of bits."""
     unit = next(u for u in (VECTOR, 4, 2, 1) if all(statically_known_true(n % u == 0) for n in (width, strides[0])))
     return unit, plans.row_tiling(max(width, 8), statically_known_true(strides[1] <= 1))
 
 
-def _softmax_partials(negatives: Tensor, launch: Launch) -> tuple[Tensor, int]:
+def _softmax_partials(negatives: Tensor) -> tuple[Tensor, int]:
     width = negatives.shape[1]
-    _, tokens, strides, layout, tiling, blocks, splits = row_plan(negatives, width, launch)
+    _, tokens, strides, layout, tiling, blocks, splits = row_plan(negatives, width)
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
         negatives, None, None, None, None, partials, None, tokens, tokens, *strides, width, width, 0, None, None,
@@ -86,11 +85,9 @@ def _softmax_partials(negatives: Tensor, launch: Launch) -> tuple[Tensor, int]:
     return partials, plans.most_row_splits(width, tiling)
 
 
-def _summed_partials(
-    negatives: Tensor, positives: Tensor, request: Ranking, bits: Tensor | None, launch: Launch
-) -> tuple[Tensor, int]:
+def _summed_partials(negatives: Tensor, positives: Tensor, request: Ranking, bits: Tensor | None) -> tuple[Tensor, int]:
     tokens, width = negatives.shape
-    unit, tiling = _tiling(launch, width, negatives.stride())
+    unit, tiling = _tiling(width, negatives.stride())
     blocks = cdiv(tokens, tiling.rows)
     splits = plans.row_splits(blocks, width, tiling, plans.chip_of(negatives.device))
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
@@ -102,14 +99,14 @@ def _summed_partials(
 
 
 def forward(
-    negatives: Tensor, positives: Tensor, weight: Tensor | None, request: Ranking, bits: Tensor | None, launch: Launch
+    negatives: Tensor, positives: Tensor, weight: Tensor | None, request: Ranking, bits: Tensor | None
 ) -> Forward:
     tokens, width = negatives.shape
     if request.kind == "softmax":
-        partials, most_splits = _softmax_partials(negatives, launch)
+        partials, most_splits = _softmax_partials(negatives)
     else:
-        partials, most_splits = _summed_partials(negatives, positives, request, bits, launch)
-    reduction = Reduction(negatives, tokens, request.reduction, most_splits, launch)
+        partials, most_splits = _summed_partials(negatives, positives, request, bits)
+    reduction = Reduction(negatives, tokens, request.reduction, most_splits)
     launch(ranking_objective)[(cdiv(tokens, reduction.block_rows),)](
         partials, positives, weight, reduction.forward.rows, reduction.losses, reduction.block_sums,
         tokens, partials.shape[1], width, request.kind, reduction.block_rows, reduction.block_splits,
@@ -117,12 +114,10 @@ def forward(
     return reduction.finish()
 
 
-def backward(
-    source: Tensor, pullback: Pullback, request: Ranking, of_negatives: Tensor, of_positives: Tensor, launch: Launch
-) -> None:
+def backward(source: Tensor, pullback: Pullback, request: Ranking, of_negatives: Tensor, of_positives: Tensor) -> None:
     (tokens, width), (rows, upstream, divisor) = of_negatives.shape, pullback[:3]
     strides = (of_negatives if request.kind == "hinge" else source).stride()
-    unit, tiling = _tiling(launch, width, strides)
+    unit, tiling = _tiling(width, strides)
     launch(score_gradients)[(cdiv(tokens, tiling.rows) * cdiv(width, tiling.columns),)](
         of_negatives, of_positives, source, rows, upstream.contiguous(), divisor, tokens, width, *strides,
         request.kind, upstream.dim() > 0, unit, tiling.rows, tiling.columns, num_warps=tiling.warps,

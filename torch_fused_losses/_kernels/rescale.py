@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import Launch
+from .._launch import launch
 from .plans import cdiv
 
 
@@ -18,7 +18,7 @@ def scaled_copy(source, upstream, divisor, out, rows, width, PER_ROW: tl.constex
     tl.store(out + at, tl.where(values == 0.0, 0.0, values * factor), inside)
 
 
-def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor, launch: Launch) -> None:
+def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
     rows, width = gradient.shape if gradient.dim() == 2 else (1, gradient.shape[0])
     block = 2048
     launch(scaled_copy)[(cdiv(rows * width, block),)](

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import Eagerly
+from .._launch import launch
 from .._loss import Loss, Summary
 from .fields import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
 from .plans import cdiv, objective_tiling
@@ -101,7 +101,7 @@ def write_summary(
 ) -> None:  # fmt: skip
     fields, splits, capacity = partials.shape
     block_rows, block_splits = objective_tiling(most_splits)
-    Eagerly(merge_splits)[(cdiv(capacity, block_rows),)](
+    launch(merge_splits)[(cdiv(capacity, block_rows),)](
         partials, target_logits, order, loss.ids, *out,
         first, len(out.target_logits), splits, capacity, loss.classes, loss.ignore_index, fields,
         loss.is_spread, entropy, argmax, block_rows, block_splits,

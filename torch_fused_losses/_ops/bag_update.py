@@ -4,19 +4,19 @@ torch.compile lets backward change only inputs that need no gradient. So the tab
 for the sake of an empty `anchor`.
 """
 
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
 from .._bags import BAGS_SCHEMA, Bags, Pooled, Update
-from .._launch import Launch
 from .._torch_internals import assert_on_device, is_in_backward, version_of
 from .definition import op
 from .embedding_bag import (
     UPSTREAM_SCHEMA,
     bag_gradients,
+    bag_sizes,
     locate,
-    passes_for,
     pool,
     save_bags,
     saved_bags,
@@ -29,19 +29,24 @@ _STALE = (
 )
 
 
-@op(
-    "_embedding_bag_to_update",
-    f"(Tensor table, Tensor updates, Tensor? state, Tensor lr, float eps, Tensor anchor, {BAGS_SCHEMA}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
-    inline=False,
-)
-def embedding_bag_to_update(launch: Launch, table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """A `Pooled`, and how many `updates` the table has had so far."""
+def _refuse_recomputation() -> None:
     if is_in_backward():
         raise RuntimeError(
             "with fuse_optimizer, backward may have changed the table already: move the lookup out of the checkpoint"
         )
-    return *pool(launch, table, Bags(*arguments[4:])), updates.clone()
+
+
+@op(
+    "_embedding_bag_to_update",
+    f"(Tensor table, Tensor updates, Tensor? state, Tensor lr, float eps, Tensor anchor, {BAGS_SCHEMA}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    "bags",
+    sizes=bag_sizes,
+    check=_refuse_recomputation,
+)
+def embedding_bag_to_update(passes: ModuleType, table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """A `Pooled`, and how many `updates` the table has had so far."""
+    return *pool(passes, table, Bags(*arguments[4:])), updates.clone()
 
 
 @embedding_bag_to_update.definition.register_fake
@@ -53,10 +58,11 @@ def _(table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     "_embedding_bag_update_",
     "(Tensor(a!) table, Tensor(b!) updates, Tensor(c!)? state, Tensor lr, float eps, Tensor seen, bool of_weights, "
     f"{UPSTREAM_SCHEMA}, {BAGS_SCHEMA}) -> Tensor",
-    inline=False,
+    "bags",
+    sizes=bag_sizes,
 )
 def _update(
-    launch: Launch, table: Tensor, updates: Tensor, state: Tensor | None, lr: Tensor, eps: float, seen: Tensor,
+    passes: ModuleType, table: Tensor, updates: Tensor, state: Tensor | None, lr: Tensor, eps: float, seen: Tensor,
     of_weights: bool, upstream: Tensor, counts: Tensor, winners: Tensor, *fields: Any,
 ) -> Tensor:  # fmt: skip
     """Returns the per-sample weights' gradient, which must be taken before the table changes."""
@@ -64,8 +70,8 @@ def _update(
     assert_on_device(updates == seen, f"torch_fused_losses: {_STALE}")
     updates.add_(1)
     bags = Bags(*fields)
-    passes, gradients = passes_for(upstream, bags), locate(launch, upstream, counts, winners, len(table), bags)
-    weights = passes.weight_gradients(upstream, table, gradients.lookups, launch) if of_weights else None
+    gradients = locate(passes, upstream, counts, winners, len(table), bags)
+    weights = passes.weight_gradients(upstream, table, gradients.lookups) if of_weights else None
     passes.update_table(gradients, table, Update(lr, state, eps))
     return or_empty(table, weights)[0]
 

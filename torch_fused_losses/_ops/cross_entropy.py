@@ -3,16 +3,16 @@
 import math
 from collections.abc import Sequence
 from enum import IntEnum
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Loss, Pullback
 from .._plain import pointwise
 from .definition import op
-from .shared import Saved, implementation, option_gradients, or_empty, save, unflatten
+from .shared import Saved, option_gradients, or_empty, save, unflatten
 
 _BACKWARD_SCHEMA = f"bool of_target, bool of_scale, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}"
 
@@ -25,9 +25,11 @@ class Backward(IntEnum):
     POINTWISE = 2  # by Inductor's own kernel
 
 
-@op("_cross_entropy", f"(Tensor logits, int backward, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
-def cross_entropy(launch: Launch, logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(implementation("logits", logits).forward(logits, Loss(*options).contiguous(), False, None, launch))
+@op(
+    "_cross_entropy", f"(Tensor logits, int backward, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)", "logits", inline=True
+)
+def cross_entropy(passes: ModuleType, logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
+    return tuple(passes.forward(logits, Loss(*options).contiguous(), False, None))
 
 
 @cross_entropy.definition.register_fake
@@ -36,11 +38,11 @@ def _(logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
 
 
 def _write_gradient(
-    launch: Launch, into: Tensor, logits: Tensor, of_target: bool, of_scale: bool, *arguments: Any
+    passes: ModuleType, into: Tensor, logits: Tensor, of_target: bool, of_scale: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
     pullback, loss = unflatten(arguments)
     out = Gradients(into, **option_gradients(logits, loss, of_target, of_scale))
-    implementation("logits", logits).backward(logits, loss, pullback, out, launch)
+    passes.backward(logits, loss, pullback, out)
     return or_empty(logits, out.target, out.logit_scale)
 
 
@@ -48,10 +50,12 @@ def _fake_option_gradients(logits: Tensor, of_target: bool, of_scale: bool, *arg
     return or_empty(logits, *option_gradients(logits, unflatten(arguments)[1], of_target, of_scale).values())
 
 
-@op("_cross_entropy_backward", f"(Tensor logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor)", inline=True)
-def backward(launch: Launch, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+@op(
+    "_cross_entropy_backward", f"(Tensor logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor)", "logits", inline=True
+)
+def backward(passes: ModuleType, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     gradient = torch.empty_like(logits)
-    return gradient, *_write_gradient(launch, gradient, logits, *arguments)
+    return gradient, *_write_gradient(passes, gradient, logits, *arguments)
 
 
 @backward.definition.register_fake
@@ -59,9 +63,9 @@ def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return torch.empty_like(logits), *_fake_option_gradients(logits, *arguments)
 
 
-@op("_cross_entropy_backward_", f"(Tensor(a!) logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor)", inline=True)
-def _backward_in_place(launch: Launch, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return _write_gradient(launch, logits, logits, *arguments)
+@op("_cross_entropy_backward_", f"(Tensor(a!) logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor)", "logits", inline=True)
+def _backward_in_place(passes: ModuleType, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    return _write_gradient(passes, logits, logits, *arguments)
 
 
 _backward_in_place.definition.register_fake(_fake_option_gradients)

@@ -8,46 +8,42 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._bags import BAGS_SCHEMA, NO_ROW, Bags, Lookups, Pooled, RowGradients, key_dtype
-from .._launch import Launch
 from .definition import op
-from .shared import implementation, or_empty, refuse_second_derivatives, runs_kernels
+from .shared import or_empty, refuse_second_derivatives
 
 UPSTREAM_SCHEMA = "Tensor upstream, Tensor counts, Tensor winners"
 
 
-def passes_for(tensor: Tensor, bags: Bags) -> ModuleType:
-    return implementation("bags", tensor, has_work=bags.size > 0 and bags.lookups > 0)
-
-
-def _sizes(*arguments: Any) -> tuple[Any, ...]:
+def bag_sizes(*arguments: Any) -> tuple[Any, ...]:
     bags = Bags(*arguments[-len(Bags._fields) :])
     return bags.size, bags.lookups
 
 
-def pool(launch: Launch, table: Tensor, bags: Bags) -> Pooled:
+def pool(passes: ModuleType, table: Tensor, bags: Bags) -> Pooled:
     out = Pooled.empty(table, bags)
-    passes_for(table, bags).forward(table, bags.contiguous(), out, launch)
+    passes.forward(table, bags.contiguous(), out)
     return out
 
 
 def locate(
-    launch: Launch, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, bags: Bags
+    passes: ModuleType, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, bags: Bags
 ) -> RowGradients:
-    passes, bags, winners = passes_for(upstream, bags), bags.contiguous(), winners.contiguous()
-    if bags.mode == "max" and runs_kernels(upstream) and statically_known_true(winners.numel() < bags.lookups):
-        return passes.locate_winners(upstream, winners, table_rows, bags, launch)
-    lookups = passes.locate(upstream, table_rows, bags, counts.contiguous(), launch)
+    bags, winners = bags.contiguous(), winners.contiguous()
+    if bags.mode == "max" and statically_known_true(winners.numel() < bags.lookups):
+        return passes.locate_winners(upstream, winners, table_rows, bags)
+    lookups = passes.locate(upstream, table_rows, bags, counts.contiguous())
     return RowGradients(upstream, lookups, winners if bags.mode == "max" else None, bags.by_frequency)
 
 
 @op(
     "_embedding_bag",
     f"(Tensor table, bool sparse, {BAGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    "bags",
     inline=True,
-    sizes=_sizes,
+    sizes=bag_sizes,
 )
-def embedding_bag(launch: Launch, table: Tensor, sparse: bool, *bags: Any) -> tuple[Tensor, ...]:
-    return tuple(pool(launch, table, Bags(*bags)))
+def embedding_bag(passes: ModuleType, table: Tensor, sparse: bool, *bags: Any) -> tuple[Tensor, ...]:
+    return tuple(pool(passes, table, Bags(*bags)))
 
 
 @embedding_bag.definition.register_fake
@@ -58,22 +54,23 @@ def _(table: Tensor, sparse: bool, *bags: Any) -> tuple[Tensor, ...]:
 @op(
     "_embedding_bag_backward",
     f"({UPSTREAM_SCHEMA}, SymInt table_rows, str? layout, Tensor? table, {BAGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    "bags",
     inline=True,
-    sizes=_sizes,
+    sizes=bag_sizes,
 )
 def _backward(
-    launch: Launch, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, layout: str | None,
+    passes: ModuleType, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, layout: str | None,
     table: Tensor | None, *fields: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The table's gradient in a `layout`, a sparse one's rows, and given `table` the per-sample weights' gradient."""
     bags = Bags(*fields)
-    passes, gradients = passes_for(upstream, bags), locate(launch, upstream, counts, winners, table_rows, bags)
-    of_weights = None if table is None else passes.weight_gradients(upstream, table, gradients.lookups, launch)
+    gradients = locate(passes, upstream, counts, winners, table_rows, bags)
+    of_weights = None if table is None else passes.weight_gradients(upstream, table, gradients.lookups)
     of_table = keys = None
     if layout == "dense":
-        of_table = passes.table_gradient(gradients, table_rows, launch)
+        of_table = passes.table_gradient(gradients, table_rows)
     elif layout == "sparse":
-        of_table, keys = passes.entry_gradients(upstream, gradients.lookups, launch), gradients.lookups.keys
+        of_table, keys = passes.entry_gradients(upstream, gradients.lookups), gradients.lookups.keys
     return or_empty(upstream, of_table, keys, of_weights)
 
 
@@ -145,9 +142,13 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
 embedding_bag.register_autograd(_differentiate, _setup)
 
 
-@op("_embedding_renorm_", f"(Tensor(a!) table, float max_norm, float norm_type, {BAGS_SCHEMA}) -> ()", inline=False)
-def renorm_(launch: Launch, table: Tensor, max_norm: float, norm_type: float, *fields: Any) -> None:
+@op(
+    "_embedding_renorm_",
+    f"(Tensor(a!) table, float max_norm, float norm_type, {BAGS_SCHEMA}) -> ()",
+    "bags",
+    sizes=bag_sizes,
+)
+def renorm_(passes: ModuleType, table: Tensor, max_norm: float, norm_type: float, *fields: Any) -> None:
     bags = Bags(*fields)._replace(weights=None, mode="sum", padding=NO_ROW).contiguous()
-    passes = passes_for(table, bags)
-    lookups: Lookups = passes.locate(table, len(table), bags, None, launch)
+    lookups: Lookups = passes.locate(table, len(table), bags, None)
     passes.renorm(table, lookups.keys, max_norm, norm_type)

@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import zip_longest
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._launch import Launch
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Kept, Loss, Pullback
 from .definition import op
-from .shared import Saved, argmax_buffer, implementation, option_gradients, or_empty, save, unflatten
+from .shared import Saved, argmax_buffer, classes_of, option_gradients, or_empty, save, unflatten
 
 HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
 
@@ -68,16 +68,23 @@ def gradient_buffers(
 
 
 def forward_pass(
-    head: Head, loss: Loss, workspace_bytes: int, early: Sequence[bool], wide_sum: bool, entropy: bool, argmax: bool
+    passes: ModuleType,
+    head: Head,
+    loss: Loss,
+    workspace_bytes: int,
+    early: Sequence[bool],
+    wide_sum: bool,
+    entropy: bool,
+    argmax: bool,
 ) -> tuple[Tensor, ...]:
     """Returns a `Forward`, the argmax, and the three gradients of the summed loss."""
-    schedules, best = implementation("linear", head.input), argmax_buffer(head.input, len(head.input), argmax)
+    best = argmax_buffer(head.input, len(head.input), argmax)
     gradients = gradient_buffers(head, early, loss.classes, wide_sum)
     arguments = head.with_dense_bias(), loss.contiguous(), entropy, best, workspace_bytes
     if any(early):
-        forward = schedules.forward_with_gradients(*arguments, Gradients(*gradients))
+        forward = passes.forward_with_gradients(*arguments, Gradients(*gradients))
     else:
-        forward = schedules.forward(*arguments)
+        forward = passes.forward(*arguments)
     return *forward, *or_empty(head.input, best, *gradients)
 
 
@@ -93,10 +100,10 @@ def fake_forward_pass(
     "_linear_cross_entropy",
     f"({HEAD_SCHEMA}, bool[] early, bool wide_sum, bool entropy, bool argmax, {LOSS_SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    inline=False,
+    "linear",
 )
-def linear_cross_entropy(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
-    return forward_pass(Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
+def linear_cross_entropy(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
+    return forward_pass(passes, Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
 
 
 @linear_cross_entropy.definition.register_fake
@@ -114,16 +121,16 @@ def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
     "_linear_cross_entropy_backward",
     f"({HEAD_SCHEMA}, bool[] wanted, Tensor? kept, Tensor? peaks, {PULLBACK_SCHEMA}, {LOSS_SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    inline=False,
+    "linear_backward",
+    sizes=classes_of,
 )
 def backward(
-    _: Launch, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool],
+    passes: ModuleType, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool],
     values: Tensor | None, peaks: Tensor | None, *arguments: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The gradients of `Gradients`' fields. Without a `Kept`, the logits are computed again."""
     head, (pullback, loss) = Head(input, weight, bias).with_dense_bias(), unflatten(arguments)
     out, kept = _gradients(head, loss, [False, *wanted[1:]]), None if values is None else Kept(values, peaks)
-    passes = implementation("linear_backward", input, has_work=loss.classes > 0)
     return or_empty(input, passes.backward(head, loss, pullback, kept, workspace_bytes, out, wanted[0]), *out[1:])
 
 
@@ -134,11 +141,13 @@ def _(
     return or_empty(input, *_gradients(Head(input, weight, bias), unflatten(arguments[2:])[1], wanted))
 
 
-@op("_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor", inline=True)
-def rescale(launch: Launch, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
+@op(
+    "_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor", "rescale", inline=True
+)
+def rescale(passes: ModuleType, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     """Out of place, so that backward can run again."""
     out = torch.empty_like(gradient, dtype=dtype)
-    implementation("rescale", gradient).rescale(gradient, upstream.contiguous(), divisor, out, launch)
+    passes.rescale(gradient, upstream.contiguous(), divisor, out)
     return out
 
 

@@ -1,11 +1,12 @@
 """`_linear_token_stats`: `_token_stats` fused with the output layer, for an (N, D) input."""
 
 from collections.abc import Callable
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import Head, Loss, Upstream
 from .._objective import token_statistics
 from . import linear_cross_entropy
@@ -28,10 +29,10 @@ def _outputs(
     return *token_statistics(rows, gaps, entropy), one, rows, best, of_input
 
 
-@op("_linear_token_stats", f"({HEAD_SCHEMA}, bool early, {REQUEST_SCHEMA}) -> ({OUTPUTS}, Tensor)", inline=False)
-def linear_token_stats(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
+@op("_linear_token_stats", f"({HEAD_SCHEMA}, bool early, {REQUEST_SCHEMA}) -> ({OUTPUTS}, Tensor)", "linear")
+def linear_token_stats(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     """With `early`, the last output is the input's gradient of each token's negated log-prob."""
-    return _outputs(linear_cross_entropy.forward_pass, *arguments)
+    return _outputs(partial(linear_cross_entropy.forward_pass, passes), *arguments)
 
 
 @linear_token_stats.definition.register_fake

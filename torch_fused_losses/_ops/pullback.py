@@ -1,13 +1,13 @@
 """`_pull_back`: the first step of the per-token statistics' backward."""
 
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import LOSS_SCHEMA, Chosen, Loss, Pullback, Row, Upstream
 from .definition import op
-from .shared import Saved, implementation, or_empty
+from .shared import Saved, or_empty
 
 CHOSEN_SCHEMA = "Tensor? ids, Tensor? chosen_logits, Tensor? gaps"
 
@@ -26,14 +26,15 @@ def _pullback_buffers(rows: Tensor, of_scale: bool, upstream: Upstream, gaps: Te
     "_pull_back",
     "(Tensor rows, bool of_scale, Tensor? log_prob, Tensor? lse, Tensor? entropy, "
     f"{CHOSEN_SCHEMA}, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "pullback",
     inline=True,
 )
-def _pull_back(launch: Launch, rows: Tensor, of_scale: bool, *arguments: Any) -> tuple[Tensor, ...]:
+def _pull_back(passes: ModuleType, rows: Tensor, of_scale: bool, *arguments: Any) -> tuple[Tensor, ...]:
     """A `Pullback`'s rows, slope and entries, and what the K ids add to each row's share of the scale's gradient."""
     upstream = Upstream(*(None if t is None else t.contiguous() for t in arguments[:3]))
     chosen, loss = None if arguments[3] is None else Chosen(*arguments[3:6]), Loss(*arguments[6:]).contiguous()
     buffers = _pullback_buffers(rows, of_scale, upstream, arguments[5])
-    implementation("pullback", rows).pull_back(rows, upstream, chosen, loss, *buffers, launch)
+    passes.pull_back(rows, upstream, chosen, loss, *buffers)
     return or_empty(rows, *buffers)
 
 

@@ -1,33 +1,33 @@
 """`_ranking`: the three losses on scores of positives and negatives."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import Forward, Pullback, Row
 from .._objective import share_gradient
 from .._ranking import RANKING_SCHEMA, Ranking
 from .definition import op
-from .shared import implementation, or_empty, refuse_second_derivatives
+from .shared import or_empty, refuse_second_derivatives
 
 
 @op(
     "_ranking",
     f"(Tensor negatives, Tensor positives, Tensor? weight, bool trains, {RANKING_SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
+    "ranking",
     inline=True,
     tiled=lambda negatives, *_: negatives.shape[1],
 )
 def ranking(
-    launch: Launch, negatives: Tensor, positives: Tensor, weight: Tensor | None, trains: bool, *fields: Any
+    passes: ModuleType, negatives: Tensor, positives: Tensor, weight: Tensor | None, trains: bool, *fields: Any
 ) -> tuple[Tensor, ...]:
     """A `Forward` and any hinges' bits. `trains` says that the negatives will need their gradient."""
     request = Ranking(*fields)
     bits, weight = request.active_bits(negatives, trains), None if weight is None else weight.contiguous()
-    passes = implementation("ranking", negatives)
-    return *passes.forward(negatives, positives.contiguous(), weight, request, bits, launch), *or_empty(negatives, bits)
+    return *passes.forward(negatives, positives.contiguous(), weight, request, bits), *or_empty(negatives, bits)
 
 
 @ranking.definition.register_fake
@@ -45,17 +45,17 @@ def _buffers(rows: Tensor, width: int, dtype: torch.dtype, positive_dtype: torch
     "_ranking_backward",
     "(Tensor rows, Tensor upstream, Tensor divisor, Tensor source, SymInt width, ScalarType dtype, "
     f"ScalarType positive_dtype, {RANKING_SCHEMA}) -> (Tensor, Tensor)",
+    "ranking",
     inline=True,
     sizes=lambda *arguments: arguments[4:5],
     tiled=lambda *arguments: arguments[4],
 )
 def _backward(
-    launch: Launch, rows: Tensor, upstream: Tensor, divisor: Tensor, source: Tensor, *arguments: Any
+    passes: ModuleType, rows: Tensor, upstream: Tensor, divisor: Tensor, source: Tensor, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the negatives and the positives. `source` is the former, or the hinges' bits."""
     out = _buffers(rows, *arguments[:3])
-    passes = implementation("ranking", out[0])
-    passes.backward(source, Pullback(rows, upstream, divisor), Ranking(*arguments[3:]), *out, launch)
+    passes.backward(source, Pullback(rows, upstream, divisor), Ranking(*arguments[3:]), *out)
     return out
 
 

@@ -1,15 +1,15 @@
 """`_sampled_softmax`: the linear loss's passes on a `Sampled` head, whose bias may be wider than its matrices."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Loss, Pullback, Row, Sampled
 from .definition import op
 from .linear_cross_entropy import HEAD_SCHEMA, check_early, gradient_buffers, rescale
-from .shared import Saved, implementation, or_empty, save, unflatten
+from .shared import Saved, classes_of, or_empty, save, unflatten
 
 _SCHEMA = (
     f"{HEAD_SCHEMA}, bool[] wanted, bool learns_scale, "
@@ -37,17 +37,16 @@ class _Call(NamedTuple):
         return [of_input, *gradient_buffers(self.head, [False, *self.wanted[1:]], weight.shape[0])[1:]]
 
 
-@op("_sampled_softmax", f"({_SCHEMA}, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 6)})", inline=False)
-def sampled_softmax(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
+@op("_sampled_softmax", f"({_SCHEMA}, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 6)})", "linear", sizes=classes_of)
+def sampled_softmax(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     """Returns a `Forward`, and the `wanted` ones of the head's gradients of the summed loss."""
     call = _Call.of(arguments)
     head, loss, gradients = call.head.with_dense_bias(), Loss(*call.rest).contiguous(), call.buffers()
-    schedules = implementation("linear", head.input, has_work=loss.classes > 0)
     request = head, loss, False, None, call.workspace_bytes
     if any(call.wanted):
-        forward = schedules.forward_with_gradients(*request, Gradients(*gradients), call.sampled)
+        forward = passes.forward_with_gradients(*request, Gradients(*gradients), call.sampled)
     else:
-        forward = schedules.forward(*request, call.sampled)
+        forward = passes.forward(*request, call.sampled)
     return *forward, *or_empty(head.input, *gradients)
 
 
@@ -60,12 +59,12 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 @op(
     "_sampled_softmax_backward",
     f"({_SCHEMA}, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    inline=False,
+    "linear_backward",
+    sizes=classes_of,
 )
-def _backward(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
+def _backward(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     call = _Call.of(arguments)
     head, (pullback, loss), out = call.head.with_dense_bias(), unflatten(call.rest), call.buffers()
-    passes = implementation("linear_backward", head.input, has_work=loss.classes > 0)
     passes.backward(head, loss, pullback, None, call.workspace_bytes, Gradients(*out), call.wanted[0], call.sampled)
     return or_empty(head.input, *out)
 

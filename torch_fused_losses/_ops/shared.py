@@ -1,9 +1,6 @@
 """What the ops have in common."""
 
-import functools
-import importlib
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,23 +9,12 @@ from torch import Tensor
 from .._loss import Loss, Pullback, statistics_dtype
 from .._objective import sample_weight_gradient
 
-
-def on_kernel_device(tensor: Tensor) -> bool:
-    return tensor.is_cuda
+_CLASSES = Loss._fields.index("classes") - len(Loss._fields)
 
 
-def runs_kernels(tensor: Tensor) -> bool:
-    return on_kernel_device(tensor) and tensor.dtype != torch.float64 and tensor.numel() > 0
-
-
-def implementation(module: str, tensor: Tensor, has_work: bool = True) -> ModuleType:
-    """The module of this name in `_kernels` or in `_plain`. Triton is imported only once a tensor needs it."""
-    return _import("_kernels" if runs_kernels(tensor) and has_work else "_plain", module)
-
-
-@functools.cache
-def _import(package: str, module: str) -> ModuleType:
-    return importlib.import_module(f"torch_fused_losses.{package}.{module}")
+def classes_of(*arguments: Any) -> tuple[int]:
+    """As an op's `sizes`. A shard may have no class."""
+    return (arguments[_CLASSES],)
 
 
 def or_empty(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:

@@ -1,24 +1,30 @@
 """`_softmax`, which is `log_softmax` too. As in PyTorch, the result is contiguous and is all that backward needs."""
 
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._launch import Launch
 from .._softmax import SOFTMAX_SCHEMA, Softmax
 from .definition import op
-from .shared import implementation, or_empty, refuse_second_derivatives
+from .shared import or_empty, refuse_second_derivatives
 
 
 def _row_length(first: Tensor, *arguments: Any) -> Any:
     return first.shape[Softmax(*arguments[-len(Softmax._fields) :]).dim]
 
 
-@op("_softmax", f"(Tensor input, ScalarType dtype, {SOFTMAX_SCHEMA}) -> Tensor", inline=True, tiled=_row_length)
-def softmax(launch: Launch, input: Tensor, dtype: torch.dtype, *request: Any) -> Tensor:
+@op(
+    "_softmax",
+    f"(Tensor input, ScalarType dtype, {SOFTMAX_SCHEMA}) -> Tensor",
+    "softmax",
+    inline=True,
+    tiled=_row_length,
+)
+def softmax(passes: ModuleType, input: Tensor, dtype: torch.dtype, *request: Any) -> Tensor:
     out = input.new_empty(input.shape, dtype=dtype)
-    implementation("softmax", input).forward(input, Softmax(*request), out, launch)
+    passes.forward(input, Softmax(*request), out)
     return out
 
 
@@ -27,10 +33,10 @@ def _(input: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
     return input.new_empty(input.shape, dtype=dtype)
 
 
-@op("_softmax_", f"(Tensor(a!) input, {SOFTMAX_SCHEMA}) -> ()", inline=False)
-def softmax_(launch: Launch, input: Tensor, *request: Any) -> None:
+@op("_softmax_", f"(Tensor(a!) input, {SOFTMAX_SCHEMA}) -> ()", "softmax")
+def softmax_(passes: ModuleType, input: Tensor, *request: Any) -> None:
     """For a contiguous input."""
-    implementation("softmax", input).forward(input, Softmax(*request), input, launch)
+    passes.forward(input, Softmax(*request), input)
 
 
 def _gradient_buffers(result: Tensor, dtype: torch.dtype, unscaled: bool) -> tuple[Tensor, Tensor | None]:
@@ -40,15 +46,16 @@ def _gradient_buffers(result: Tensor, dtype: torch.dtype, unscaled: bool) -> tup
 @op(
     "_softmax_backward",
     f"(Tensor upstream, Tensor result, ScalarType dtype, bool unscaled, {SOFTMAX_SCHEMA}) -> (Tensor, Tensor)",
+    "softmax",
     inline=True,
     tiled=_row_length,
 )
 def _backward(
-    launch: Launch, upstream: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *request: Any
+    passes: ModuleType, upstream: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *request: Any
 ) -> tuple[Tensor, ...]:
     """The input's gradient and, if `unscaled`, that of what is added to the scaled input."""
     buffers = _gradient_buffers(result, dtype, unscaled)
-    implementation("softmax", result).backward(upstream, result, Softmax(*request), *buffers, launch)
+    passes.backward(upstream, result, Softmax(*request), *buffers)
     return or_empty(result, *buffers)
 
 

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Head, Kept, Loss, Summary
 from .definition import op
 from .linear_cross_entropy import HEAD_SCHEMA
-from .shared import argmax_buffer, implementation, or_empty, unflatten
+from .shared import argmax_buffer, classes_of, or_empty, unflatten
 
 _REQUEST_SCHEMA = f"bool entropy, bool argmax, {LOSS_SCHEMA}"
 
@@ -20,11 +20,11 @@ def _empty_summary(rows: Tensor, entropy: bool, argmax: bool, *options: Any) -> 
     return tuple(Summary.empty(rows, math.prod(rows.shape[:-1]), Loss(*options), entropy or argmax))
 
 
-@op("_summarise", f"(Tensor logits, {_REQUEST_SCHEMA}) -> (Tensor, Tensor)", inline=False)
-def summarise(_: Launch, logits: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
+@op("_summarise", f"(Tensor logits, {_REQUEST_SCHEMA}) -> (Tensor, Tensor)", "logits", sizes=classes_of)
+def summarise(passes: ModuleType, logits: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
     """A `Summary`. A target out of range belongs to another shard."""
     loss, out = Loss(*options).contiguous(), _empty_summary(logits, entropy, argmax, *options)
-    implementation("logits", logits, has_work=loss.classes > 0).summarise(logits, loss, entropy, argmax, Summary(*out))
+    passes.summarise(logits, loss, entropy, argmax, Summary(*out))
     return out
 
 
@@ -41,15 +41,14 @@ def _empty_linear_summary(
 @op(
     "_linear_summarise",
     f"({HEAD_SCHEMA}, bool keep, {_REQUEST_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
-    inline=False,
+    "linear",
+    sizes=classes_of,
 )
-def linear_summarise(_: Launch, *arguments: Any) -> tuple[Tensor, ...]:
+def linear_summarise(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     """A `Summary`, and with `keep` a `Kept`."""
     head, (workspace_bytes, keep, entropy, argmax) = Head(*arguments[:3]).with_dense_bias(), arguments[3:7]
     loss, out = Loss(*arguments[7:]).contiguous(), _empty_linear_summary(*arguments)
-    implementation("linear", head.input, has_work=loss.classes > 0).summarise(
-        head, loss, entropy, argmax, workspace_bytes, Summary(*out[:2]), Kept(*out[2:]) if keep else None
-    )
+    passes.summarise(head, loss, entropy, argmax, workspace_bytes, Summary(*out[:2]), Kept(*out[2:]) if keep else None)
     return out
 
 
@@ -59,15 +58,21 @@ linear_summarise.definition.register_fake(_empty_linear_summary)
 @op(
     "_merge",
     f"(Tensor partials, Tensor target_logits, bool strays, {_REQUEST_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
-    inline=False,
+    "objective",
 )
 def merge(
-    _: Launch, partials: Tensor, target_logits: Tensor, strays: bool, entropy: bool, argmax: bool, *options: Any
+    passes: ModuleType,
+    partials: Tensor,
+    target_logits: Tensor,
+    strays: bool,
+    entropy: bool,
+    argmax: bool,
+    *options: Any,
 ) -> tuple[Tensor, ...]:
     """A `Forward` and the argmax, from the `Partial` table of all shards."""
     loss, best = Loss(*options).contiguous(), argmax_buffer(partials, len(target_logits), argmax)
     statistics = partials.contiguous(), target_logits.contiguous()
-    forward = implementation("objective", partials).merge(*statistics, loss, entropy, best, strays)
+    forward = passes.merge(*statistics, loss, entropy, best, strays)
     return *forward, *or_empty(partials, best)
 
 
@@ -83,13 +88,16 @@ def _(
 @op(
     "_kept_gradient",
     f"(Tensor input, Tensor linear_weight, Tensor kept, Tensor peaks, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> Tensor",
-    inline=False,
+    "kept",
+    sizes=classes_of,
 )
-def kept_gradient(_: Launch, input: Tensor, weight: Tensor, values: Tensor, peaks: Tensor, *arguments: Any) -> Tensor:
+def kept_gradient(
+    passes: ModuleType, input: Tensor, weight: Tensor, values: Tensor, peaks: Tensor, *arguments: Any
+) -> Tensor:
     """The logits' gradient, laid out like the kept values. Out of place, so that backward can run again."""
     (pullback, loss), out = unflatten(arguments), torch.empty_like(values)
     head, kept = Head(input, weight, None), Kept(values, peaks)
-    implementation("kept", input, has_work=loss.classes > 0).gradient(head, loss, pullback, kept, out)
+    passes.gradient(head, loss, pullback, kept, out)
     return out
 
 

@@ -5,17 +5,17 @@ entropy, a 0-d one, the `Row` table and the argmax.
 """
 
 import math
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import LOSS_SCHEMA, Forward, Loss, Upstream
 from .._objective import token_statistics
 from . import cross_entropy
 from .definition import op
 from .pullback import CHOSEN_SCHEMA, pullback_of
-from .shared import Saved, argmax_buffer, implementation, or_empty, save
+from .shared import Saved, argmax_buffer, or_empty, save
 
 REQUEST_SCHEMA = f"{CHOSEN_SCHEMA}, bool entropy, bool argmax, {LOSS_SCHEMA}"
 OUTPUTS = "Tensor, Tensor, Tensor, Tensor, Tensor, Tensor"
@@ -32,13 +32,13 @@ def request_gradients(saved: Saved, scale: Tensor | None, scale_part: Tensor | N
     return *[None] * 5, *saved.loss_gradients(saved.divisor, None, scale)
 
 
-@op("_token_stats", f"(Tensor logits, {REQUEST_SCHEMA}) -> ({OUTPUTS})", inline=True)
+@op("_token_stats", f"(Tensor logits, {REQUEST_SCHEMA}) -> ({OUTPUTS})", "logits", inline=True)
 def token_stats(
-    launch: Launch, logits: Tensor, ids: Tensor | None, raw: Tensor | None, gaps: Tensor | None,
+    passes: ModuleType, logits: Tensor, ids: Tensor | None, raw: Tensor | None, gaps: Tensor | None,
     entropy: bool, argmax: bool, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     loss, best = Loss(*options).contiguous(), argmax_buffer(logits, math.prod(logits.shape[:-1]), argmax)
-    _, one, rows = implementation("logits", logits).forward(logits, loss, entropy, best, launch)
+    _, one, rows = passes.forward(logits, loss, entropy, best)
     return *token_statistics(rows, gaps, entropy), one, rows, *or_empty(logits, best)
 
 

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._bags import NO_ROW, Bags, Lookups, Pooled, RowGradients, Update, key_dtype
-from .._launch import Launch
 from .._loss import statistics_dtype
 from .._torch_internals import assert_on_device
 
@@ -50,7 +49,7 @@ def _reduce(rows: Tensor, starts: Tensor, mode: int) -> tuple[Tensor, Tensor]:
     return values, winners
 
 
-def forward(table: Tensor, bags: Bags, out: Pooled, _: Launch) -> None:
+def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
     bounds, wide = _bounds(bags), statistics_dtype(table)
     keys = _keys(len(table), bags, bounds)
     # The lookups that do not count become one more segment.
@@ -76,7 +75,7 @@ def forward(table: Tensor, bags: Bags, out: Pooled, _: Launch) -> None:
                 out.winners[:, columns] = order[winners[:-1]]
 
 
-def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None, _: Launch) -> Lookups:
+def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> Lookups:
     bounds, wide = _bounds(bags), statistics_dtype(like)
     keys = _keys(table_rows, bags, bounds)
     owners = torch.searchsorted(bounds, torch.arange(bags.lookups, device=like.device), side="right") - 1
@@ -87,16 +86,21 @@ def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None, _: 
     return Lookups(keys.to(key_dtype(table_rows)), owners.where(keys != NO_ROW, bags.size), factors)
 
 
+def locate_winners(upstream: Tensor, winners: Tensor, table_rows: int, bags: Bags) -> RowGradients:
+    """Taking each maximum on its own saves only the kernels any work."""
+    return RowGradients(upstream, locate(upstream, table_rows, bags, None), winners, False)
+
+
 def _padded(upstream: Tensor) -> Tensor:
     return F.pad(upstream.to(statistics_dtype(upstream)), (0, 0, 0, 1))
 
 
-def entry_gradients(upstream: Tensor, lookups: Lookups, _: Launch) -> Tensor:
+def entry_gradients(upstream: Tensor, lookups: Lookups) -> Tensor:
     values = _padded(upstream).index_select(0, lookups.owners)
     return (values if lookups.factors is None else values.mul_(lookups.factors[:, None])).to(upstream.dtype)
 
 
-def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, _: Launch) -> Tensor:
+def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups) -> Tensor:
     padded, picks = _padded(upstream), lookups.keys.long().clamp(min=0)
     total = padded.new_zeros(len(picks))
     for columns in _column_chunks(len(picks), table.shape[1] if len(table) else 0):
@@ -133,7 +137,7 @@ def _if_any(gradients: RowGradients, table: Tensor, write: Callable[[Tensor, Ten
         table.index_copy_(0, rows, write(rows, sums).to(table.dtype))
 
 
-def table_gradient(gradients: RowGradients, table_rows: int, _: Launch) -> Tensor:
+def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
     out = gradients.upstream.new_zeros((table_rows, gradients.upstream.shape[1]))
     _if_any(gradients, out, lambda _, sums: sums)
     return out

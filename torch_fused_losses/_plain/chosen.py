@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import Chosen, Head, Loss
 from .._objective import transform
 
 
-def logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor, launch: Launch) -> None:
+def logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
     if loss.classes == 0:  # an empty shard
         out.zero_()
         return
@@ -23,7 +22,7 @@ def logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor, launch: La
             del rows
 
 
-def choose(raw: Tensor, loss: Loss, target: Tensor, out: Chosen, launch: Launch) -> None:
+def choose(raw: Tensor, loss: Loss, target: Tensor, out: Chosen) -> None:
     index, z = loss.target, transform(raw, loss)
     masked = index == loss.ignore_index
     rank = z.nan_to_num().masked_fill((index < 0) | (index >= loss.classes), torch.inf)

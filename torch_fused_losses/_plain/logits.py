@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import Forward, Gradients, Loss, Pullback, Row, Summary, statistics_dtype
 from .._objective import live_rows, reduce_rows
 from . import chunks
@@ -14,7 +13,7 @@ def _select(logits: Tensor, index: Tensor, classes: int) -> tuple[Tensor | slice
     return (*rows, slice(classes))
 
 
-def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None, launch: Launch) -> Forward:
+def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None) -> Forward:
     chunks.check_ids(loss)
     rows = logits.new_zeros((len(Row), logits.shape[:-1].numel()), dtype=statistics_dtype(logits))
     if argmax is not None:
@@ -33,7 +32,7 @@ def summarise(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: Summ
         chunks.summarise(logits[_select(logits, index, loss.classes)], part, entropy, argmax, index, out)
 
 
-def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients, launch: Launch) -> None:
+def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients) -> None:
     assert out.input is not None
     for index, part in chunks.chunks(loss, logits, chunks.WORKSPACE_BYTES):
         where = _select(logits, index, loss.classes)

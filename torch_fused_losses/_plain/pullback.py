@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import LEAST_EXPONENT, Chosen, Loss, Row, Upstream
 from .._objective import live_rows, transform
 
@@ -32,7 +31,7 @@ def _through_cap(gradient: Tensor, chosen: Chosen, loss: Loss) -> Tensor:
 
 def pull_back(
     rows: Tensor, upstream: Upstream, chosen: Chosen | None, loss: Loss, out: Tensor, slope: Tensor | None,
-    entries: Tensor | None, of_scale: Tensor | None, launch: Launch,
+    entries: Tensor | None, of_scale: Tensor | None,
 ) -> None:  # fmt: skip
     log_prob = rows[Row.LOG_PROB, :, None]
     own = rest = torch.zeros_like(log_prob)

@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import Forward, Pullback, Row, statistics_dtype
 from .._objective import reduce_rows, shift_for
 from .._ranking import Ranking
@@ -44,7 +43,7 @@ def _logistic(positives: Tensor, negatives: Tensor) -> dict[Row, Tensor]:
 
 
 def forward(
-    negatives: Tensor, positives: Tensor, weight: Tensor | None, request: Ranking, bits: Tensor | None, launch: Launch
+    negatives: Tensor, positives: Tensor, weight: Tensor | None, request: Ranking, bits: Tensor | None
 ) -> Forward:
     rows = negatives.new_zeros((len(Row), len(negatives)), dtype=statistics_dtype(negatives))
     for (index,) in row_slices(negatives.shape):
@@ -60,9 +59,7 @@ def forward(
     return reduce_rows(rows, request.reduction)
 
 
-def backward(
-    source: Tensor, pullback: Pullback, request: Ranking, of_negatives: Tensor, of_positives: Tensor, launch: Launch
-) -> None:
+def backward(source: Tensor, pullback: Pullback, request: Ranking, of_negatives: Tensor, of_positives: Tensor) -> None:
     rows, factors = pullback.rows, pullback.upstream / pullback.divisor
     of_positives.copy_(rows[Row.TARGET_GRADIENT] * factors)
     rates = rows[Row.RATE] * factors

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._launch import Launch
 
-
-def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor, launch: Launch) -> None:
+def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
     factor = upstream / divisor
     torch.mul(gradient, factor[:, None] if factor.dim() else factor, out=out)
     # With every token ignored the factor is infinite, and the gradient still zero.

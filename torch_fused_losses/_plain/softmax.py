@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from .._launch import Launch
 from .._loss import statistics_dtype
 from .._softmax import Softmax
 from .slices import row_slices
@@ -18,7 +17,7 @@ def _outside(request: Softmax, keys_last: Tensor, index: tuple[slice, ...]) -> T
     return before | after  # type: ignore[return-value]
 
 
-def forward(input: Tensor, request: Softmax, out: Tensor, launch: Launch) -> None:
+def forward(input: Tensor, request: Softmax, out: Tensor) -> None:
     scores, results = input.movedim(request.dim, -1), out.movedim(request.dim, -1)
     extras = [t.expand(input.shape).movedim(request.dim, -1) for t in (request.bias, request.mask) if t is not None]
     for index in row_slices(scores.shape) if input.numel() else ():
@@ -36,9 +35,7 @@ def forward(input: Tensor, request: Softmax, out: Tensor, launch: Launch) -> Non
         results[index] = result
 
 
-def backward(
-    upstream: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None, launch: Launch
-) -> None:
+def backward(upstream: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None) -> None:
     upstream, result, out = (tensor.movedim(request.dim, -1) for tensor in (upstream, result, out))
     for index in row_slices(result.shape):
         g, y = (tensor[index].to(statistics_dtype(result)) for tensor in (upstream, result))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import _bags
 from ..._bags import Bags, Lookups, RowGradients, key_dtype
-from ..._launch import Launch
+from ..._launch import launch
 from ..plans import cdiv
 from . import plans
 from .tiles import aligned, element, place, search
@@ -33,7 +33,7 @@ def locate_lookups(
         tl.store(factors + position, tl.div_rn(1.0, count.to(tl.float32)), present)
 
 
-def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None, launch: Launch) -> Lookups:
+def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> Lookups:
     out = Lookups.empty(like, table_rows, bags)
     launch(locate_lookups)[(cdiv(bags.lookups, _BLOCK),)](
         bags.ids, bags.offsets, bags.weights, counts if bags.mode == "mean" else None, *out,
@@ -53,7 +53,7 @@ def locate_maxima(ids, winners, keys, owners, places, maxima, lookups, table_row
     tl.store(places + maximum, maximum, present)
 
 
-def locate_winners(upstream: Tensor, winners: Tensor, table_rows: int, bags: Bags, launch: Launch) -> RowGradients:
+def locate_winners(upstream: Tensor, winners: Tensor, table_rows: int, bags: Bags) -> RowGradients:
     """Each maximum as a lookup of its own, which wins one column. Long bags have fewer of those to sort."""
     maxima, places = winners.numel(), torch.empty_like(winners)
     keys, owners = winners.new_empty(maxima, dtype=key_dtype(table_rows)), winners.new_empty(maxima)
@@ -82,7 +82,7 @@ def lookup_products(
     tl.store(out + position, tl.sum(total, 1), present)
 
 
-def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, launch: Launch) -> Tensor:
+def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups) -> Tensor:
     """Those of the per-sample weights."""
     count, width = lookups.keys.shape[0], table.shape[1]
     tiling, out = plans.lookup_tiling(upstream, table), table.new_empty(count)
@@ -108,7 +108,7 @@ def lookup_gradients(
     tl.store(out + element(position, columns, width, 1, ALIGN), values, present & inside)
 
 
-def entry_gradients(upstream: Tensor, lookups: Lookups, launch: Launch) -> Tensor:
+def entry_gradients(upstream: Tensor, lookups: Lookups) -> Tensor:
     """What each lookup adds to its row's gradient."""
     count, width = lookups.keys.shape[0], upstream.shape[1]
     tiling, out = plans.lookup_tiling(upstream), upstream.new_empty((count, width))

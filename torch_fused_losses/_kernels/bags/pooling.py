@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._bags import Bags, Pooled
-from ..._launch import Launch
+from ..._launch import launch
 from ..plans import cdiv
 from . import plans
 from .tiles import element, place, search
@@ -166,7 +166,7 @@ def pool_bags(
     tl.store(out + at, tl.where(ordered & (first != BAD_INDEX), values, float("nan")), present & inside)
 
 
-def forward(table: Tensor, bags: Bags, out: Pooled, launch: Launch) -> None:
+def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
     (table_rows, width), is_max = table.shape, bags.mode == "max"
     tiling, pieces = plans.walk_tiling(table, with_winners=is_max), cdiv(bags.lookups, plans.PIECE)
     inputs = (

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._launch import Eagerly
+from ..._launch import launch
 from ..plans import cdiv
 from . import plans
 from .lookups import NO_ROW
@@ -52,7 +52,7 @@ def shrink_rows(
 
 def renorm(table: Tensor, keys: Tensor, max_norm: float, norm_type: float) -> None:
     tiling = plans.lookup_tiling(table)
-    Eagerly(shrink_rows)[(cdiv(len(keys), tiling.rows),)](
+    launch(shrink_rows)[(cdiv(len(keys), tiling.rows),)](
         table, keys.sort().values, len(keys), table.shape[1], *table.stride(), max_norm,
         None if norm_type == math.inf else norm_type, tiling.align, tiling.rows, tiling.columns,
         num_warps=tiling.warps,

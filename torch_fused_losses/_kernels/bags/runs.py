@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._bags import RowGradients, Update
-from ..._launch import Eagerly, Launch
+from ..._launch import launch
 from ..plans import cdiv
 from . import plans
 from .lookups import NO_ROW
@@ -139,7 +139,7 @@ def _sort(gradients: RowGradients) -> _Entries:
     return _Entries(gradients.upstream, keys, order, *gradients.lookups[1:], frequencies, gradients.winners)
 
 
-def _sum_levels(entries: _Entries, out: Tensor, update: Update | None, launch: Launch) -> None:
+def _sum_levels(entries: _Entries, out: Tensor, update: Update | None) -> None:
     (lr, state, eps), width = update or (None, None, 0.0), out.shape[1]
     tiling = plans.walk_tiling(
         entries.source, out, whole_rows=state is not None, with_winners=entries.winners is not None
@@ -160,7 +160,7 @@ def _sum_levels(entries: _Entries, out: Tensor, update: Update | None, launch: L
         entries = edges or entries
 
 
-def table_gradient(gradients: RowGradients, table_rows: int, launch: Launch) -> Tensor:
+def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
     entries = _sort(gradients)  # first, so that the gradient can take the place of the sort's buffers
     out = gradients.upstream.new_empty((table_rows, gradients.upstream.shape[1]))
     tiling = plans.clear_tiling(out)
@@ -168,9 +168,9 @@ def table_gradient(gradients: RowGradients, table_rows: int, launch: Launch) -> 
         out, entries.keys, entries.keys.shape[0], *out.shape, tiling.align, tiling.rows, tiling.columns,
         num_warps=tiling.warps,
     )  # fmt: skip
-    _sum_levels(entries, out, None, launch)
+    _sum_levels(entries, out, None)
     return out
 
 
 def update_table(gradients: RowGradients, table: Tensor, update: Update) -> None:
-    _sum_levels(_sort(gradients), table, update, Eagerly)
+    _sum_levels(_sort(gradients), table, update)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._launch import Launch, planner
+from ..._launch import launch
 from ..._softmax import Softmax
 from .. import plans as chips
 from ..plans import VECTOR
@@ -27,7 +27,6 @@ class _Plan(NamedTuple):
     warps: int
 
 
-@planner
 def _plan(
     operands: tuple[Any, ...], dim: int, banded: bool, itemsize: int, backward: bool, device: torch.device
 ) -> _Plan | None:
@@ -56,17 +55,15 @@ def _plan(
     )  # fmt: skip
 
 
-def _run(
-    kernel: Any, operands: list[Any], dense: list[Any], request: Softmax, flags: list[bool], launch: Launch
-) -> None:
+def _run(kernel: Any, operands: list[Any], dense: list[Any], request: Softmax, flags: list[bool]) -> None:
     """`operands` are what is read, what is written, and what broadcasts. `dense` are laid out as the second."""
     read, written = operands[:2]
     described = tuple([None if tensor is None else (tensor.shape, tensor.stride()) for tensor in operands])
     itemsize = max(read.itemsize, written.itemsize)
-    plan = _plan(launch, described, request.dim, request.is_banded, itemsize, kernel is softmax_gradients, read.device)
+    plan = _plan(described, request.dim, request.is_banded, itemsize, kernel is softmax_gradients, read.device)
     if plan is None:
         copies = [None if tensor is None else tensor.expand(read.shape).contiguous() for tensor in operands]
-        return _run(kernel, [copies[0], written, *copies[2:]], dense, request, flags, launch)
+        return _run(kernel, [copies[0], written, *copies[2:]], dense, request, flags)
     partials = None if plan.partials is None else read.new_empty(plan.partials, dtype=torch.float32)
     for name, grid in plan.passes:
         launch(kernel)[grid](
@@ -76,12 +73,10 @@ def _run(
         )  # fmt: skip
 
 
-def forward(input: Tensor, request: Softmax, out: Tensor, launch: Launch) -> None:
+def forward(input: Tensor, request: Softmax, out: Tensor) -> None:
     operands = [input, out, request.mask, request.bias]
-    _run(softmax_rows, operands, [], request, [request.excludes_keys, request.log], launch)
+    _run(softmax_rows, operands, [], request, [request.excludes_keys, request.log])
 
 
-def backward(
-    upstream: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None, launch: Launch
-) -> None:
-    _run(softmax_gradients, [upstream, out], [result.contiguous(), unscaled], request, [request.log], launch)
+def backward(upstream: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None) -> None:
+    _run(softmax_gradients, [upstream, out], [result.contiguous(), unscaled], request, [request.log])

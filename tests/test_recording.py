@@ -1,0 +1,111 @@
+"""An op's repeated calls, which replay its recorded steps."""
+
+import gc
+import weakref
+from functools import partial
+
+import bags
+import pytest
+import torch
+from cases import EVERY_SCHEDULE, OPTIONS, arguments, loss
+from formulas import learned
+from reference import results
+
+import torch_fused_losses as tfl
+from torch_fused_losses._ops import recording
+from torch_fused_losses._ops.linear_cross_entropy import rescale
+
+REPLAY = recording.CALLS_BEFORE_RECORDING + 2  # the first call that is one
+
+
+def _sampled(device):
+    sizes = {"query": 9, "positive": 9, "negatives": 20}
+    made = {name: learned(size, 16, device=device) for name, size in sizes.items()}
+    return made | {
+        f"{name}_ids": torch.randint(9, (n,), device=device) for name, n in [("positive", 9), ("negative", 20)]
+    }
+
+
+# Each is a function, and what draws its arguments.
+CALLS = {
+    **{name: (loss, partial(arguments, dtype=torch.bfloat16, **options)) for name, options in EVERY_SCHEDULE.items()},
+    "every option": (loss, partial(arguments, hidden=7, **OPTIONS["everything"])),
+    "chunks": (loss, partial(arguments, dtype=torch.float16, rows=(260,), hidden=16, workspace_bytes=1)),
+    "bags": (tfl.embedding_bag, partial(bags.arguments, mode="sum", weighted=True, scale_grad_by_freq=True)),
+    "softmax": (partial(tfl.softmax, causal=True), lambda device: {"input": learned(2, 5, 9, device=device)}),
+    "hinge": (
+        partial(tfl.ranking_loss, margin=0.1),
+        lambda device: {"pos_scores": learned(5, device=device), "neg_scores": learned(5, 9, device=device)},
+    ),
+    "sampled": (tfl.sampled_softmax_loss, _sampled),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_replay_on_new_data_gives_the_bits_of_a_first_call(kernel_device, name):
+    function, draw = CALLS[name]
+    batches = [draw(kernel_device) for _ in range(REPLAY)]
+    first = results(function, batches[-1])
+    recording.known_calls.clear()
+    found = [results(function, batch) for batch in batches]
+    assert recording.known_calls and all(map(callable, recording.known_calls.values()))
+    torch.testing.assert_close(found[-1], first, rtol=0, atol=0)
+
+
+def test_another_layout_is_another_recording(kernel_device):
+    memory = torch.randn(2 * 4 * 16 + 1, device=kernel_device)
+    views = (
+        memory[:64].view(4, 16),
+        memory[1:65].view(4, 16),
+        memory[:64].view(16, 4).T,
+        memory[:-1].view(4, 32)[:, ::2],
+    )
+    for view in views * REPLAY:
+        torch.testing.assert_close(tfl.softmax(view), view.softmax(-1))
+    assert len(recording.known_calls) == len(views)
+
+
+def test_arguments_that_were_one_tensor_may_differ_later(kernel_device):
+    gradient, two, eight = (torch.tensor(value, device=kernel_device) for value in ([1.0, 3.0], 2.0, 8.0))
+    for _ in range(REPLAY):
+        rescale(gradient, two, two, torch.float32)
+    assert rescale(gradient, eight, two, torch.float32).tolist() == [4, 12]
+
+
+def test_a_recording_keeps_no_tensor(kernel_device):
+    made = arguments(kernel_device, torch.bfloat16, hidden=32)
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in made.values()]
+    for _ in range(REPLAY):
+        storages += [weakref.ref(tensor.untyped_storage()) for tensor in results(loss, made).values()]
+    del made
+    gc.collect()
+    assert not any(storage() for storage in storages)
+
+
+def test_a_recording_made_in_inference_mode_serves_training(kernel_device):
+    made = arguments(kernel_device, sample_weight=True)
+    made["target"] = made["target"].repeat_interleave(2)[::2]  # so that the op copies it
+    expected = results(loss, made)
+    with torch.inference_mode():
+        for _ in range(REPLAY):
+            loss(**made)
+    torch.testing.assert_close(results(loss, made), expected, rtol=0, atol=0)
+
+
+def test_calls_that_never_come_back_are_forgotten(kernel_device, monkeypatch):
+    monkeypatch.setattr(recording, "_MOST_KNOWN_CALLS", 4)
+    for rows in range(1, 11):
+        tfl.softmax(torch.zeros(rows, 8, device=kernel_device))
+    assert list(recording.known_calls.values()) == [1, 1]
+
+
+@pytest.mark.gpu
+def test_a_replay_runs_on_the_current_stream():
+    scores = torch.zeros(4, 8, device="cuda")
+    for _ in range(REPLAY):
+        tfl.softmax(scores)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        scores[:, 1:].fill_(-torch.inf)
+        assert tfl.softmax(scores)[:, 0].tolist() == [1] * 4
