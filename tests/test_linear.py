@@ -7,9 +7,11 @@ import reference
 import torch
 import torch.nn.functional as F
 from cases import OPTIONS, arguments, loss
+from helpers import Recorder
 from reference import assert_as_accurate, assert_matches, relative_error, results
 
 import torch_fused_losses as tfl
+from torch_fused_losses._ops.early import WeightForm
 from torch_fused_losses.functional import _linear_cross_entropy as functional
 
 
@@ -23,10 +25,52 @@ def early_in_any_workspace(monkeypatch):
 @pytest.mark.parametrize("wide_sum", [False, True])
 @pytest.mark.parametrize("options", ["smoothing", "softcap"])
 def test_early_gradients_in_chunks(device, early_in_any_workspace, monkeypatch, wide_sum, options):
-    monkeypatch.setattr(functional, "keeps_wide_sum", lambda *_: wide_sum)
+    monkeypatch.setattr(functional, "weight_form", lambda *_: WeightForm(wide_sum))
     made = arguments(device, torch.bfloat16, (520,), hidden=32, bias=True, workspace_bytes=90000, **OPTIONS[options])
     made["target"][128:256] = -100
     assert_matches(loss, made)
+
+
+@pytest.mark.parametrize("options", ["padding", "softcap", "sample weights"])
+@pytest.mark.parametrize("tokens", [1, 130])
+def test_few_tokens_leave_the_weights_product_to_backward(kernel_device, tokens, options):
+    made = arguments(kernel_device, torch.bfloat16, (tokens,), hidden=256, bias=True, ignored=0, **OPTIONS[options])
+    made["target"][1::3] = -100
+    with Recorder() as recorder:
+        first = results(loss, made)
+    assert "_multiply_factors" in [op.__name__.removesuffix(".default") for op, _ in recorder.calls]
+    assert_matches(loss, made)
+    value = loss(**made)
+    for _ in range(2):
+        (gradient,) = torch.autograd.grad(value, made["linear_weight"], retain_graph=True)
+        assert torch.equal(gradient, first["linear_weight"])
+
+
+def test_few_tokens_that_are_all_ignored(kernel_device):
+    found = results(loss, arguments(kernel_device, torch.bfloat16, hidden=128, ignored=1))
+    assert found["output"].isnan() and not found["input"].any() and not found["linear_weight"].any()
+
+
+@pytest.mark.parametrize(("reduction", "workspace_bytes"), [("mean", 2**30), ("mean", 2**20), ("none", 2**30)])
+@pytest.mark.parametrize("ignored", [0.1, 0.99])
+def test_a_small_weights_gradient_is_split_over_the_tokens(kernel_device, reduction, workspace_bytes, ignored):
+    from torch_fused_losses._kernels import plans
+
+    chip = plans.chip_of(torch.device(kernel_device))
+    assert plans.weight_splits(4608 * 2, 16, 3, plans.gemm_tilings(chip, 2, 16, False).weight, chip) > 1
+    options = {"reduction": reduction, "workspace_bytes": workspace_bytes, "ignored": ignored, "bias": True}
+    assert_matches(
+        loss, arguments(kernel_device, torch.bfloat16, (16000 if reduction == "mean" else 9000,), 3, 16, **options)
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_tf32_in_chunks(kernel_device, early_in_any_workspace, allow_tf32, reduction):
+    made = arguments(kernel_device, rows=(270,), hidden=40, bias=True, reduction=reduction, workspace_bytes=200000)
+    exact = results(reference.linear_cross_entropy, made, dtype=torch.float64)
+    allow_tf32()
+    for name, value in results(loss, made).items():
+        assert relative_error(value, exact[name]) < 2**-10, name
 
 
 def test_a_loss_of_hundreds_in_one_chunk_of_many(device, early_in_any_workspace):

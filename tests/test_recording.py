@@ -13,7 +13,7 @@ from reference import results
 
 import torch_fused_losses as tfl
 from torch_fused_losses._ops import recording
-from torch_fused_losses._ops.linear_cross_entropy import rescale
+from torch_fused_losses._ops.early import rescale
 
 REPLAY = recording.CALLS_BEFORE_RECORDING + 2  # the first call that is one
 

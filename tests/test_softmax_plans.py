@@ -7,9 +7,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from torch_fused_losses._kernels import softmax
 from torch_fused_losses._kernels.plans import Chip, cdiv
-from torch_fused_losses._kernels.softmax.plans import MOST_SPLITS, schedule
+from torch_fused_losses._kernels.softmax.layout import layout_of
+from torch_fused_losses._kernels.softmax.plans import MOST_SPLITS, schedule, shares
 
 CHIP = Chip(132, 227 * 1024, True)
 ROWS = [(0, 1), (1, 1), (8, 1), (133, 1), (2**20, 1), (2, 1000), (33, 7), (4096, 3)]  # in a run, and runs
@@ -53,12 +53,12 @@ def test_each_regime():
     assert plan(2**20, 8) == (False, False, True)
 
 
-def test_threads_keep_their_own_sums_only_where_the_operands_run_one_way(kernel_device):
+def test_threads_keep_their_own_sums_only_where_the_operands_run_one_way():
     """Otherwise Triton 3.6 can sum across the wrong warps, which the interpreter would never show."""
 
-    def shares(input):
-        operands = (input.shape, input.stride()), (input.shape, input.contiguous().stride())
-        return softmax._plan(None, operands, 0, False, 2, False, torch.device(kernel_device)).tiling[-1]
+    def threads(input):
+        layout = layout_of(input.shape, 0, False, [input.stride(), input.contiguous().stride()])
+        return shares(schedule(3000, 33, 1, 2, layout.adjacent, False, CHIP), layout)
 
-    assert shares(torch.empty(3000, 33)) > 1
-    assert shares(torch.empty(33, 3000).T) == 1
+    assert threads(torch.empty(3000, 33)) > 1
+    assert threads(torch.empty(33, 3000).T) == 1

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 _wrapper: ContextVar[Callable[[Any], Any] | None] = ContextVar("wrapper", default=None)
@@ -23,7 +24,6 @@ def launching_through(wrap: Callable[[Any], Any]) -> Iterator[None]:
         _wrapper.reset(token)
 
 
-def precompile(kernel: Any, *arguments: Any, **options: Any) -> None:
-    """For a variant that only another token count needs, so that no later step waits for it."""
-    if _wrapper.get() is None:
-        kernel.warmup(*arguments, grid=(1,), **options)
+def precompile(kernel: Any) -> Callable[..., Any] | None:
+    """What compiles a variant that other token counts need, so that no later step waits. None under a wrapper."""
+    return partial(kernel.warmup, grid=(1,)) if _wrapper.get() is None else None

@@ -200,6 +200,29 @@ class Kept(NamedTuple):
 
 
 RUN = 64
+TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
+
+
+class WeightFactors(NamedTuple):
+    """A weight's gradient as ``exponentials.T @ hidden``, over the first `live` rows. Only kernels make these."""
+
+    exponentials: Tensor
+    hidden: Tensor
+    live: Tensor
+
+    @staticmethod
+    def shape(tokens: int, classes: int) -> tuple[int, int]:
+        """Of `exponentials`: whole tiles of rows, each of which starts on a cache line."""
+        return -(-tokens // TILE_ROWS) * TILE_ROWS, -(-classes // RUN) * RUN
+
+    @staticmethod
+    def empty(input: Tensor, classes: int) -> "WeightFactors":
+        exponentials = input.new_empty(WeightFactors.shape(input.shape[0], classes))
+        hidden = input.new_empty((exponentials.shape[0], input.shape[1]))
+        return WeightFactors(exponentials, hidden, input.new_empty((), dtype=torch.int32))
+
+    def block(self, classes: int) -> Tensor:
+        return self.exponentials[:, :classes]
 
 
 class Gradients(NamedTuple):

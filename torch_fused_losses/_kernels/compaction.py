@@ -3,29 +3,34 @@
 import triton
 import triton.language as tl
 
-from .gemm import TILE, live_rows
+from .gemm import TILE, as_operand, live_rows
 from .tiles import load_ids, transform
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def partition_tokens(ids, order, count, tokens, ignore_index, BLOCK: tl.constexpr):
-    """One program. `order` lists the live tokens in their order, then the ignored ones."""
-    live_before = 0
-    for first in range(0, tokens, BLOCK):
+    """`order` lists the live tokens in their order, then the ignored ones. Each program counts all before its own."""
+    share = tl.cdiv(tl.cdiv(tokens, BLOCK), tl.num_programs(0)) * BLOCK
+    start, counts = tl.program_id(0) * share, tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, tl.minimum(start, tokens), BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        counts += load_ids(ids, token, token < tokens, ignore_index, 0)[1].to(tl.int32)
+    live_before = tl.sum(counts)
+    for first in range(start, tl.minimum(start + share, tokens), BLOCK):
         token = first + tl.arange(0, BLOCK)
         present = token < tokens
         _, live = load_ids(ids, token, present, ignore_index, 0)
         rank = live_before + tl.cumsum(live.to(tl.int32), 0)
         tl.store(order + tl.where(live, rank - 1, tokens - 1 - (token - rank)), token, present)
         live_before += tl.sum(live.to(tl.int32))
-    tl.store(count, live_before)
+    tl.store(count, live_before, tl.program_id(0) == tl.num_programs(0) - 1)
 
 
 @triton.jit
 def gather_tokens(
     source, head, bias, ids, scale, order, count, hidden, targets, target_logits,
     source_row_stride, source_stride, head_row_stride, head_stride, hidden_stride, width, classes, ignore_index,
-    softcap, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    softcap, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Copy the live tokens' hidden states and targets, and take their targets' logits on the way.
 
@@ -45,7 +50,7 @@ def gather_tokens(
             x = tl.load(
                 source + token[:, None] * source_row_stride + wide * source_stride, inside & live[:, None], other=0.0
             )
-            tl.store(hidden + position[:, None] * hidden_stride + columns, x, inside)
+            tl.store(hidden + position[:, None] * hidden_stride + columns, as_operand(x, PRECISION), inside)
             if target_logits is not None:
                 at = head + target.to(tl.int64)[:, None] * head_row_stride + wide * head_stride
                 products += x.to(tl.float32) * tl.load(at, inside & (target >= 0)[:, None], other=0.0).to(tl.float32)

@@ -8,14 +8,15 @@ import triton
 import triton.language as tl
 
 from .fields import RATE, SAMPLE_WEIGHT, TARGET_GRADIENT
-from .gemm import live_rows
+from .gemm import as_operand, live_rows
 from .tiles import spread, through_cap
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def fold_factors(
     exponentials, hidden, targets, target_logits, scale, rows, order, count, factors,
-    first, capacity, tokens, stride, hidden_stride, width, softcap, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    first, capacity, tokens, stride, hidden_stride, width, softcap,
+    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     local = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, position = local < live_rows(count, first, capacity), first + local
@@ -23,7 +24,7 @@ def fold_factors(
     rate = tl.load(row + RATE * tl.cast(tokens, tl.int64), live, other=0.0)
     wanted = tl.load(row + TARGET_GRADIENT * tl.cast(tokens, tl.int64), live, other=0.0)
     wanted = through_cap(wanted, tl.load(target_logits + position, live, other=0.0), softcap)
-    slot = tl.where(rate == 0.0, 0.0, wanted / rate).to(exponentials.dtype.element_ty)
+    slot = as_operand(tl.where(rate == 0.0, 0.0, wanted / rate), PRECISION).to(exponentials.dtype.element_ty)
     target = tl.load(targets + position, live, other=-1)
     tl.store(exponentials + local * stride + target, slot, target >= 0)
     # The target's entry is the row's largest: let the factor take up its rounding.
@@ -35,7 +36,7 @@ def fold_factors(
         for column in range(0, width, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)[None, :]
             at, mask = hidden + position[:, None] * hidden_stride + columns, live[:, None] & (columns < width)
-            tl.store(at, tl.load(at, mask).to(tl.float32) * factor[:, None], mask)
+            tl.store(at, as_operand(tl.load(at, mask).to(tl.float32) * factor[:, None], PRECISION), mask)
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])

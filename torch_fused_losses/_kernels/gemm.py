@@ -52,7 +52,7 @@ def halves(tile):
 
 
 @triton.jit
-def write_tile(matrix, row, column, tile, PIECES: tl.constexpr, ADD: tl.constexpr):
+def write_tile(matrix, row, column, tile, PIECES: tl.constexpr, add):
     """Store a tile, or add it to what is there, in two or four narrower pieces that share one staging buffer.
 
     Adding does not wait for the old values. It is repeatable, because a launch adds to each element once.
@@ -68,11 +68,11 @@ def write_tile(matrix, row, column, tile, PIECES: tl.constexpr, ADD: tl.constexp
         left = column + i * part.shape[1]
         if not isinstance(matrix, tl.tensor_descriptor):
             at, inside = addresses(matrix, row, left, part.shape[0], part.shape[1])
-            if ADD:
+            if add:
                 tl.atomic_add(at, part, inside, sem="relaxed")
             else:
                 tl.store(at, part, inside)
-        elif ADD:
+        elif add:
             matrix.atomic_add([row, left], part)
         else:
             matrix.store([row, left], part)
@@ -88,9 +88,11 @@ def tile_position(tile, row_tiles, column_tiles, GROUP: tl.constexpr):
 
 
 @triton.jit
-def round_to_tf32(x):
-    # Tensor cores would truncate, which biases every product.
-    return tl.where(x != x, x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True))
+def as_operand(x, PRECISION: tl.constexpr):
+    """Rounded to TF32, if the products are. Tensor cores would truncate, which biases every sum."""
+    if PRECISION == "tf32":
+        x = tl.where(x != x, x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True))
+    return x
 
 
 @triton.jit
@@ -98,8 +100,13 @@ def product(
     left, right, row, column, left_start, right_start, steps,
     LEFT_T: tl.constexpr, RIGHT_T: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """One fp32 tile of `left @ right`, over `steps` slices of the inner dimension. `_T` operands are transposed."""
-    total = tl.zeros((TILE, COLUMNS), tl.float32)
+    """One fp32 tile of `left @ right`, over `steps` slices of the inner dimension. `_T` operands are transposed.
+
+    Hopper is fast at TF32 only if the second operand lies along the inner dimension and needs no rounding. So `left`
+    must be stored rounded, and goes second. If it is transposed, `right` must be so too, and be stored rounded.
+    """
+    SWAPPED: tl.constexpr = PRECISION == "tf32" and not LEFT_T
+    total = tl.zeros((COLUMNS, TILE) if SWAPPED else (TILE, COLUMNS), tl.float32)
     for step in range(steps):
         if LEFT_T:
             a = load_tile(left, left_start + step * DEPTH, row, DEPTH, TILE).T
@@ -111,12 +118,14 @@ def product(
             b = load_tile(right, right_start + step * DEPTH, column, DEPTH, COLUMNS)
         if a.dtype != tl.float32:
             total = tl.dot(a, b, total)
+        elif SWAPPED:
+            total = tl.dot(as_operand(b.T, PRECISION), a.T, total, input_precision=PRECISION)
         elif PRECISION == "tf32":
-            total = tl.dot(round_to_tf32(a), round_to_tf32(b), total, input_precision="tf32")
+            total = tl.dot(as_operand(a, PRECISION), b, total, input_precision=PRECISION)
         else:
             # Summing each slice apart keeps a long product's error low; a plain `+` would be folded into the dot.
             total = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, total)
-    return total
+    return total.T if SWAPPED else total
 
 
 @triton.jit

@@ -24,10 +24,10 @@ def count_splits(row_tiles, column_tiles, steps, capacity):
 @triton.jit(do_not_specialize=["first", "sum_row", "sum_capacity", "block_classes"])
 def input_gradient(
     gradient, head, sums, count, split_count,
-    first, capacity, sum_row, sum_capacity, first_class, block_classes, widest_block, width, ADD: tl.constexpr,
+    first, capacity, sum_row, sum_capacity, first_class, block_classes, widest_block, width,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Write or add `gradient @ head` to the fp32 `sums`, which hold the splits one below another from `sum_row` on."""
+    """Write `gradient @ head` to the fp32 `sums`, split below split from `sum_row` on. Later blocks add to them."""
     row_tiles, column_tiles = tl.cdiv(live_rows(count, first, capacity), TILE), tl.cdiv(width, COLUMNS)
     splits = count_splits(row_tiles, column_tiles, tl.cdiv(widest_block, DEPTH), sum_capacity)
     tl.store(split_count, splits, tl.program_id(0) == 0)
@@ -40,29 +40,37 @@ def input_gradient(
         total = product(
             gradient, head, row, column, start, first_class + start, steps, False, False, COLUMNS, DEPTH, PRECISION
         )
-        write_tile(sums, sum_row + split * row_tiles * TILE + row, column, total, PIECES, ADD)
+        write_tile(sums, sum_row + split * row_tiles * TILE + row, column, total, PIECES, first_class > 0)
 
 
 @triton.jit(do_not_specialize=["first", "block_classes", "top_classes"])
 def weight_gradient(
-    gradient, hidden, top, bottom, count, first, capacity, block_classes, top_classes, width, ADD: tl.constexpr,
+    gradient, hidden, top, bottom, count, first, capacity, block_classes, top_classes, width,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Write or add `gradient.T @ hidden` to a matrix made of `top`, with `top_classes` rows, and `bottom`."""
-    steps = tl.cdiv(live_rows(count, first, capacity), DEPTH)
+    """Write `gradient.T @ hidden` to `bottom`. Grid: (programs, splits of the tokens), split below split.
+
+    With a `top`, which holds the first `top_classes` rows, both are fp32, and chunks after the first add to them.
+    """
+    all_steps = tl.cdiv(live_rows(count, first, capacity), DEPTH)
+    share, split = tl.cdiv(all_steps, tl.num_programs(1)), tl.program_id(1)
+    start, steps = split * share * DEPTH, tl.maximum(tl.minimum(all_steps - split * share, share), 0)
     row_tiles, column_tiles = tl.cdiv(block_classes, TILE), tl.cdiv(width, COLUMNS)
-    tiles = row_tiles * column_tiles
-    if ADD:
-        tiles = tl.where(steps > 0, tiles, 0)
+    tiles = tl.where((steps > 0) | (first == 0), row_tiles * column_tiles, 0)
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
         row, column = row_tile * TILE, column_tile * COLUMNS
-        total = product(gradient, hidden, row, column, 0, first, steps, True, False, COLUMNS, DEPTH, PRECISION)
-        out, out_row = bottom, row - top_classes
-        if top is not None:
+        total = product(
+            gradient, hidden, row, column, start, first + start, steps,
+            True, PRECISION == "tf32", COLUMNS, DEPTH, PRECISION,
+        )  # fmt: skip
+        if top is None:
+            write_tile(bottom, row, column, total, PIECES, False)
+        else:
+            out, out_row = bottom, split * row_tiles * TILE + row - top_classes
             if row < top_classes:
                 out, out_row = top, row
-        write_tile(out, out_row, column, total, PIECES, ADD)
+            write_tile(out, out_row, column, total, PIECES, first > 0)
 
 
 @triton.jit(do_not_specialize=["first", "block_classes"])
@@ -70,17 +78,16 @@ def bias_gradient(
     gradient, factors, sums, count, first, capacity, stride, block_classes,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Add the columns of `gradient`, each row times its factor, to the fp32 `sums`."""
-    rows = live_rows(count, first, capacity)
+    """Add the columns of `gradient`, each row times its factor, to the fp32 `sums`. Grid: (column blocks, splits)."""
+    rows, split = live_rows(count, first, capacity), tl.program_id(1)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for top in range(0, rows, ROWS):
+    for top in range(split * ROWS, rows, tl.num_programs(1) * ROWS):
         local = top + tl.arange(0, ROWS)[:, None]
         # The stride is padded to whole blocks; what lies past the last class is read and never stored.
-        tile = tl.load(gradient + local.to(tl.int64) * stride + columns[None, :], local < rows, other=0.0).to(
-            tl.float32
-        )
+        at = gradient + local.to(tl.int64) * stride + columns[None, :]
+        tile = tl.load(at, local < rows, other=0.0).to(tl.float32)
         if factors is not None:
             tile *= tl.load(factors + first + local, local < rows, other=0.0)
         total += tile
-    tl.atomic_add(sums + columns, tl.sum(total, 0), columns < block_classes, sem="relaxed")
+    tl.atomic_add(sums + split * block_classes + columns, tl.sum(total, 0), columns < block_classes, sem="relaxed")

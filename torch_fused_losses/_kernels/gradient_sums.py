@@ -1,14 +1,18 @@
 """Summing the head's gradients over blocks of logit gradients, for both linear schedules."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .._launch import launch
-from .._loss import Gradients
+from .._launch import launch, precompile
+from .._loss import Gradients, WeightFactors
 from .compaction import scatter_gradient
 from .gradient_gemms import bias_gradient, input_gradient, weight_gradient
-from .head import CompactHead, LiveTokens, padded_matrix
-from .plans import TILE_ROWS, cdiv
+from .head import CompactHead, LiveTokens, Products, padded_matrix
+from .plans import TILE_ROWS, cdiv, round_up, weight_splits
+
+_BIAS_COLUMNS = 64
 
 
 class InputGradient:
@@ -29,7 +33,7 @@ class InputGradient:
         head.launch_gemm(
             input_gradient, self.tiling, head.operand(block, TILE_ROWS, self.tiling.depth), *self.operands,
             head.count, self.split_counts[slot], first, self.chunk, slot * self.capacity, self.capacity,
-            first_class, block.shape[1], self.widest_block, head.width, first_class > 0,
+            first_class, block.shape[1], self.widest_block, head.width,
         )  # fmt: skip
 
     def write(self, out: Tensor, first: int, factors: Tensor | None) -> None:
@@ -70,39 +74,85 @@ class _WideSum:
         self.out[self.top_rows :] = self.bottom
 
 
-class ParameterGradients:
-    """Sums the gradients of a block of the weight's and the bias's classes over the chunks of tokens."""
+class _WeightGradient:
+    """Sums `block.T @ hidden` into `out`, over chunks of tokens and `splits` parts of each."""
 
-    def __init__(self, head: LiveTokens, out: Gradients, classes: slice, chunk: int) -> None:
-        self.head, self.chunk, self.tiling = head, chunk, head.tilings.weight
-        self.bias = None if out.bias is None else out.bias[classes]
-        self.bias_sums = None if self.bias is None else torch.zeros_like(self.bias, dtype=torch.float32)
-        self.wide, self.operands, self.top_rows = None, None, 0
-        if out.weight is not None:
-            assert isinstance(head, CompactHead)
-            top, bottom = None, out.weight[classes]
-            if chunk < head.tokens and bottom.itemsize == 2:
-                self.wide = _WideSum(bottom)
-                self.top_rows, bottom = self.wide.top_rows, self.wide.bottom
-                top = head.output(self.wide.top, self.tiling) if self.top_rows else None
-            hidden = head.operand(head.hidden, self.tiling.depth, self.tiling.columns)
-            self.operands = hidden, top, head.output(bottom, self.tiling)
+    def __init__(self, products: Products, hidden: Any, count: Tensor, out: Tensor, chunk: int, splits: int) -> None:
+        self.products, self.hidden, self.count, self.out, self.chunk = products, hidden, count, out, chunk
+        self.tiling, self.splits = products.tilings.weight, splits
+        self.grid: tuple[int, ...] = ()
+        self.wide, self.split_sums, top, bottom = None, None, out[:0], out
+        if splits > 1:
+            rows = round_up(len(out), TILE_ROWS)
+            self.split_sums = bottom = padded_matrix(out, splits * rows, products.width, torch.float32)
+            self.grid = rows // TILE_ROWS * cdiv(products.width, self.tiling.columns), splits
+        elif chunk < products.tokens and out.itemsize == 2:
+            self.wide = _WideSum(out)
+            top, bottom = self.wide.top, self.wide.bottom
+        self.top_rows, self.is_narrow, self.outputs = len(top), bottom.itemsize == 2, self._outputs(top, bottom)
 
-    def add(self, block: Tensor, first: int, factors: Tensor | None) -> None:
-        head, classes = self.head, block.shape[1]
-        if self.operands is not None:
-            head.launch_gemm(
-                weight_gradient, self.tiling, head.operand(block, self.tiling.depth, TILE_ROWS), *self.operands,
-                head.count, first, self.chunk, classes, self.top_rows, head.width, first > 0,
-            )  # fmt: skip
-        if self.bias_sums is not None:
-            launch(bias_gradient)[(cdiv(classes, 64),)](
-                block, factors, self.bias_sums, head.count, first, self.chunk, block.stride(0), classes, 128, 64,
-                num_warps=8,
-            )  # fmt: skip
+    def _outputs(self, top: Tensor, bottom: Tensor) -> tuple[Any, Any]:
+        """An unused top stands in where one kernel can then serve all fp32 sums."""
+        below = self.products.output(bottom, self.tiling)
+        return None if bottom.itemsize == 2 else self.products.output(top, self.tiling) if len(top) else below, below
+
+    def add(self, block: Tensor, first: int) -> None:
+        products, tiling = self.products, self.tiling
+        inputs = products.operand(block, tiling.depth, TILE_ROWS), self.hidden
+        numbers = self.count, first, self.chunk, block.shape[1], self.top_rows, products.width
+        products.launch_gemm(weight_gradient, tiling, *inputs, *self.outputs, *numbers, grid=self.grid)
+        if first == 0 and self.out.itemsize == 2 and (compile_only := precompile(weight_gradient)):
+            other = torch.empty_like(self.out, dtype=torch.float32 if self.is_narrow else None, device="meta")
+            products.call_gemm(compile_only, tiling, *inputs, *self._outputs(other, other), *numbers)
 
     def finish(self) -> None:
         if self.wide is not None:
             self.wide.finish()
+        if self.split_sums is not None:
+            self.out.copy_(self.split_sums.unflatten(0, (self.splits, -1))[:, : len(self.out)].sum(0))
+
+
+class ParameterGradients:
+    """Sums the gradients of a block of the weight's and the bias's classes over the chunks of tokens."""
+
+    def __init__(self, head: LiveTokens, out: Gradients, classes: slice, chunk: int) -> None:
+        self.head, self.chunk, self.is_first_block = head, chunk, not classes.start
+        self.bias, self.bias_sums, self.weight = None, None, None
+        if out.bias is not None:
+            self.bias = out.bias[classes]
+            splits = min(chunk // TILE_ROWS, cdiv(4 * head.chip.multiprocessors, cdiv(len(self.bias), _BIAS_COLUMNS)))
+            self.bias_sums = self.bias.new_zeros((splits, len(self.bias)), dtype=torch.float32)
+        if out.weight is not None:
+            assert isinstance(head, CompactHead)
+            tiling, weight = head.tilings.weight, out.weight[classes]
+            is_whole = len(weight) == head.loss.classes
+            splits = weight_splits(chunk, head.width, len(weight), tiling, head.chip) if is_whole else 1
+            if head.is_tf32:
+                hidden = head.operand(head.transposed, tiling.columns, tiling.depth)
+            else:
+                hidden = head.operand(head.hidden, tiling.depth, tiling.columns)
+            self.weight = _WeightGradient(head, hidden, head.count, weight, chunk, splits)
+
+    def add(self, block: Tensor, first: int, factors: Tensor | None) -> None:
+        head, classes = self.head, block.shape[1]
+        if self.weight is not None:
+            if head.is_tf32 and self.is_first_block and isinstance(head, CompactHead):
+                head.transposed[:, first : first + self.chunk] = head.hidden[first : first + self.chunk].T
+            self.weight.add(block, first)
+        if self.bias_sums is not None:
+            launch(bias_gradient)[(cdiv(classes, _BIAS_COLUMNS), len(self.bias_sums))](
+                block, factors, self.bias_sums, head.count, first, self.chunk, block.stride(0), classes,
+                TILE_ROWS, _BIAS_COLUMNS, num_warps=8,
+            )  # fmt: skip
+
+    def finish(self) -> None:
+        if self.weight is not None:
+            self.weight.finish()
         if self.bias is not None and self.bias_sums is not None:
-            self.bias.copy_(self.bias_sums)
+            self.bias.copy_(self.bias_sums.sum(0))
+
+
+def multiply_factors(factors: WeightFactors, out: Tensor) -> None:
+    products, block = Products(factors.hidden), factors.block(len(out))
+    hidden = products.operand(factors.hidden, products.tilings.weight.depth, products.tilings.weight.columns)
+    _WeightGradient(products, hidden, factors.live, out, len(block), 1).add(block, 0)

@@ -1,5 +1,7 @@
 """One call's compacted tokens, and how GEMMs are launched on them."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,23 +31,14 @@ def _hit_keys(sampled: Sampled, positions: int) -> tuple[Tensor | None, Tensor |
     return F.pad(of_positives, (0, positions - len(of_positives))), of_negatives.clone()
 
 
-class LiveTokens:
-    """The order that puts an output layer's live tokens first, and the layer's GEMM plans."""
+class Products:
+    """The GEMM plans for hidden states like these."""
 
-    def __init__(self, head: Head, loss: Loss, *, heavy_epilogue: bool = False) -> None:
-        source = head.input
-        self.loss, self.weight = loss, head.weight[: loss.classes]
-        self.probability_stride = head.weight.shape[0]
-        self.tokens, self.width = source.shape
-        self.chip, self.precision = plans.chip_of(source.device), precision(source.dtype)
-        self.tilings = plans.gemm_tilings(self.chip, source.itemsize, self.width, heavy_epilogue)
-        self.copy_columns = plans.covering_power_of_two(self.width, 64, 1024)
-        self.copy_rows = 2048 // self.copy_columns
-        self.order = source.new_empty(self.tokens, dtype=torch.int32)
-        self.count = source.new_empty((), dtype=torch.int32)
-        launch(partition_tokens)[(1,)](
-            loss.ids, self.order, self.count, self.tokens, loss.ignore_index, 4096, num_warps=16
-        )
+    def __init__(self, hidden: Tensor, heavy_epilogue: bool = False) -> None:
+        self.tokens, self.width = hidden.shape
+        self.chip, self.precision = plans.chip_of(hidden.device), precision(hidden.dtype)
+        self.is_tf32 = self.precision == "tf32"
+        self.tilings = plans.gemm_tilings(self.chip, hidden.itemsize, self.width, heavy_epilogue, self.is_tf32)
 
     def operand(self, matrix: Tensor, block_rows: int, block_columns: int) -> Any:
         return operand(matrix, block_rows, block_columns, self.chip)
@@ -53,11 +46,32 @@ class LiveTokens:
     def output(self, matrix: Tensor, tiling: GemmTiling) -> Any:
         return self.operand(matrix, TILE_ROWS, tiling.columns // tiling.pieces)
 
-    def launch_gemm(self, kernel: Any, tiling: GemmTiling, *arguments: Any) -> None:
-        launch(kernel)[(self.chip.multiprocessors * tiling.resident,)](
+    def launch_gemm(self, kernel: Any, tiling: GemmTiling, *arguments: Any, grid: tuple[int, ...] = ()) -> None:
+        """The default grid is one wave of programs, which take turns at the tiles."""
+        self.call_gemm(launch(kernel)[grid or (tiling.programs(self.chip),)], tiling, *arguments)
+
+    def call_gemm(self, start: Callable[..., Any], tiling: GemmTiling, *arguments: Any) -> None:
+        start(
             *arguments, tiling.columns, tiling.depth, tiling.group, tiling.pieces, self.precision,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
+
+
+class LiveTokens(Products):
+    """The order that puts an output layer's live tokens first."""
+
+    def __init__(self, head: Head, loss: Loss, *, heavy_epilogue: bool = False) -> None:
+        super().__init__(source := head.input, heavy_epilogue)
+        self.loss, self.weight = loss, head.weight[: loss.classes]
+        self.probability_stride = head.weight.shape[0]
+        self.copy_columns = plans.covering_power_of_two(self.width, 64, 1024)
+        self.copy_rows = 2048 // self.copy_columns
+        self.order = source.new_empty(self.tokens, dtype=torch.int32)
+        self.count = source.new_empty((), dtype=torch.int32)
+        block = 4096
+        launch(partition_tokens)[(min(32, plans.cdiv(self.tokens, block)),)](
+            loss.ids, self.order, self.count, self.tokens, loss.ignore_index, block, num_warps=16
+        )
 
 
 class CompactHead(LiveTokens):
@@ -75,7 +89,7 @@ class CompactHead(LiveTokens):
             source, self.weight, head.bias, loss.ids, loss.logit_scale, self.order, self.count,
             self.hidden, self.targets, self.target_logits if with_target_logits else None,
             *source.stride(), *self.weight.stride(), self.hidden.stride(0), self.width, loss.classes,
-            loss.ignore_index, loss.softcap, self.copy_rows, self.copy_columns,
+            loss.ignore_index, loss.softcap, self.precision, self.copy_rows, self.copy_columns,
         )  # fmt: skip
         sampling: tuple[Tensor | None, ...] = None, None, None
         if sampled is not None:  # no row is ignored, so positions are rows
@@ -87,3 +101,8 @@ class CompactHead(LiveTokens):
             self.operand(self.hidden, TILE_ROWS, tiling.depth), self.operand(self.weight, tiling.columns, tiling.depth),
             head.bias, sampling, self.targets, loss.probabilities, loss.weight, loss.logit_scale,
         )  # fmt: skip
+
+    @cached_property
+    def transposed(self) -> Tensor:
+        """Room for `hidden.T`, which TF32 needs for the weight's gradient."""
+        return self.hidden.new_empty(self.hidden.shape[::-1])

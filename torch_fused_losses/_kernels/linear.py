@@ -1,12 +1,25 @@
 """The forward passes of the linear ops. Chunk loops run on the host, over every token that might be live."""
 
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._launch import launch
-from .._loss import Forward, Gradients, Head, Kept, Loss, Partial, Sampled, Summary, partial_fields, with_positive
+from .._loss import (
+    Forward,
+    Gradients,
+    Head,
+    Kept,
+    Loss,
+    Partial,
+    Sampled,
+    Summary,
+    WeightFactors,
+    partial_fields,
+    with_positive,
+)
 from . import plans
 from .folding import fold_factors, subtract_smoothing
 from .gradient_sums import InputGradient, ParameterGradients
@@ -31,6 +44,8 @@ class _ChunkedForward:
         self.whole_loss = loss if sampled is None else with_positive(loss)
         self.extras, self.splits = (entropy, argmax), cdiv(loss.classes, head.tilings.logits.columns)
         fields = partial_fields(loss, entropy or argmax)
+        if row_bytes and fields == Partial.PEAK + 1:  # stored exponentials have their shifts, and need no peaks
+            fields -= 1
         self.chunk = plans.token_chunk(head.tokens, row_bytes + 4 * fields * self.splits, workspace_bytes)
         self.firsts = range(0, head.tokens, self.chunk)
         self.partials = head.target_logits.new_empty((fields, self.splits, self.chunk))
@@ -85,14 +100,17 @@ def summarise(
 
 def forward_with_gradients(
     operands: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, out: Gradients,
-    sampled: Sampled | None = None,
+    sampled: Sampled | None = None, of_weight: WeightFactors | None = None,
 ) -> Forward:  # fmt: skip
-    """The statistics and the gradients of the rows' summed loss: three GEMMs a chunk."""
+    """The statistics and the gradients of the rows' summed loss: three GEMMs a chunk, or two given `of_weight`."""
+    if of_weight is not None:
+        workspace_bytes = sys.maxsize  # its exponentials are the workspace, and hold all the tokens
     row_bytes = round_up(loss.classes, 64) * operands.input.itemsize
     run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, row_bytes, sampled)
     head, chunk, objective = run.head, run.chunk, run.objective(argmax)
     rows = objective.forward.rows
-    block = padded_matrix(head.hidden, chunk, loss.classes)
+    block = padded_matrix(head.hidden, chunk, loss.classes) if of_weight is None else of_weight.block(loss.classes)
+    folded = None if out.weight is None and of_weight is None else head.hidden
     block_out = head.output(block, head.tilings.logits)
     shifts, factors = head.target_logits.clone(), torch.empty_like(head.target_logits)
     # An earlier chunk's retry count ends where the next chunk begins, so it never needs a reset.
@@ -112,13 +130,16 @@ def forward_with_gradients(
                 first, chunk, head.tokens, block.stride(0), loss.classes, loss.label_smoothing, 4096,
             )  # fmt: skip
         launch(fold_factors)[(chunk // head.copy_rows,)](
-            block, None if out.weight is None else head.hidden, head.targets, head.target_logits, loss.logit_scale,
+            block, folded, head.targets, head.target_logits, loss.logit_scale,
             rows, head.order, head.count, factors, first, chunk, head.tokens, block.stride(0), head.hidden.stride(0),
-            head.width, loss.softcap, head.copy_rows, head.copy_columns,
+            head.width, loss.softcap, head.precision, head.copy_rows, head.copy_columns,
         )  # fmt: skip
         if inputs is not None and out.input is not None:
             inputs.add(block, first, 0)
             inputs.write(out.input, first, factors)
         parameters.add(block, first, factors)
     parameters.finish()
+    if of_weight is not None:
+        of_weight.hidden.copy_(head.hidden)
+        of_weight.live.copy_(head.count)
     return objective.finish()

@@ -22,8 +22,7 @@ class _Recomputed:
         self.rows = pullback.rows[: Row.LOG_SUM + 1].index_select(1, head.order)
         self.factors = (pullback.upstream / pullback.divisor).expand(head.tokens).index_select(0, head.order)
         self.slopes = None if pullback.slope is None else pullback.slope.index_select(0, head.order)
-        programs = head.chip.multiprocessors * self.tiling.resident
-        self.scale_partials = None if out.logit_scale is None else self.rows.new_zeros(programs)
+        self.scale_partials = None if out.logit_scale is None else self.rows.new_zeros(self.tiling.programs(head.chip))
 
     def __call__(self, block: Tensor, first: int, first_class: int) -> None:
         head, loss = self.head, self.head.loss

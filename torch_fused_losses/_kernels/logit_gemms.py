@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .fields import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
-from .gemm import TILE, live_rows, product, tile_position, write_tile
+from .gemm import TILE, as_operand, live_rows, product, tile_position, write_tile
 from .tiles import (
     argmax_key,
     exp,
@@ -118,9 +118,9 @@ def logit_statistics(
         if exponentials is not None:
             if softcap is not None:
                 e = through_cap(e, tl.maximum(z, -tl.cast(softcap, tl.float32)), softcap)
-            write_tile(exponentials, row, column, e, PIECES, False)
+            write_tile(exponentials, row, column, as_operand(e, PRECISION), PIECES, False)
         tl.store(out + TOTAL * field, total)
-        if exponentials is None or WITH_ARGMAX:
+        if (shifts is None and raised_shifts is None) or WITH_ARGMAX:
             tl.store(out + PEAK * field, peak)
         if retry_count is not None:
             tl.store(retry_count + tl.zeros_like(local), first + rows, ~(total <= LARGEST_SUM))
@@ -163,7 +163,7 @@ def logit_gradients(
         )  # fmt: skip
         if scale_partials is not None:
             of_scale += tile_of_scale
-        write_tile(out, row, column_tile * COLUMNS, gradient, PIECES, False)
+        write_tile(out, row, column_tile * COLUMNS, as_operand(gradient, PRECISION), PIECES, False)
     if scale_partials is not None:
         mine = scale_partials + tl.program_id(0)
         tl.atomic_add(mine, tl.sum(of_scale), sem="relaxed")

@@ -23,6 +23,7 @@ class RowPlan(NamedTuple):
     layout: str
     tiling: plans.RowTiling
     row_blocks: int
+    column_blocks: int
     splits: int
 
 
@@ -32,10 +33,12 @@ def row_plan(logits: Tensor, length: int) -> RowPlan:
     layout = "strided"
     if strides[2] == 1:
         layout = "ragged" if any(size % VECTOR for size in (*strides[:2], length)) else "aligned"
+    if layout == "ragged":  # the ends of a row need no room in a tile
+        length = torch.sym_max(1, length // VECTOR * VECTOR)
     tiling = plans.row_tiling(length, layout != "strided")
     blocks = outer * cdiv(inner, tiling.rows)
     splits = plans.row_splits(blocks, length, tiling, plans.chip_of(logits.device))
-    return RowPlan(inner, outer * inner, strides, layout, tiling, blocks, splits)
+    return RowPlan(inner, outer * inner, strides, layout, tiling, blocks, cdiv(length, tiling.columns), splits)
 
 
 def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
@@ -46,7 +49,7 @@ def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
 
 def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool) -> tuple[Tensor, Tensor, int]:
     """The `Partial` table, the targets' z, and the most splits that any number of such rows would get."""
-    inner, tokens, strides, layout, tiling, blocks, splits = row_plan(logits, loss.classes)
+    inner, tokens, strides, layout, tiling, blocks, _, splits = row_plan(logits, loss.classes)
     partials = logits.new_empty((partial_fields(loss, entropy or argmax), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
@@ -75,8 +78,8 @@ def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients) -> 
     assert out.input is not None
     rows, upstream, divisor, slope = pullback[:4]
     width, out_strides = logits.shape[-1], plans.three_strides(out.input.stride())
-    inner, tokens, strides, layout, tiling, blocks, _ = row_plan(logits, width)
-    programs = blocks * cdiv(width, tiling.columns)
+    inner, tokens, strides, layout, tiling, blocks, column_blocks, _ = row_plan(logits, width)
+    programs = blocks * column_blocks
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
     launch(row_gradient)[(programs,)](
         logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, rows, upstream.contiguous(), divisor,

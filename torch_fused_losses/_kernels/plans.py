@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
+from .._loss import TILE_ROWS as TILE_ROWS
+
 VECTOR = 8  # elements to which rows are aligned: 16 bytes of the narrowest dtype
 
 # Costs in steps of a GEMM's main loop.
@@ -95,6 +96,9 @@ class GemmTiling(NamedTuple):
     group: int  # row tiles that neighbouring programs share, for the L2 cache
     pieces: int  # the epilogue stores a tile in this many parts, to save shared memory
 
+    def programs(self, chip: Chip) -> int:
+        return chip.multiprocessors * self.resident
+
 
 class Tilings(NamedTuple):
     logits: GemmTiling
@@ -102,9 +106,13 @@ class Tilings(NamedTuple):
     weight: GemmTiling
 
 
-def gemm_tilings(chip: Chip, itemsize: int, hidden: int, heavy_epilogue: bool) -> Tilings:
+def gemm_tilings(chip: Chip, itemsize: int, hidden: int, heavy_epilogue: bool, tf32: bool = False) -> Tilings:
     """`heavy_epilogue` says that the logits' epilogue holds a second tile in registers."""
     roomy = chip.shared_bytes >= 200 * 1024
+    if tf32 and roomy:
+        # One operand passes through registers, and a second program or a wider tile hides that.
+        paired = GemmTiling(128, 32, 4, 3, 2, 8, 4)
+        return Tilings(GemmTiling(128, 32, 8, 4, 1, 8, 4), paired, paired)
     if itemsize == 4:
         return Tilings(*[GemmTiling(128 if roomy else 64, 32, 8, 3 if roomy else 2, 1, 8, 4)] * 3)
     if not roomy:
@@ -126,17 +134,33 @@ def split_capacity(tokens: int, hidden: int, tiling: GemmTiling, chip: Chip, who
     Few tokens get room for four waves of tiles. `whole_waves` adds what it takes, up to eight splits, for these
     tokens' last wave to be nearly full.
     """
-    programs, column_tiles = chip.multiprocessors * tiling.resident, cdiv(hidden, tiling.columns)
+    programs, column_tiles = tiling.programs(chip), cdiv(hidden, tiling.columns)
     tiles, splits = tokens // TILE_ROWS * column_tiles, 1
     while whole_waves and splits < 8 and splits * tiles < 0.96 * round_up(splits * tiles, programs):
         splits += 1
     return max(splits * tokens, min(4 * programs // column_tiles * TILE_ROWS, 32 * tokens))
 
 
+@functools.lru_cache(1024)
+def weight_splits(tokens: int, hidden: int, classes: int, tiling: GemmTiling, chip: Chip) -> int:
+    """Into how many parts to cut a chunk's tokens, where a small weight's gradient has too few tiles for the chip.
+
+    The parts' fp32 sums take no more memory than the chunk's 16-bit hidden states.
+    """
+    row_tiles, programs = cdiv(classes, TILE_ROWS), tiling.programs(chip)
+    tiles, most = row_tiles * cdiv(hidden, tiling.columns), min(programs, tokens // (2 * row_tiles * TILE_ROWS))
+
+    def steps(splits: int) -> int:
+        each = cdiv(tokens // tiling.depth, splits) + 2 * EPILOGUE_STEPS
+        return cdiv(tiles * splits, programs) * each + (splits > 1) * _LAUNCH_STEPS
+
+    return min(range(1, max(1, most) + 1), key=steps)
+
+
 def token_chunk(tokens: int, bytes_per_token: int, workspace_bytes: int) -> int:
-    """The most tokens, in whole tiles and at least one, that fit the workspace."""
-    fitting = workspace_bytes // bytes_per_token // TILE_ROWS * TILE_ROWS
-    return max(TILE_ROWS, min(fitting, round_up(tokens, TILE_ROWS)))
+    """In whole tiles, for the fewest chunks that fit the workspace. They are even: a short one waits for memory."""
+    tiles, fitting = cdiv(tokens, TILE_ROWS), max(1, workspace_bytes // bytes_per_token // TILE_ROWS)
+    return cdiv(tiles, cdiv(tiles, fitting)) * TILE_ROWS
 
 
 class RecomputePlan(NamedTuple):
@@ -173,7 +197,7 @@ def _recompute_block(
         return tokens, classes
 
     def product_steps(rows: int, depth: int) -> int:
-        waves = cdiv(rows // TILE_ROWS * cdiv(hidden, tiling.columns), chip.multiprocessors * tiling.resident)
+        waves = cdiv(rows // TILE_ROWS * cdiv(hidden, tiling.columns), tiling.programs(chip))
         return waves * (depth // tiling.depth + EPILOGUE_STEPS)
 
     def block_steps(rows: int, width: int) -> int:

@@ -76,7 +76,7 @@ def _tiling(width: int, strides: tuple[int, ...]) -> tuple[int, plans.RowTiling]
 
 def _softmax_partials(negatives: Tensor) -> tuple[Tensor, int]:
     width = negatives.shape[1]
-    _, tokens, strides, layout, tiling, blocks, splits = row_plan(negatives, width)
+    _, tokens, strides, layout, tiling, blocks, _, splits = row_plan(negatives, width)
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
         negatives, None, None, None, None, partials, None, tokens, tokens, *strides, width, width, 0, None, None,

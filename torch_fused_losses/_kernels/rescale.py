@@ -1,10 +1,11 @@
 """Backward of the schedule that computes gradients during forward: one scaled copy of each."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._launch import launch
+from .._launch import launch, precompile
 from .plans import cdiv
 
 
@@ -21,6 +22,7 @@ def scaled_copy(source, upstream, divisor, out, rows, width, PER_ROW: tl.constex
 def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
     rows, width = gradient.shape if gradient.dim() == 2 else (1, gradient.shape[0])
     block = 2048
-    launch(scaled_copy)[(cdiv(rows * width, block),)](
-        gradient, upstream, divisor, out, rows, width, upstream.dim() > 0, block
-    )
+    others = upstream, divisor, out, rows, width, upstream.dim() > 0, block
+    launch(scaled_copy)[(cdiv(rows * width, block),)](gradient, *others)
+    if gradient.dim() == 2 and upstream.dim() == 0 and (compile_only := precompile(scaled_copy)):
+        compile_only(torch.float32, *others)  # more tokens leave a weight's gradient in fp32

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .rows import locate_rows, row_body, row_ends
+from .rows import locate_rows, row_body, row_ends, tile_count
 from .tiles import (
     load_coefficients,
     load_ids,
@@ -11,7 +11,7 @@ from .tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["inner", "tokens"])
+@triton.jit(do_not_specialize=["inner", "tokens", "outer_stride", "out_outer_stride"])
 def row_gradient(
     logits, ids, probabilities, weight, scale, rows, upstream, divisor, slopes,
     out, probability_gradient, scale_partials,
@@ -21,7 +21,7 @@ def row_gradient(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Grid: (row blocks x column blocks,). `ALIKE` says that `out` has the logits' strides; it may be the logits."""
-    column_blocks = tl.cdiv(width, COLUMNS)
+    column_blocks = tile_count(width, LAYOUT, COLUMNS)
     first = tl.program_id(0) % column_blocks * COLUMNS
     outer, index, row = locate_rows(tl.program_id(0) // column_blocks, inner, ROWS)
     present = index < inner
@@ -41,6 +41,8 @@ def row_gradient(
     else:
         out_base = outer * out_outer_stride + index * out_inner_stride
         out_start = out_base + head.to(tl.int64) * out_class_stride
+        if LAYOUT == "aligned":  # then so is a dense copy
+            out_start = out_start // 8 * 8
 
     columns = head[:, None] + lane
     gradient, of_scale = logit_gradient(

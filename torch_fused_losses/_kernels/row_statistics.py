@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .fields import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
-from .rows import locate_rows, row_body, row_ends
+from .rows import locate_rows, row_body, row_ends, tile_count
 from .tiles import (
     argmax_key,
     exp,
@@ -71,7 +71,7 @@ def absorb(
     return total, new_peak, moment, mass, dot
 
 
-@triton.jit(do_not_specialize=["inner", "tokens"])
+@triton.jit(do_not_specialize=["inner", "tokens", "outer_stride"])
 def row_statistics(
     logits, ids, probabilities, weight, scale, partials, target_logits,
     inner, tokens, outer_stride, inner_stride, class_stride, width, classes, ignore_index, softcap, smoothing,
@@ -101,7 +101,7 @@ def row_statistics(
         if WITH_ARGMAX:
             found = search(found, end_tile, target, scale, softcap, EXACT)
     record, record_peak = 0 * head + split, zeros - float("inf")
-    for number in range(split, tl.cdiv(classes, COLUMNS), splits):
+    for number in range(split, tile_count(classes, LAYOUT, COLUMNS), splits):
         tile, total = body_tile(logits, start, head, body, live, number * COLUMNS, class_stride, COLUMNS), state[0]
         state = absorb(
             state, tile, target, probabilities, at, weight, scale, classes, softcap, smoothing,

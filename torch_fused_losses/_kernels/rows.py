@@ -32,6 +32,12 @@ def row_body(base, length, LAYOUT: tl.constexpr):
 
 
 @triton.jit
+def tile_count(length, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr):
+    """Enough for the longest body, and one even if there is none."""
+    return tl.cdiv(length if LAYOUT == "strided" else tl.maximum(length // 8 * 8, 1), COLUMNS)
+
+
+@triton.jit
 def row_ends(head, body, length):
     """The columns before and after the body, and which of them exist."""
     lane = tl.arange(0, 16)[None, :]

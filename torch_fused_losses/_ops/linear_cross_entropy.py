@@ -1,56 +1,18 @@
 """`_linear_cross_entropy`: an (N, D) input. Its loops stay opaque: Inductor would keep every chunk alive."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Kept, Loss, Pullback
+from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Kept, Loss, Pullback, WeightFactors
 from .definition import op
+from .early import WeightForm, check_early, multiply, rescale
 from .shared import Saved, argmax_buffer, classes_of, option_gradients, or_empty, save, unflatten
 
 HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
-
-
-def early_gradients(head: Head, loss: Loss, workspace_bytes: int, of_input: bool = False) -> list[bool]:
-    """Which of the head's gradients forward computes. If none, backward rebuilds the logits instead.
-
-    The token count plays no part, so one compiled graph serves them all. `of_input` asks for the input's gradient
-    even if the input needs none.
-    """
-    wanted = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in head]
-    wanted[0] |= of_input
-    of_parameters = wanted[1] or wanted[2]
-    # Each chunk reads the weight twice, and reads and writes its gradient: short chunks would wait for memory.
-    shortest_chunk = (3072 if wanted[1] else 1024) // head.input.itemsize
-    fits = workspace_bytes >= shortest_chunk * loss.classes * head.input.itemsize
-    possible = (
-        head.input.dtype != torch.float16  # unscaled gradients would underflow
-        and loss.ids is not None
-        and not (loss.reduction == "none" and of_parameters)  # the sum over rows needs their upstream gradients
-        and not (loss.logit_scale is not None and loss.logit_scale.requires_grad)
-        and not (loss.softcap is not None and loss.label_smoothing > 0)
-        and (statically_known_true(fits) if torch.compiler.is_exporting() else fits)  # a guard would narrow an export
-    )
-    return wanted if possible else [False] * 3
-
-
-def keeps_wide_sum(head: Head, workspace_bytes: int) -> bool:
-    """Whether the weight gradient, summed in fp32 over several chunks, stays so until backward scales it.
-
-    That saves a pass over it, and costs backward a second weight's size: allowed only where this is no more than
-    forward's workspace and token buffers, which are gone by then.
-    """
-    (tokens, hidden), classes = head.input.shape, head.weight.shape[0]
-    return (
-        head.input.itemsize == 2
-        and statically_known_true(2 * tokens * classes > workspace_bytes)
-        and statically_known_true(2 * classes * hidden <= workspace_bytes + 8 * tokens * hidden)
-    )
 
 
 def gradient_buffers(
@@ -68,38 +30,32 @@ def gradient_buffers(
 
 
 def forward_pass(
-    passes: ModuleType,
-    head: Head,
-    loss: Loss,
-    workspace_bytes: int,
-    early: Sequence[bool],
-    wide_sum: bool,
-    entropy: bool,
-    argmax: bool,
-) -> tuple[Tensor, ...]:
-    """Returns a `Forward`, the argmax, and the three gradients of the summed loss."""
-    best = argmax_buffer(head.input, len(head.input), argmax)
-    gradients = gradient_buffers(head, early, loss.classes, wide_sum)
-    arguments = head.with_dense_bias(), loss.contiguous(), entropy, best, workspace_bytes
-    if any(early):
-        forward = passes.forward_with_gradients(*arguments, Gradients(*gradients))
+    passes: ModuleType | None, head: Head, loss: Loss, workspace_bytes: int, early: Sequence[bool], form: int,
+    entropy: bool, argmax: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """A `Forward`, the argmax, the summed loss's three gradients, and `WeightFactors`. Without `passes`, empty ones."""
+    input, tokens = head.input, head.input.shape[0]
+    factors = WeightFactors.empty(input, loss.classes) if early[1] and form == WeightForm.FACTORS else None
+    wanted = early[0], early[1] and factors is None, early[2]
+    best = argmax_buffer(input, tokens, argmax)
+    gradients = gradient_buffers(head, wanted, loss.classes, form == WeightForm.WIDE)
+    if passes is None:
+        forward = Forward.empty(input, tokens, loss.reduction)
     else:
-        forward = passes.forward(*arguments)
-    return *forward, *or_empty(head.input, best, *gradients)
-
-
-def fake_forward_pass(
-    head: Head, loss: Loss, workspace_bytes: int, early: Sequence[bool], wide_sum: bool, entropy: bool, argmax: bool
-) -> tuple[Tensor, ...]:
-    input, gradients = head.input, gradient_buffers(head, early, loss.classes, wide_sum)
-    forward = Forward.empty(input, input.shape[0], loss.reduction)
-    return *forward, *or_empty(input, argmax_buffer(input, input.shape[0], argmax), *gradients)
+        arguments = head.with_dense_bias(), loss.contiguous(), entropy, best, workspace_bytes
+        if factors is not None:
+            forward = passes.forward_with_gradients(*arguments, Gradients(*gradients), of_weight=factors)
+        elif any(early):
+            forward = passes.forward_with_gradients(*arguments, Gradients(*gradients))
+        else:
+            forward = passes.forward(*arguments)
+    return *forward, *or_empty(input, best, *gradients, *(factors or [None] * 3))
 
 
 @op(
     "_linear_cross_entropy",
-    f"({HEAD_SCHEMA}, bool[] early, bool wide_sum, bool entropy, bool argmax, {LOSS_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"({HEAD_SCHEMA}, bool[] early, int form, bool entropy, bool argmax, {LOSS_SCHEMA})"
+    f" -> ({', '.join(['Tensor'] * 10)})",
     "linear",
 )
 def linear_cross_entropy(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
@@ -108,7 +64,7 @@ def linear_cross_entropy(passes: ModuleType, *arguments: Any) -> tuple[Tensor, .
 
 @linear_cross_entropy.definition.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return fake_forward_pass(Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
+    return forward_pass(None, Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
 
 
 def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
@@ -141,29 +97,23 @@ def _(
     return or_empty(input, *_gradients(Head(input, weight, bias), unflatten(arguments[2:])[1], wanted))
 
 
-@op(
-    "_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor", "rescale", inline=True
-)
-def rescale(passes: ModuleType, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Out of place, so that backward can run again."""
-    out = torch.empty_like(gradient, dtype=dtype)
-    passes.rescale(gradient, upstream.contiguous(), divisor, out)
-    return out
-
-
-@rescale.definition.register_fake
-def _(gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(gradient, dtype=dtype)
-
-
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.dtype, (ctx.workspace_bytes, ctx.early) = inputs[0].dtype, inputs[3:5]
+    ctx.dtype, ctx.weight_rows = inputs[0].dtype, inputs[1].shape[0]
+    ctx.workspace_bytes, ctx.early, ctx.form = inputs[3:6]
     save(ctx, Loss(*inputs[8:]), output[1:], *(output[4:] if any(ctx.early) else inputs[:3]))
 
 
-def check_early(name: str, early: Sequence[bool], wanted: Sequence[bool]) -> None:
-    if any(want and not have for want, have in zip_longest(wanted, early)):
-        raise RuntimeError(f"{name} was traced with fewer inputs requiring gradients than it has now: trace it again")
+def _scaled_gradients(ctx: Any, saved: Saved, upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+    """The head's, from those of forward."""
+    of_input, of_weight, of_bias, exponentials, hidden, live = saved.tensors
+    is_factored = ctx.form == WeightForm.FACTORS
+    scaled = [
+        rescale(gradient, upstream, saved.divisor, ctx.dtype) if want else None
+        for gradient, want in zip((of_input, hidden if is_factored else of_weight, of_bias), wanted, strict=True)
+    ]
+    if is_factored and wanted[1]:
+        scaled[1] = multiply(exponentials, scaled[1], live, ctx.weight_rows, saved.loss.classes)
+    return scaled
 
 
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -174,11 +124,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
     gradients: Sequence[Tensor | None] = [None] * 5
     if any(ctx.early):
         check_early("linear_cross_entropy", ctx.early, wanted)
-        scaled = [
-            rescale(t, upstream, saved.divisor, ctx.dtype) if w else None
-            for t, w in zip(saved.tensors, wanted[:3], strict=True)
-        ]
-        gradients = [*scaled, None, None]
+        gradients = [*_scaled_gradients(ctx, saved, upstream, wanted[:3]), None, None]
     elif any(wanted):
         pullback = Pullback(saved.rows, upstream, saved.divisor)
         gradients = backward(*saved.tensors, ctx.workspace_bytes, wanted, None, None, *pullback, *saved.loss)

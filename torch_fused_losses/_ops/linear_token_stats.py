@@ -1,7 +1,5 @@
 """`_linear_token_stats`: `_token_stats` fused with the output layer, for an (N, D) input."""
 
-from collections.abc import Callable
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +9,7 @@ from .._loss import Head, Loss, Upstream
 from .._objective import token_statistics
 from . import linear_cross_entropy
 from .definition import op
+from .early import WeightForm, rescale
 from .linear_cross_entropy import HEAD_SCHEMA
 from .pullback import pullback_of
 from .shared import Saved, save
@@ -18,13 +17,13 @@ from .token_stats import OUTPUTS, REQUEST_SCHEMA, constant_outputs, request_grad
 
 
 def _outputs(
-    forward_pass: Callable[..., tuple[Tensor, ...]], input: Tensor, weight: Tensor, bias: Tensor | None,
+    passes: ModuleType | None, input: Tensor, weight: Tensor, bias: Tensor | None,
     workspace_bytes: int, early: bool, ids: Tensor | None, raw: Tensor | None, gaps: Tensor | None,
     entropy: bool, argmax: bool, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     head, loss = Head(input, weight, bias), Loss(*options)
-    _, one, rows, best, of_input, *_ = forward_pass(
-        head, loss, workspace_bytes, [early, False, False], False, entropy, argmax
+    _, one, rows, best, of_input, *_ = linear_cross_entropy.forward_pass(
+        passes, head, loss, workspace_bytes, [early, False, False], WeightForm.NARROW, entropy, argmax
     )
     return *token_statistics(rows, gaps, entropy), one, rows, best, of_input
 
@@ -32,12 +31,12 @@ def _outputs(
 @op("_linear_token_stats", f"({HEAD_SCHEMA}, bool early, {REQUEST_SCHEMA}) -> ({OUTPUTS}, Tensor)", "linear")
 def linear_token_stats(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     """With `early`, the last output is the input's gradient of each token's negated log-prob."""
-    return _outputs(partial(linear_cross_entropy.forward_pass, passes), *arguments)
+    return _outputs(passes, *arguments)
 
 
 @linear_token_stats.definition.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return _outputs(linear_cross_entropy.fake_forward_pass, *arguments)
+    return _outputs(None, *arguments)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -54,7 +53,7 @@ def _differentiate(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None,
     (*head, early), wanted = saved.tensors[3:], [*ctx.needs_input_grad[:3], False, saved.of_scale]
     pullback, scale_part = pullback_of(saved, upstream)
     if early is not None and upstream.lse is None and upstream.entropy is None and not any(wanted[1:]):
-        gradients = [linear_cross_entropy.rescale(early, pullback.upstream, pullback.divisor, early.dtype), *[None] * 4]
+        gradients = [rescale(early, pullback.upstream, pullback.divisor, early.dtype), *[None] * 4]
     else:
         gradients = linear_cross_entropy.backward(
             *head, ctx.workspace_bytes, wanted, None, None, *pullback, *saved.loss

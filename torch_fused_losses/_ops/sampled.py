@@ -8,7 +8,8 @@ from torch import Tensor
 
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Loss, Pullback, Row, Sampled
 from .definition import op
-from .linear_cross_entropy import HEAD_SCHEMA, check_early, gradient_buffers, rescale
+from .early import check_early, rescale
+from .linear_cross_entropy import HEAD_SCHEMA, gradient_buffers
 from .shared import Saved, classes_of, or_empty, save, unflatten
 
 _SCHEMA = (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._loss import Head, Loss
-from .._ops.linear_cross_entropy import early_gradients
+from .._ops.early import early_gradients
 from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain
 from ._dynamo_internals import known_number

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._objective import token_statistics
-from .._ops.linear_cross_entropy import early_gradients, keeps_wide_sum
+from .._ops.early import early_gradients, weight_form
 from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy_op
 from .._ops.sharded import Request, sharded
 from . import _options
@@ -127,7 +127,7 @@ def _run(
     if shard is None:
         if input.dim() != 2:
             loss = _options.reshape_rows(loss, head.input.shape[:1])
-        schedule = early_gradients(head, loss, workspace_bytes), keeps_wide_sum(head, workspace_bytes)
+        schedule = early_gradients(head, loss, workspace_bytes), weight_form(head, loss, workspace_bytes).value
         value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
     else:
         request = Request(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._loss import Head, Loss, Sampled, statistics_dtype
-from .._ops.linear_cross_entropy import early_gradients
+from .._ops.early import early_gradients
 from .._ops.sampled import sampled_softmax
 from . import _options
 from ._head import WORKSPACE_BYTES, checked_workspace, in_one_dtype

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._loss import Loss
 from .._ops.chosen import choose, chosen_logits
-from .._ops.linear_cross_entropy import early_gradients
+from .._ops.early import early_gradients
 from .._ops.linear_token_stats import linear_token_stats as linear_token_stats_op
 from .._ops.sharded import Request, sharded
 from .._ops.token_stats import token_stats as token_stats_op

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..plans import Chip, cdiv, covering_power_of_two
+from ..plans import VECTOR, Chip, cdiv, covering_power_of_two
+from .layout import Layout
 
 MOST_SPLITS = 512
 
@@ -33,6 +34,17 @@ def schedule(length: int, run: int, runs: int, itemsize: int, adjacent: bool, ba
         wanted = torch.sym_min(2 * chip.multiprocessors // row_blocks, MOST_SPLITS)
         splits = torch.sym_max(1, torch.sym_min(wanted, length // columns))
     return Schedule(rows, columns, warps, held, row_blocks, splits)
+
+
+def shares(schedule: Schedule, layout: Layout) -> int:
+    """How many threads of a streamed row keep sums of their own.
+
+    They must follow the way in which Triton spreads threads over the tile, or 3.6 sums across the wrong warps.
+    """
+    rows, columns, warps, held = schedule[:4]
+    if held or not (rows == 1 or layout.across):
+        return 1
+    return min(columns, 32 * warps * VECTOR // rows) // (1 if layout.kind == "strided" else VECTOR)
 
 
 def _along_rows(length: int, itemsize: int, backward: bool) -> tuple[int, int]:
