@@ -1,7 +1,8 @@
 """Compiles the kernels that the ops launch for a named chip, on any machine, without running them.
 
 Usage: python tests/ahead_of_time.py CAPABILITY SHARED_KIB [CALL ...]. Prints one JSON line for each compiled kernel.
-With the one argument `writes`, prints which arguments torch.compile takes each inlined kernel to write.
+With the one argument `writes`, prints which arguments torch.compile takes each inlined kernel to write. With `counts`,
+prints the kernels that a later token count would compile.
 
 Each kernel's first variant becomes machine code. Later variants of a GEMM become drafts, which are enough for the
 checks. Those of other kernels, whose code hardly depends on the chip, are compiled only for the oldest.
@@ -247,8 +248,51 @@ def print_writes():
         print(f"{kernel}:", *sorted(names))
 
 
+def _head(dtype, options, **sizes):
+    return lambda n: step(dtype, options, rows=(n,), width=1001, hidden=256, bias=True, workspace_bytes=2**22, **sizes)
+
+
+def _shifted_logits(n):
+    differentiate(tfl.cross_entropy(zeros(2, n + 2, 1001)[:, :-1], zeros(2, n + 1, dtype=torch.int64), dim=-1))
+
+
+BY_TOKENS = {
+    "logits": lambda n: step(torch.bfloat16, "smoothing", rows=(n,), width=5001),
+    "shifted logits": _shifted_logits,
+    "early gradients": _head(torch.bfloat16, "mean"),
+    "recomputed": _head(torch.float16, "none"),
+    "float32": _head(torch.float32, "mean"),
+    "few classes": lambda n: step(torch.bfloat16, "mean", rows=(n,), width=10, hidden=64),
+    "statistics": _head(torch.bfloat16, "mean", ids=(3,), entropy=True),
+    "bags": lambda n: pool(torch.float32, "mean", lengths=(20,) * n),
+    "softmax": lambda n: differentiate(tfl.softmax(zeros(min(n, 300), 20001))),
+    "ranking": lambda n: rank(n, 200),
+    "sampled": lambda n: differentiate(
+        tfl.sampled_softmax_loss(zeros(n, 64), zeros(n, 64), zeros(1024, 64), workspace_bytes=2**22)
+    ),
+}
+
+
+def print_later_compiles():
+    def note(*, fn, key, **_):
+        variants.add((fn.name, key))
+        return True  # in place of compiling
+
+    run = JITFunction.run
+    compile_instead_of_running(90)
+    JITFunction.run, triton.knobs.runtime.jit_cache_hook = run, note
+    for name, call in BY_TOKENS.items():
+        for counts in itertools.permutations((1, 4500)):
+            variants = set()
+            call(counts[0])
+            first = variants.copy()
+            for tokens in (counts[1], 2, 16, 129, 1024):
+                call(tokens)
+            print(
+                f"{name} after {counts[0]}: {len(first)} kernels, then",
+                *sorted(k for k, _ in variants - first) or ["none"],
+            )
+
+
 if __name__ == "__main__":
-    if sys.argv[1:] == ["writes"]:
-        print_writes()
-    else:
-        print_kernels(*sys.argv[1:])
+    {"writes": print_writes, "counts": print_later_compiles}.get(sys.argv[1], partial(print_kernels, *sys.argv[1:]))()

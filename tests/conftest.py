@@ -17,6 +17,10 @@ if not HAS_GPU:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stress", action="store_true", help="run tests/test_stress.py at full size")
+
+
 def pytest_collection_finish():
     from helpers import trim_overheads
 
@@ -72,6 +76,15 @@ def one_rank(where):
     from ranks import world
 
     with world("nccl" if where == "cuda" else "gloo", torch.distributed.HashStore(), 0, 1) as group:
+        yield group
+
+
+@pytest.fixture
+def kernel_rank(kernel_device):
+    """As `one_rank`, for that device. gloo starts much sooner than NCCL."""
+    from ranks import world
+
+    with world("gloo", torch.distributed.HashStore(), 0, 1) as group:
         yield group
 
 

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from reference import assert_as_accurate, results
+from reference import assert_as_accurate, eager_errors_nearby, results
 
 
 def widened(tensor):
@@ -78,7 +78,7 @@ def sampled_softmax_loss(
     return softmax_loss(own, others, weight, reduction=reduction)
 
 
-def assert_matches(function, formula, arguments, precision=None, upstream=None):
+def assert_matches(function, formula, arguments, precision=None, upstream=None, any_size=False):
     """Compare the result and every gradient under a random upstream gradient. `precision` is the operands' dtype."""
     if upstream is None:
         with torch.no_grad():
@@ -88,29 +88,10 @@ def assert_matches(function, formula, arguments, precision=None, upstream=None):
     for name in exact:
         assert ours[name].dtype == eager[name].dtype, name
         dtype = max(ours[name].dtype, precision or ours[name].dtype, key=lambda dtype: torch.finfo(dtype).eps)
-        assert_as_accurate(name, ours[name], eager[name], exact[name], dtype)
+        nearby = eager_errors_nearby(formula, arguments, upstream, name, exact[name]) if any_size else ()
+        assert_as_accurate(name, ours[name], eager[name], exact[name], dtype, nearby)
     return ours
 
 
 def learned(*shape, device, dtype=torch.float32, spread=2.0):
     return (spread * torch.randn(shape, device=device)).to(dtype).requires_grad_()
-
-
-def laid_out(tensor, layout):
-    """A tensor of the same shape and, unless it is expanded, the same values."""
-    values, last = tensor.detach(), tensor.dim() - 1
-    if layout == "transposed":
-        values = values.permute(*range(last, -1, -1)).contiguous().permute(*range(last, -1, -1))
-    elif layout == "every other row":
-        values = values.repeat_interleave(2, 0)[::2]
-    elif layout == "a column short":
-        values = torch.cat([values, values[..., :1]], -1)[..., :-1]
-    elif layout == "offset":
-        values = torch.cat([values.flatten()[:1], values.flatten()])[1:].view(values.shape)
-    else:
-        values = values.narrow(0 if layout == "expanded rows" else last, 0, 1).expand(values.shape)
-    return values.requires_grad_(tensor.requires_grad)
-
-
-LAYOUTS = ["transposed", "every other row", "a column short", "offset", "expanded rows", "expanded columns"]
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]

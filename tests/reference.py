@@ -1,6 +1,7 @@
 """The unfused formulas, sharing no code with the package, and the comparison against them."""
 
 from collections import namedtuple
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ Stats = namedtuple("Stats", "log_prob lse entropy argmax")
 def cross_entropy(
     input, target, weight=None, *, dim=1, reduction="mean", label_smoothing=0.0, sample_weight=None, z_loss=0.0,
     normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, vocab_size=None, overwrite_input=False,
+    group=None,
 ):  # fmt: skip
     dim = 0 if input.dim() == 1 else dim
     z = transformed(input.movedim(dim, -1), logit_scale, softcap, vocab_size)
@@ -106,20 +108,23 @@ def assert_as_accurate(name, ours, eager, exact, dtype, eager_errors=()):
     """Within twice eager's error of float64, or a few roundings to `dtype` if that is more."""
     assert ours.shape == exact.shape, name
     floor = torch.finfo(dtype).eps * {2: 1, 4: 8, 8: 64}[dtype.itemsize]
-    error, allowed = relative_error(ours, exact), max(2 * max([relative_error(eager, exact), *eager_errors]), floor)
+    error, allowed = relative_error(ours, exact), max(2 * relative_error(eager, exact), floor)
+    if not error <= allowed:
+        allowed = max([allowed, *(2 * each for each in eager_errors)])
     assert error <= allowed, f"{name}: relative error {error:.3g} exceeds {allowed:.3g}"
 
 
-def _eager_errors_nearby(formula, arguments, upstream, name, size):
-    """Eager's error on slightly different inputs, relative to the `size` of the gradient on these.
+def eager_errors_nearby(formula, arguments, upstream, name, exact, entries=...):
+    """Eager's error in these `entries` of a result on slightly different inputs, relative to `exact`.
 
-    These gradients are ruled by one sum whose terms cancel, so a single run's error is one random draw, and two
-    equally good methods would often differ by more than a factor of two.
+    Where a result rests on a few rows, or on one sum whose terms cancel, a single run's error is one random draw, and
+    two equally good methods would often differ by more than a factor of two.
     """
-    for step in range(1, 7) if name in ("logit_scale", "sample_weight", "normalizer") else ():
-        nearby = arguments | {"input": arguments["input"] * (1 + step / 64)}
-        eager, exact = (results(formula, nearby, upstream, dtype)[name] for dtype in (None, torch.float64))
-        yield (eager - exact).norm().item() / max(size, 1e-300)
+    (operand,) = arguments.keys() & {"input", "neg_scores", "query"}
+    for step in range(1, 7):
+        nearby = arguments | {operand: arguments[operand] * (1 + step / 64)}
+        eager, wide = (results(formula, nearby, upstream, dtype)[name][entries] for dtype in (None, torch.float64))
+        yield (eager - wide).norm().item() / max(exact.norm().item(), 1e-300)
 
 
 def _non_target_entries(arguments):
@@ -128,7 +133,9 @@ def _non_target_entries(arguments):
     if target.is_floating_point():
         return {}
     if "linear_weight" in arguments:
-        unused = ~torch.isin(torch.arange(len(arguments["linear_weight"]), device=target.device), target.long())
+        unused = ~torch.isin(
+            torch.arange(len(arguments["linear_weight"]), device=target.device), target.long().flatten().contiguous()
+        )
         return {"linear_weight": unused, "linear_bias": unused}
     dim = -1 if input.dim() == 1 or "index" in arguments else arguments.get("dim", 1)
     columns = torch.arange(input.shape[dim], device=target.device)
@@ -136,35 +143,37 @@ def _non_target_entries(arguments):
     return {"input": (columns != ids[..., None]).all(-2).movedim(-1, dim)}
 
 
-def assert_matches(function, arguments, formula=loss):
-    """Compare a loss and all its gradients with the formula, under a random upstream gradient."""
+def assert_matches(function, arguments, formula=loss, any_size=False):
+    """Compare a loss and all its gradients with the formula, under a random upstream gradient.
+
+    With `any_size`, which allows a single row, eager's error is estimated on nearby inputs for every result.
+    """
     with torch.no_grad():
         upstream = torch.randn_like(formula(**arguments))
-    if upstream.dim():
-        upstream.view(-1)[:1] = 0
+    if upstream.dim() and upstream.numel():
+        upstream[(0,) * upstream.dim()] = 0
     exact = results(formula, arguments, upstream, torch.float64)
     eager = results(formula, arguments, upstream)
     ours = results(function, arguments, upstream)
     dtype = arguments["input"].dtype
+
+    def judge(title, name, entries, precision):
+        found = [each[name][entries] for each in (ours, eager, exact)]
+        is_one_draw = any_size or name in ("logit_scale", "sample_weight", "normalizer")
+        nearby = eager_errors_nearby(formula, arguments, upstream, name, found[2], entries) if is_one_draw else ()
+        assert_as_accurate(title, *found, precision, nearby)
+
     for name in exact:
         assert ours[name].dtype == eager[name].dtype, name
         # The loss on logits in memory is all float32; with a linear layer, eager's own logits are rounded.
-        precision = dtype if "linear_weight" in arguments else ours[name].dtype
-        assert_as_accurate(
-            name,
-            ours[name],
-            eager[name],
-            exact[name],
-            precision,
-            _eager_errors_nearby(formula, arguments, upstream, name, exact[name].norm().item()),
-        )
+        judge(name, name, ..., dtype if "linear_weight" in arguments else ours[name].dtype)
     for name, entries in _non_target_entries(arguments).items():
         if name in exact:
-            assert_as_accurate(f"non-target {name}", *(r[name][entries] for r in (ours, eager, exact)), dtype)
+            judge(f"non-target {name}", name, entries, dtype)
     return ours
 
 
-def assert_stats_match(function, arguments, learned=("log_prob", "lse", "entropy")):
+def assert_stats_match(function, arguments, learned=("log_prob", "lse", "entropy"), any_size=False):
     """Compare each statistic with the formula, and the gradients that flow through the `learned` ones."""
 
     def joined(function):
@@ -174,7 +183,7 @@ def assert_stats_match(function, arguments, learned=("log_prob", "lse", "entropy
 
         return values
 
-    assert_matches(joined(function), arguments, joined(token_stats))
+    assert_matches(joined(function), arguments, joined(token_stats), any_size)
     wide = {k: v.double() if torch.is_tensor(v) and v.is_floating_point() else v for k, v in arguments.items()}
     found = function(**arguments), token_stats(**arguments), token_stats(**wide)
     for name, ours, eager, exact in zip(Stats._fields, *found, strict=True):
@@ -185,4 +194,6 @@ def assert_stats_match(function, arguments, learned=("log_prob", "lse", "entropy
             assert ((ours == exact) | (ours == eager)).all()  # rounding may make a tie
         elif ours is not None:
             precision = arguments["input"].dtype if "linear_weight" in arguments else ours.dtype
-            assert_as_accurate(name, ours.detach(), eager.detach(), exact.detach(), precision)
+            field = partial(lambda name, **arguments: getattr(token_stats(**arguments), name), name)
+            nearby = eager_errors_nearby(field, arguments, None, "output", exact) if any_size else ()
+            assert_as_accurate(name, ours.detach(), eager.detach(), exact.detach(), precision, nearby)

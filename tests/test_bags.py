@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from bags import MODES, arguments, assert_matches, upstream_for
+from layouts import LAYOUTS, SAME_VALUES, laid_out
 from reference import assert_as_accurate, results
 from torch.utils.checkpoint import checkpoint
 
@@ -136,22 +137,12 @@ def test_one_trained_operand(device, frozen):
     assert_matches(embedding_bag, made)
 
 
-LAYOUTS = {
-    "transposed": lambda t: t.T.contiguous().T if t.dim() == 2 else t,
-    "every other": lambda t: t.repeat_interleave(2, 0)[::2],
-    "sliced": lambda t: F.pad(t, (0, 1))[..., :-1],
-    "offset": lambda t: F.pad(t.flatten(), (1, 0))[1:].view(t.shape),
-    "expanded": lambda t: t[:1].expand_as(t) if t.is_floating_point() else t,
-}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(device, layout):
     made = arguments(device, width=16, **MODES["weighted"])
-    change, upstream = LAYOUTS[layout], torch.randn(8, 16, device=device)
-    for name in ("input", "weight", "offsets", "per_sample_weights"):
-        made[name] = change(made[name])
-    assert_matches(embedding_bag, made, change(upstream))
+    for name in ("weight", "per_sample_weights", *(("input", "offsets") if layout in SAME_VALUES else ())):
+        made[name] = laid_out(made[name], layout)
+    assert_matches(embedding_bag, made, laid_out(torch.randn(8, 16, device=device), layout))
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -79,6 +79,11 @@ score_gradients: of_positives out
     )
 
 
+def test_a_new_token_count_compiles_nothing():
+    lines = ahead_of_time("counts").splitlines()
+    assert lines and [line for line in lines if not line.endswith("then none")] == []
+
+
 @pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
 def test_the_kernels_compile_and_fit_the_chip(capability):
     pytest.importorskip("triton")

@@ -5,7 +5,9 @@ import math
 import formulas
 import pytest
 import torch
-from formulas import DTYPES, LAYOUTS, laid_out, learned
+from cases import DTYPES
+from formulas import learned
+from layouts import LAYOUTS, laid_out
 from reference import results
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -5,7 +5,9 @@ import math
 import formulas
 import pytest
 import torch
-from formulas import DTYPES, LAYOUTS, laid_out, learned
+from cases import DTYPES
+from formulas import learned
+from layouts import LAYOUTS, laid_out
 from reference import assert_as_accurate, results
 
 import torch_fused_losses as tfl

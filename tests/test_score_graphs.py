@@ -7,8 +7,9 @@ import pytest
 import torch
 from capture import assert_two_graph_launches, host_never_waits
 from expecttest import assert_expected_inline
-from formulas import LAYOUTS, laid_out, learned
+from formulas import learned
 from helpers import Recorder
+from layouts import LAYOUTS, laid_out
 from reference import results
 from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx

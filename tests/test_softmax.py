@@ -6,7 +6,9 @@ import sys
 import formulas
 import pytest
 import torch
-from formulas import DTYPES, LAYOUTS, laid_out, learned
+from cases import DTYPES
+from formulas import learned
+from layouts import LAYOUTS, laid_out
 from reference import results
 
 import torch_fused_losses as tfl

@@ -52,7 +52,7 @@ def halves(tile):
 
 
 @triton.jit
-def write_tile(matrix, row, column, tile, PIECES: tl.constexpr, add):
+def write_tile(matrix, row, column, tile, PIECES: tl.constexpr, ADD: tl.constexpr):
     """Store a tile, or add it to what is there, in two or four narrower pieces that share one staging buffer.
 
     Adding does not wait for the old values. It is repeatable, because a launch adds to each element once.
@@ -68,11 +68,11 @@ def write_tile(matrix, row, column, tile, PIECES: tl.constexpr, add):
         left = column + i * part.shape[1]
         if not isinstance(matrix, tl.tensor_descriptor):
             at, inside = addresses(matrix, row, left, part.shape[0], part.shape[1])
-            if add:
+            if ADD:
                 tl.atomic_add(at, part, inside, sem="relaxed")
             else:
                 tl.store(at, part, inside)
-        elif add:
+        elif ADD:
             matrix.atomic_add([row, left], part)
         else:
             matrix.store([row, left], part)

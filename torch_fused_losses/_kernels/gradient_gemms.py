@@ -33,14 +33,18 @@ def input_gradient(
     tl.store(split_count, splits, tl.program_id(0) == 0)
     steps = tl.cdiv(tl.cdiv(block_classes, DEPTH), splits)
     tiles = row_tiles * column_tiles
-    for tile in tl.range(tl.program_id(0), tiles * splits, tl.num_programs(0), flatten=True):
-        split = tile // tiles
-        row_tile, column_tile = tile_position(tile % tiles, row_tiles, column_tiles, GROUP)
-        row, column, start = row_tile * TILE, column_tile * COLUMNS, split * steps * DEPTH
-        total = product(
-            gradient, head, row, column, start, first_class + start, steps, False, False, COLUMNS, DEPTH, PRECISION
-        )
-        write_tile(sums, sum_row + split * row_tiles * TILE + row, column, total, PIECES, first_class > 0)
+    # A loop for each way to write: Triton 3.6 cannot flatten one that chooses.
+    for ADD in tl.static_range(2):
+        if (first_class > 0) == ADD:
+            for tile in tl.range(tl.program_id(0), tiles * splits, tl.num_programs(0), flatten=True):
+                split = tile // tiles
+                row_tile, column_tile = tile_position(tile % tiles, row_tiles, column_tiles, GROUP)
+                row, column, start = row_tile * TILE, column_tile * COLUMNS, split * steps * DEPTH
+                total = product(
+                    gradient, head, row, column, start, first_class + start, steps,
+                    False, False, COLUMNS, DEPTH, PRECISION,
+                )  # fmt: skip
+                write_tile(sums, sum_row + split * row_tiles * TILE + row, column, total, PIECES, ADD)
 
 
 @triton.jit(do_not_specialize=["first", "block_classes", "top_classes"])
@@ -57,20 +61,20 @@ def weight_gradient(
     start, steps = split * share * DEPTH, tl.maximum(tl.minimum(all_steps - split * share, share), 0)
     row_tiles, column_tiles = tl.cdiv(block_classes, TILE), tl.cdiv(width, COLUMNS)
     tiles = tl.where((steps > 0) | (first == 0), row_tiles * column_tiles, 0)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
-        row, column = row_tile * TILE, column_tile * COLUMNS
-        total = product(
-            gradient, hidden, row, column, start, first + start, steps,
-            True, PRECISION == "tf32", COLUMNS, DEPTH, PRECISION,
-        )  # fmt: skip
-        if top is None:
-            write_tile(bottom, row, column, total, PIECES, False)
-        else:
-            out, out_row = bottom, split * row_tiles * TILE + row - top_classes
-            if row < top_classes:
-                out, out_row = top, row
-            write_tile(out, out_row, column, total, PIECES, first > 0)
+    for ADD in tl.static_range(1 if top is None else 2):  # as in `input_gradient`
+        if (first > 0) == ADD:
+            for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+                row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
+                row, column = row_tile * TILE, column_tile * COLUMNS
+                total = product(
+                    gradient, hidden, row, column, start, first + start, steps,
+                    True, PRECISION == "tf32", COLUMNS, DEPTH, PRECISION,
+                )  # fmt: skip
+                out, out_row = bottom, split * row_tiles * TILE + row - top_classes
+                if top is not None:
+                    if row < top_classes:
+                        out, out_row = top, row
+                write_tile(out, out_row, column, total, PIECES, ADD)
 
 
 @triton.jit(do_not_specialize=["first", "block_classes"])

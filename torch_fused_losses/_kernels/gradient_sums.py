@@ -101,8 +101,8 @@ class _WeightGradient:
         inputs = products.operand(block, tiling.depth, TILE_ROWS), self.hidden
         numbers = self.count, first, self.chunk, block.shape[1], self.top_rows, products.width
         products.launch_gemm(weight_gradient, tiling, *inputs, *self.outputs, *numbers, grid=self.grid)
-        if first == 0 and self.out.itemsize == 2 and (compile_only := precompile(weight_gradient)):
-            other = torch.empty_like(self.out, dtype=torch.float32 if self.is_narrow else None, device="meta")
+        if first == 0 and block.itemsize == 2 and (compile_only := precompile(weight_gradient)):
+            other = torch.empty_like(self.out, dtype=torch.float32 if self.is_narrow else block.dtype, device="meta")
             products.call_gemm(compile_only, tiling, *inputs, *self._outputs(other, other), *numbers)
 
     def finish(self) -> None:

@@ -19,6 +19,7 @@ from .._torch_internals import TorchDispatchMode, allocator_of, stream_getter_of
 CALLS_BEFORE_RECORDING = 2  # a shape that does not come back is not worth it
 _MOST_KNOWN_CALLS = 1024
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
+_NUMBERS = (int, float, bool)  # quicker to tell than what is no tensor
 
 known_calls: dict[tuple[Any, ...], Any] = {}  # how often each was made, and then its replay
 
@@ -203,12 +204,12 @@ def run_or_replay(body: Callable[..., Any], args: Sequence[Any]) -> Any:
     first, slots, addresses = args[0], [], []
     facts = [body, first.get_device(), first.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision]
     for value in args:
-        if isinstance(value, Tensor):
+        if value is None or type(value) in _NUMBERS or not isinstance(value, Tensor):
+            facts.append(tuple(value) if type(value) is list else value)
+        else:
             slots.append(value)
             addresses.append(address := value.data_ptr())
             facts.append((value.shape, value.stride(), value.dtype, address % 16))
-        else:
-            facts.append(tuple(value) if type(value) is list else value)
     known = known_calls.get(call := tuple(facts), 0)
     if type(known) is not int:
         return known(slots, addresses)

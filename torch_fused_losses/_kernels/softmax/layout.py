@@ -43,7 +43,8 @@ def _merged(shape: Sequence[int], dim: int, operands: Sequence[Strides]) -> list
         if merged and all(statically_known_true(a == b * size) for a, b in zip(merged[-1][1], steps, strict=True)):
             size = size * merged.pop()[0]
         merged.append((size, steps))
-    return merged or [(1, (0,) * len(operands))]
+    # A single row is described like one of many, which then need no kernel of their own.
+    return merged or [(1, tuple(strides[dim] * shape[dim] for strides in operands))]
 
 
 def _are_multiples(numbers: Sequence[int], unit: int) -> bool:
