@@ -10,7 +10,7 @@ from torch import Tensor
 import torch_fused_losses as tfl
 
 from .contenders import Step, copying
-from .measure import peak_mib, progress, race, relative_error, replayed, summary
+from .measure import add_replays, peak_mib, progress, race, relative_error, replayed, summary
 
 LR = 0.01
 
@@ -158,8 +158,7 @@ def measure(case: BagCase, names: Sequence[str], rounds: int) -> dict[str, Any]:
         progress(f"preparing {name}")
         steps[name] = make_step(name, case, inputs)
         results[name] = _errors(steps[name], case, inputs) | {"peak_mib": peak_mib(steps[name])}
-    for name in (name for name in ("ours", "ours-compiled") if name in steps):
-        steps[f"{name}-replayed"], results[f"{name}-replayed"] = replayed(steps[name]), dict(results[name])
+    add_replays(steps, results, "ours-compiled")
     progress("timing")
     times = race({"floor": _floor(case, inputs), **steps}, rounds, burst_ms=10)  # these draw little power
     return summary(case, results, times, 1.0)

@@ -1,8 +1,11 @@
 """What is measured, and the ratio to the floor that each case aims for."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+
+PRODUCTS = ("tf32", "autocast")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Case:
     ignored: float = 0.0
     softcap: float | None = None
     dtype: torch.dtype = torch.bfloat16
+    products: str | None = None  # for float32 operands: one of `PRODUCTS`
 
     @property
     def title(self) -> str:
@@ -73,12 +77,39 @@ LOGITS = [
 ]
 
 
+def sized(tokens: int, hidden: int | None, classes: int, **options: Any) -> Case:
+    case = Case("", tokens, hidden, classes, **options)
+    words = [
+        "x".join(str(size) for size in (tokens, hidden, classes) if size),
+        f"{case.ignored:.0%} ignored" if case.ignored else None,
+        case.products or (None if case.dtype == torch.bfloat16 else str(case.dtype).removeprefix("torch.")),
+    ]
+    return replace(case, name=", ".join(filter(None, words)))
+
+
+# Shapes that nothing was tuned for.
+SWEEP = [
+    *(sized(tokens, 4096, 128256) for tokens in (1, 128, 2048)),
+    sized(131072, 1024, 32000),
+    *(sized(16384, hidden, 32000) for hidden in (64, 512, 8192)),
+    *(sized(65536, 1024, classes) for classes in (2, 1001, 5000)),
+    sized(4096, 1024, 262143),
+    sized(16384, 2048, 128256, ignored=0.95),
+    *(sized(8192, 1024, 65536, dtype=dtype) for dtype in (torch.float16, torch.float32)),
+    *(sized(8192, 1024, 65536, dtype=torch.float32, products=products) for products in PRODUCTS),
+    sized(1, None, 262144),
+    *(sized(131072, None, classes) for classes in (2, 101, 601, 4097)),
+    *(sized(8192, None, 50257, dtype=dtype) for dtype in (torch.float16, torch.float32)),
+]
+
+
 def _each_use(uses: dict[str, tuple[float, float]]) -> list[Case]:
     return [replace(case, use=use, target=pair[case.name == "gpt2"]) for use, pair in uses.items() for case in LINEAR]
 
 
 SUITES = {
     "linear": LINEAR,
+    "sweep": SWEEP,
     "uses": _each_use(USES),
     "logits": LOGITS,
     "statistics": _each_use(STATISTICS_USES),
@@ -88,7 +119,11 @@ SUITES = {
         Case("16384x16032", 16384, None, 16032, 1.12, "sharded"),
         Case("16384x4096x16032", 16384, 4096, 16032, 1.12, "sharded"),
     ],
-    "long": [Case(f"{tokens} tokens", tokens, 1024, 151936, 1.45, "entropy") for tokens in (65536, 262144)],
+    "tenfold": [
+        replace(LINEAR[1], name=f"{tokens} tokens", tokens=tokens, use=use, target=target)
+        for use, target in (("mean", 1.10), ("entropy", 1.45))
+        for tokens in (16384, 163840)
+    ],
     "step": [
         replace(LINEAR[1], name=name, use="step", target=None, ignored=ignored)
         for name, ignored in [("qwen3-0.6b", 0.0), ("qwen3-0.6b, 70% ignored", 0.7)]

@@ -54,8 +54,10 @@ def _columns(log_prob: Tensor, entropy: Tensor | None) -> Tensor:
     return log_prob if entropy is None else torch.cat([log_prob, entropy[:, None]], 1)
 
 
-def as_step(function: LossFunction, inputs: Inputs) -> Step:
+def as_step(function: LossFunction, case: Case, inputs: Inputs) -> Step:
     wanted = [operand for operand in inputs.operands if operand.requires_grad]
+    if case.products == "autocast":
+        function = torch.autocast("cuda", torch.bfloat16, cache_enabled=False)(function)
 
     def step() -> tuple[Tensor, ...]:
         loss = function(*inputs.operands, inputs.target)
@@ -197,6 +199,8 @@ def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
 
     live = inputs.operands[0].detach()[inputs.target.view(case.tokens, -1)[:, 0] >= 0]
     weight = F.pad(inputs.operands[1].detach(), (0, 0, 0, -case.classes % 128))
+    if case.products == "autocast":
+        live, weight = live.bfloat16(), weight.bfloat16()
     buffer, of_weight = live.new_empty(min(len(live), FLOOR_TOKENS), len(weight)), torch.empty_like(weight)
     products = []
     for hidden in live.split(FLOOR_TOKENS):

@@ -14,8 +14,8 @@ from torch import Tensor
 from .cases import Case
 from .contenders import CONTENDERS, Step, applies, as_step, exact, floor, make_inputs
 
-# Below this floor the host's speed decides an eager call, so CUDA-graph replays are timed as well.
-HOST_BOUND_MS = 0.5
+# Below this floor the host's speed can decide a plain call, so CUDA-graph replays are timed as well.
+HOST_BOUND_MS = 1.5
 CLOSE = ("floor", "ours", "ours-compiled", "ours-logits", "backend", "compile", "compile-logits", "loop", "megatron")
 
 
@@ -41,7 +41,7 @@ def race(steps: dict[str, Step], rounds: int, burst_ms: float = 100) -> dict[str
     A card at its power limit swings by more than separates the fast contenders, and a turn inherits some of its
     predecessor's heat. So those take three turns a round, and the order is shuffled.
     """
-    first = {name: _time(step, 1, 1) for name, step in steps.items()}
+    first = {name: _time(step, 1, 2) for name, step in steps.items()}
     turns = [name for name in steps for _ in range(3 if name in CLOSE else 1)]
     times: dict[str, list[float]] = {name: [] for name in steps}
     for seed in range(rounds):
@@ -77,9 +77,16 @@ def replayed(step: Step) -> Step:
     return replay
 
 
+def add_replays(steps: dict[str, Step], results: dict[str, dict[str, Any]], other: str) -> None:
+    """Of ours, and of one `other` contender."""
+    for name in (name for name in ("ours", other) if name in steps):
+        steps[f"{name}-replayed"], results[f"{name}-replayed"] = replayed(steps[name]), dict(results[name])
+
+
 def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     torch.compiler.reset()
     torch.cuda.empty_cache()
+    torch.set_float32_matmul_precision("high" if case.products == "tf32" else "highest")
     inputs = make_inputs(case)
     wanted = exact(case, inputs)
     steps: dict[str, Step] = {}
@@ -90,7 +97,7 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
         if name == "liger" and case.hidden is None:  # it overwrites the logits
             own = replace(inputs, operands=(inputs.operands[0].detach().clone().requires_grad_(),))
         try:
-            step = as_step(CONTENDERS[name](case), own)
+            step = as_step(CONTENDERS[name](case), case, own)
             errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
             results[name] = {"loss_error": errors[0], "gradient_error": max(errors[1:], default=None)}
             results[name]["peak_mib"], steps[name] = peak_mib(step), step
@@ -104,12 +111,10 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
 
     progress("timing")
     floor_step, factor = floor(case, inputs)
-    if _time(floor_step, 10, 1) * factor < HOST_BOUND_MS:
+    if _time(floor_step, 3, 1) * factor < HOST_BOUND_MS:
         floor_step = replayed(floor_step)
         # Compiling fuses the small steps around a shard's collective. Elsewhere it runs the same kernels.
-        for name in ("ours", "ours-compiled") if case.use == "sharded" else ("ours",):
-            if name in steps:
-                steps[f"{name}-replayed"], results[f"{name}-replayed"] = replayed(steps[name]), dict(results[name])
+        add_replays(steps, results, "ours-compiled" if case.use == "sharded" else "compile")
     return summary(case, results, race({"floor": floor_step, **steps}, rounds), factor)
 
 

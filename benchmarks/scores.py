@@ -12,7 +12,7 @@ from torch import Tensor
 import torch_fused_losses as tfl
 
 from .contenders import Step, copying
-from .measure import peak_mib, progress, race, relative_error, replayed, summary
+from .measure import add_replays, peak_mib, progress, race, relative_error, summary
 
 SCALE, MARGIN = 0.125, 0.1
 Formula = Callable[..., Tensor]
@@ -24,6 +24,14 @@ class ScoreCase:
     shape: tuple[int, ...]  # of the scores; for a sampled softmax, the width follows
     target: float | None = None
     dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.use.startswith("sampled")
+
+    @property
+    def is_ranking(self) -> bool:
+        return self.use.endswith(" loss")
 
     @property
     def title(self) -> str:
@@ -143,14 +151,14 @@ def make_inputs(case: ScoreCase, device: str = "cuda") -> tuple[list[Tensor], li
         return torch.randn(shape, dtype=case.dtype).mul_(spread).requires_grad_()
 
     with torch.device(device):
-        if case.use.startswith("sampled"):
+        if case.is_sampled:
             rows, drawn, width = case.shape
             query, positive, negatives = (learned(n, width, spread=(4 / width) ** 0.25) for n in (rows, rows, drawn))
             if case.use == "sampled, uncorrected":
                 return [query, positive], [negatives]
             own, others = ([torch.randint(10**6, (n,)), torch.randn(n) - 12] for n in (rows, drawn))
             return [query, positive, *own], [negatives, *others]
-        if case.use.endswith(" loss"):
+        if case.is_ranking:
             return [learned(case.shape[0]), learned(*case.shape)], []
         if case.use == "padded":  # each sequence keeps between half and all of its keys
             keys = case.shape[-1]
@@ -189,19 +197,19 @@ def _exact(usual: Formula, by_row: list[Tensor], shared: list[Tensor], upstream:
 
 def _floor(case: ScoreCase, by_row: list[Tensor], shared: list[Tensor]) -> tuple[Step, float]:
     """A step, and what to multiply its time by: three matrix products, or a copy of the bytes that must move."""
-    if case.use.startswith("sampled"):
+    if case.is_sampled:
         query, negatives = by_row[0].detach(), shared[0].detach()
         return lambda: ((scores := query @ negatives.T) @ negatives, scores.T @ query), 1.0
-    is_loss = case.use.endswith(" loss")
-    return copying(by_row[is_loss].detach()), 1.5 if is_loss else 4.0 if case.use == "widened softmax" else 2.5
+    return copying(
+        by_row[-1 if case.is_ranking else 0].detach()
+    ), 1.5 if case.is_ranking else 4.0 if case.use == "widened softmax" else 2.5
 
 
 def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any]:
     torch.compiler.reset()
     torch.cuda.empty_cache()
     (by_row, shared), (ours, usual) = make_inputs(case), USES[case.use]
-    is_loss = case.use.startswith("sampled") or case.use.endswith(" loss")
-    upstream = torch.ones((), device="cuda") if is_loss else torch.randn_like(ours(*by_row))
+    upstream = torch.ones((), device="cuda") if case.is_sampled or case.is_ranking else torch.randn_like(ours(*by_row))
     wanted = _exact(usual, by_row, shared, upstream)
     steps: dict[str, Step] = {}
     results: dict[str, dict[str, Any]] = {}
@@ -219,9 +227,8 @@ def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any
 
     progress("timing")
     floor, factor = _floor(case, by_row, shared)
-    is_sampled = case.use.startswith("sampled")
     # A slow host can take longer than any of these but the matrix products, which alone draw much power.
-    for name in (name for name in ("ours", "compile") if name in steps and not is_sampled):
-        steps[f"{name}-replayed"], results[f"{name}-replayed"] = replayed(steps[name]), dict(results[name])
-    burst_ms = 100 if is_sampled else 10
+    if not case.is_sampled:
+        add_replays(steps, results, "compile")
+    burst_ms = 100 if case.is_sampled else 10
     return summary(case, results, race({"floor": floor, **steps}, rounds, burst_ms), factor)

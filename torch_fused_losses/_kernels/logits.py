@@ -35,7 +35,7 @@ def row_plan(logits: Tensor, length: int) -> RowPlan:
         layout = "ragged" if any(size % VECTOR for size in (*strides[:2], length)) else "aligned"
     if layout == "ragged":  # the ends of a row need no room in a tile
         length = torch.sym_max(1, length // VECTOR * VECTOR)
-    tiling = plans.row_tiling(length, layout != "strided")
+    tiling = plans.row_tiling(length, layout != "strided", layout == "ragged")
     blocks = outer * cdiv(inner, tiling.rows)
     splits = plans.row_splits(blocks, length, tiling, plans.chip_of(logits.device))
     return RowPlan(inner, outer * inner, strides, layout, tiling, blocks, cdiv(length, tiling.columns), splits)

@@ -145,7 +145,7 @@ class Reduction:
 
     def __init__(self, like: Tensor, tokens: int, reduction: str, most_splits: int) -> None:
         self.tokens, self.is_mean = tokens, reduction == "mean"
-        self.block_rows, self.block_splits = objective_tiling(most_splits)
+        self.block_rows, self.block_splits, self.warps = objective_tiling(most_splits)
         self.forward = Forward.empty(like, tokens, reduction)
         self.losses, self.block_sums = None, None
         if reduction == "none":
@@ -195,6 +195,7 @@ class Objective(Reduction):
             self.losses, self.block_sums, self.argmax,
             first, self.tokens, splits, capacity, loss.classes, loss.ignore_index, loss.label_smoothing,
             loss.z_loss or None, loss.is_spread, self.entropy, self.strays, self.block_rows, self.block_splits,
+            num_warps=self.warps,
         )  # fmt: skip
 
 

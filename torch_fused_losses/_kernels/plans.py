@@ -7,6 +7,7 @@ import functools
 from typing import NamedTuple
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._loss import TILE_ROWS as TILE_ROWS
 
@@ -56,12 +57,16 @@ class RowTiling(NamedTuple):
     warps: int
 
 
-def row_tiling(width: int, classes_adjacent: bool) -> RowTiling:
+def row_tiling(width: int, classes_adjacent: bool, ragged: bool = False) -> RowTiling:
     if not classes_adjacent:
         columns = covering_power_of_two(width, 2, 32)
         return RowTiling(2048 // columns, columns, 4)
     # One warp a program needs no barrier for its reductions.
     columns = covering_power_of_two(width, 16, 1024)
+    if ragged and columns <= 128:  # a thread's share of the ends is then less work
+        columns = min(columns, 32)
+    elif statically_known_true((width > 1024) & (width < 4096) & (round_up(width, 512) % 1024 > 0)):
+        columns = 512  # a last tile that is half empty would be much of the row
     return RowTiling(1024 // columns, columns, 1)
 
 
@@ -75,10 +80,10 @@ def row_splits(row_blocks: int, width: int, tiling: RowTiling, chip: Chip) -> in
     return torch.sym_max(1, torch.sym_min(wanted, most_row_splits(width, tiling)))
 
 
-def objective_tiling(most_splits: int) -> tuple[int, int]:
+def objective_tiling(most_splits: int) -> RowTiling:
     """The rows and splits that the objective's kernel reads at a time."""
-    splits = covering_power_of_two(most_splits, 1, 128)
-    return max(8, min(TILE_ROWS, 2048 // splits)), splits
+    splits = covering_power_of_two(most_splits, 1, 512)
+    return RowTiling(max(8, min(TILE_ROWS, 2048 // splits)), splits, max(4, splits // 64))
 
 
 def id_tiling(ids_per_token: int) -> tuple[int, int]:
@@ -112,7 +117,11 @@ def gemm_tilings(chip: Chip, itemsize: int, hidden: int, heavy_epilogue: bool, t
     if tf32 and roomy:
         # One operand passes through registers, and a second program or a wider tile hides that.
         paired = GemmTiling(128, 32, 4, 3, 2, 8, 4)
-        return Tilings(GemmTiling(128, 32, 8, 4, 1, 8, 4), paired, paired)
+        return Tilings(
+            paired._replace(warps=8, resident=1) if heavy_epilogue else paired,
+            paired,
+            GemmTiling(256, 32, 8, 3, 1, 2, 4),
+        )
     if itemsize == 4:
         return Tilings(*[GemmTiling(128 if roomy else 64, 32, 8, 3 if roomy else 2, 1, 8, 4)] * 3)
     if not roomy:

@@ -110,6 +110,7 @@ def forward(
     launch(ranking_objective)[(cdiv(tokens, reduction.block_rows),)](
         partials, positives, weight, reduction.forward.rows, reduction.losses, reduction.block_sums,
         tokens, partials.shape[1], width, request.kind, reduction.block_rows, reduction.block_splits,
+        num_warps=reduction.warps,
     )  # fmt: skip
     return reduction.finish()
 

@@ -100,9 +100,9 @@ def write_summary(
     first: int = 0, order: Tensor | None = None, *, most_splits: int,
 ) -> None:  # fmt: skip
     fields, splits, capacity = partials.shape
-    block_rows, block_splits = objective_tiling(most_splits)
+    block_rows, block_splits, warps = objective_tiling(most_splits)
     launch(merge_splits)[(cdiv(capacity, block_rows),)](
         partials, target_logits, order, loss.ids, *out,
         first, len(out.target_logits), splits, capacity, loss.classes, loss.ignore_index, fields,
-        loss.is_spread, entropy, argmax, block_rows, block_splits,
+        loss.is_spread, entropy, argmax, block_rows, block_splits, num_warps=warps,
     )  # fmt: skip

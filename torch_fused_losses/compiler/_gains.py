@@ -101,8 +101,6 @@ def against_product(chain: Chain, request: Request, cuda_graphs: bool, recompute
         return None
     if obstacle := against_device(logits):
         return obstacle
-    if product.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
-        return Obstacle("our TF32 products are several times slower than cuBLAS's", "Use bfloat16 autocast")
     tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(product.input).shape[-1])
     trains = value(chain.loss).requires_grad
     # What the op holds in place of the logits: its workspace, a wide sum for the weight, and copies of the tokens.
@@ -115,6 +113,8 @@ def against_product(chain: Chain, request: Request, cuda_graphs: bool, recompute
         slower = "the gain would not cover the op's launches"
     elif trains and (recomputed or not _takes_fewest_products(chain, product, request)):
         slower = "backward would repeat a matrix product"
+    elif product.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        slower = "our TF32 products are slower than cuBLAS's"
     elif not _runs_at_full_speed(product):
         slower = "our products are tuned for Hopper and a weight with aligned rows"
     else:
