@@ -5,15 +5,22 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 
-.PHONY: test sanitize lint demo benchmark
+# Compiling only the modules that get imported, once, saves minutes over compiling all at install.
+export PYTHONDONTWRITEBYTECODE :=
+INSTALL := $(BIN)/pip install --quiet --no-compile
+
+.PHONY: test stress sanitize lint demo benchmark
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
 
+stress: $(READY)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --stress tests/test_stress.py $(ARGS)
+
 # Without the caching allocator, a stray access cannot land in memory that PyTorch happens to own.
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest \
-		-k 'kernels and (random_shapes or widths or chunks or blocks or each_tiling or overwrite_input or max_norm or long_rows or any_dim)'
+		-k 'kernels and (random_shapes or random_calls or few_tokens or widths or chunks or blocks or each_tiling or overwrite_input or max_norm or long_rows or any_dim)'
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -24,12 +31,12 @@ demo: $(READY)
 	$(BIN)/python -m examples.train_language_model $(ARGS)
 
 benchmark: $(READY)
-	$(BIN)/pip install --quiet --editable '.[peers]'
+	$(INSTALL) --editable '.[peers]'
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(INSTALL) '$(TORCH)'
+	$(INSTALL) --editable '.[dev]'
 	rm -f $(VENV)/ready-*
 	touch $@

@@ -77,7 +77,7 @@ def compile_instead_of_running(capability, shared_kib=227):
     def compile_only(self, *args, grid, warmup, **kwargs):
         is_later, is_gemm = self in seen, self.__name__ in GEMMS
         seen.add(self)
-        if is_later and not is_gemm and capability != OLDEST:
+        if warmup or (is_later and not is_gemm and capability != OLDEST):
             return
         with drafting() if is_later and is_gemm else contextlib.nullcontext():
             kernel = run(self, *args, grid=grid, warmup=True, **kwargs)

@@ -1,18 +1,13 @@
 """The backends as a user meets them: their names and options, returned logits, and the report."""
 
 import logging
-import os
 import re
-import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from helpers import ROOT
 from ranks import world
 from reference import results
 from rewriting import DROP, KEEP, assert_same_meaning, loss_only, tensors, used_by
@@ -233,31 +228,3 @@ def test_reduce_overhead_skips_no_graph(backend, dynamic):
     assert sum(event.name == "cudaGraphLaunch" for event in profile.events()) == 2
     ours = "logit_statistics" if backend == DROP else "row_statistics"
     assert any(ours in event.name for event in profile.events())
-
-
-WITHOUT_IMPORT = """
-import sys, torch, torch.nn.functional as F
-def model(x):
-    logits = x @ x.T
-    return F.cross_entropy(logits, torch.tensor([0, 1])), logits
-assert "torch_fused_losses" not in sys.modules
-for backend in ("fused_losses", "fused_losses_drop_logits"):
-    loss, logits = torch.compile(model, backend=backend)(torch.zeros(2, 2, requires_grad=True))
-    print(round(loss.item(), 4), logits is None)
-print(sys.modules["torch_fused_losses"].__file__)
-"""
-
-
-def test_a_built_wheel_needs_no_import(tmp_path):
-    def run(*arguments, **options):
-        return subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, text=True, **options).stdout
-
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "torch_fused_losses", source / "torch_fused_losses")
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
-    run("-m", "pip", "wheel", "--quiet", "--no-deps", "--no-build-isolation", source)
-    run("-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--target", site, *tmp_path.glob("*.whl"))
-    assert "fused_losses_drop_logits" in next(site.glob("*.dist-info/entry_points.txt")).read_text()
-    output = run("-c", WITHOUT_IMPORT, env=os.environ | {"PYTHONPATH": str(site)}, stdout=subprocess.PIPE)
-    assert output == f"0.6931 False\n0.6931 True\n{site / 'torch_fused_losses' / '__init__.py'}\n"

@@ -10,7 +10,7 @@ import formulas
 import pytest
 import torch
 from formulas import learned
-from helpers import each_mode, traced
+from helpers import each_mode, examples_of, traced
 
 from torch_fused_losses.compat import biggraph
 
@@ -64,6 +64,6 @@ def test_register(monkeypatch):
         AbstractLossFunction=Abstract, LOSS_FUNCTIONS=SimpleNamespace(register=registry.setdefault)
     )
     monkeypatch.setitem(sys.modules, "torchbiggraph.losses", losses)
-    biggraph.register()
+    exec(*examples_of("docs/migration.md"), {})
     assert registry == {f"fused_{name}": loss for name, loss in CLASSES.items()}
     assert all(isinstance(loss(margin=0.1), Abstract) for loss in registry.values())

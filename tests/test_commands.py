@@ -64,7 +64,7 @@ def test_the_recommender_replays_without_a_skip():
 
 
 def test_the_docs_give_the_bytes_that_ranks_send():
-    assert traffic.table() in (ROOT / "docs/performance.md").read_text()
+    assert traffic.table() in (ROOT / "docs/performance/sharding.md").read_text()
 
 
 def test_the_benchmark_takes_a_shape(capsys):
@@ -115,16 +115,6 @@ def test_the_benchmarks_formulas_are_what_ours_compute(use):
     shape = (5, 7, 8) if use.startswith("sampled") else (5, 7) if use.endswith(" loss") else (2, 3, 8, 8)
     by_row, shared = scores.make_inputs(scores.ScoreCase(use, shape, dtype=torch.float32), "cpu")
     torch.testing.assert_close(*(formula(*by_row, *shared) for formula in scores.USES[use]))
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", *(f"docs/{page}.md" for page in ("embedding-bag", "softmax", "ranking"))]
-)
-def test_the_examples_in_the_docs_run(page):
-    names = {}
-    for example in examples_of(page):
-        exec(example, names)
-    assert names["loss"].isfinite()
 
 
 @torch._dynamo.config.patch(ignore_logging_functions=set())

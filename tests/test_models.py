@@ -184,7 +184,7 @@ def fresh_accelerator():
 
 
 @pytest.mark.download
-def test_distilgpt2_fine_tunes_in_trainer(tmp_path, caplog):
+def test_distilgpt2_fine_tunes_in_trainer(graphs, tmp_path, caplog):
     name = "distilbert/distilgpt2"
     ids = transformers.AutoTokenizer.from_pretrained(name)((ROOT / "LICENSE").read_text(), return_tensors="pt")
     rows, curves = ids.input_ids[0, :128].view(4, 32), []
