@@ -55,8 +55,11 @@ def _binary_op(original):
     return binary_op
 
 
-def _dot(self, a, b, total, *_):
-    return interpreter.TensorHandle(_widened(a) @ _widened(b) + total.data, tl.float32)
+def _dot(self, a, b, total, precision, *_):
+    left, right = _widened(a), _widened(b)
+    if precision == interpreter._ir.INPUT_PRECISION.TF32:  # tensor cores truncate
+        left, right = ((each.view(np.int32) & -0x2000).view(np.float32) for each in (left, right))
+    return interpreter.TensorHandle(left @ right + total.data, tl.float32)
 
 
 def _descriptor_add(self, kind, descriptor, value, indices):

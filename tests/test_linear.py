@@ -11,6 +11,7 @@ from helpers import Recorder
 from reference import assert_as_accurate, assert_matches, relative_error, results
 
 import torch_fused_losses as tfl
+from torch_fused_losses._ops import definition
 from torch_fused_losses._ops.early import WeightForm
 from torch_fused_losses.functional import _linear_cross_entropy as functional
 
@@ -64,13 +65,35 @@ def test_a_small_weights_gradient_is_split_over_the_tokens(kernel_device, reduct
     )
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_tf32_in_chunks(kernel_device, early_in_any_workspace, allow_tf32, reduction):
-    made = arguments(kernel_device, rows=(270,), hidden=40, bias=True, reduction=reduction, workspace_bytes=200000)
-    exact = results(reference.linear_cross_entropy, made, dtype=torch.float64)
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "none"}, {"label_smoothing": 0.9}, {"ids": (3,)}, {"group": True}], ids=",".join
+)
+def test_tf32_is_rounded_and_not_truncated(kernel_device, kernel_rank, early_in_any_workspace, allow_tf32, options):
+    """Truncating one operand would shrink a gradient by 3.5e-4."""
+    options = {"group": kernel_rank} if "group" in options else options | {"workspace_bytes": 200000}
+    made = arguments(kernel_device, rows=(270,), hidden=40, bias=True, **options)
+    exact = results(reference.loss, made, dtype=torch.float64)
     allow_tf32()
     for name, value in results(loss, made).items():
         assert relative_error(value, exact[name]) < 2**-10, name
+        assert abs((value * exact[name]).sum() / exact[name].square().sum() - 1) < 1e-4, name
+
+
+def test_few_tokens_pass_opcheck(kernel_device):
+    operands = [*arguments(kernel_device, torch.bfloat16, (20,), 50, 128).values()]
+    torch.library.opcheck(torch.ops.fused_losses.linear_cross_entropy.default, operands)
+
+
+def test_few_tokens_whose_count_depends_on_data(kernel_device, monkeypatch):
+    monkeypatch.setattr(definition, "on_kernel_device", lambda _: True)  # also when traced, as on a GPU
+
+    def of_some(input, linear_weight, target):
+        some = (target >= 10).nonzero()[:, 0]
+        return tfl.linear_cross_entropy(input[some], linear_weight, target[some])
+
+    made = arguments(kernel_device, torch.bfloat16, (64,), 50, 128)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(of_some, fullgraph=True, backend="eager")(**made), of_some(**made))
 
 
 def test_a_loss_of_hundreds_in_one_chunk_of_many(device, early_in_any_workspace):

@@ -10,6 +10,7 @@ import torch
 from cases import EVERY_SCHEDULE, OPTIONS, arguments, loss
 from formulas import learned
 from reference import results
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import torch_fused_losses as tfl
 from torch_fused_losses._ops import recording
@@ -97,6 +98,12 @@ def test_calls_that_never_come_back_are_forgotten(kernel_device, monkeypatch):
     for rows in range(1, 11):
         tfl.softmax(torch.zeros(rows, 8, device=kernel_device))
     assert list(recording.known_calls.values()) == [1, 1]
+
+
+def test_recording_is_no_concern_of_other_threads(kernel_device):
+    seen = []
+    recording._record(lambda tensor: seen.append(is_in_torch_dispatch_mode()), [torch.ones(1, device=kernel_device)])
+    assert seen == [False]
 
 
 @pytest.mark.gpu

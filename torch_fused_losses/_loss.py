@@ -204,7 +204,10 @@ TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once fo
 
 
 class WeightFactors(NamedTuple):
-    """A weight's gradient as ``exponentials.T @ hidden``, over the first `live` rows. Only kernels make these."""
+    """A weight's gradient as ``exponentials.T @ hidden``, over the first `live` rows.
+
+    Only the kernels make these, and leave the other rows and the padding unwritten.
+    """
 
     exponentials: Tensor
     hidden: Tensor

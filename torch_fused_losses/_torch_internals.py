@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.library import CustomOpDef
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
 
@@ -29,10 +31,14 @@ def is_observed(arguments: Sequence[Any]) -> bool:
     )
 
 
-def autograd_apply(function: Any) -> Callable[..., Any]:
-    """`function.apply`, less the Python that looks among the arguments for those of `torch.func`."""
-    native = super(torch.autograd.Function, function).apply
-    return lambda *args: (function.apply if torch._C._are_functorch_transforms_active() else native)(*args)
+@contextmanager
+def in_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """`with mode` would also set flags of the whole process, which two threads can leave set for good."""
+    _push_mode(mode)
+    try:
+        yield
+    finally:
+        _pop_mode()
 
 
 def allocator_of(tensor: Tensor) -> Callable[..., Tensor]:

@@ -6,13 +6,14 @@ from torch import Tensor
 
 from .._launch import launch
 from .._loss import Pullback
+from .gemm import as_operand
 from .plans import cdiv, three_strides
 
 
 @triton.jit(do_not_specialize=["first", "rows", "inner", "block_classes"])
 def store_entries(
     out, ids, entries, order, first, rows, inner, outer_stride, inner_stride, class_stride,
-    ids_per_token, first_class, block_classes, BLOCK: tl.constexpr,
+    ids_per_token, first_class, block_classes, PRECISION: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Repeated ids hold equal entries, so it does not matter which is stored last."""
     flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -24,12 +25,12 @@ def store_entries(
     column = tl.load(ids + at, present, other=-1) - first_class
     inside = (column >= 0) & (column < block_classes)
     place = row // inner * outer_stride + row % inner * inner_stride + column * class_stride
-    tl.store(out + place, tl.load(entries + at, inside), inside)
+    tl.store(out + place, as_operand(tl.load(entries + at, inside), PRECISION), inside)
 
 
 def write_entries(
     pullback: Pullback, out: Tensor, block_classes: int, order: Tensor | None = None, first: int = 0,
-    first_class: int = 0,
+    first_class: int = 0, precision: str | None = None,
 ) -> None:  # fmt: skip
     """Overwrite the chosen ids' entries in `out`, the gradient's block from position `first` and `first_class` on."""
     if pullback.ids is None or pullback.entries is None:
@@ -39,5 +40,5 @@ def write_entries(
     block = 512
     launch(store_entries)[(cdiv(rows * ids_per_token, block),)](
         out, pullback.ids, pullback.entries, order, first, rows, out.shape[-2],
-        *three_strides(out.stride()), ids_per_token, first_class, block_classes, block,
+        *three_strides(out.stride()), ids_per_token, first_class, block_classes, precision, block,
     )  # fmt: skip

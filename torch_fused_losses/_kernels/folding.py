@@ -41,7 +41,8 @@ def fold_factors(
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def subtract_smoothing(
-    exponentials, weight, rows, order, count, first, capacity, tokens, stride, classes, smoothing, COLUMNS: tl.constexpr
+    exponentials, weight, rows, order, count, first, capacity, tokens, stride, classes, smoothing,
+    PRECISION: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Label smoothing is no multiple of the exponentials, so it alone costs a pass. Grid: (rows, column blocks)."""
     local = tl.program_id(0).to(tl.int64)
@@ -52,4 +53,4 @@ def subtract_smoothing(
         columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         q = spread(None, 0, weight, columns, columns < classes, classes, smoothing)
         at = exponentials + local * stride + columns
-        tl.store(at, tl.load(at, columns < stride).to(tl.float32) - share * q, columns < stride)
+        tl.store(at, as_operand(tl.load(at, columns < stride).to(tl.float32) - share * q, PRECISION), columns < stride)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .gemm import TILE, live_rows, product, tile_position, write_tile
 from .plans import EPILOGUE_STEPS
+from .rescale import scaled
 
 EPILOGUE = tl.constexpr(EPILOGUE_STEPS)
 
@@ -47,20 +48,22 @@ def input_gradient(
                 write_tile(sums, sum_row + split * row_tiles * TILE + row, column, total, PIECES, ADD)
 
 
-@triton.jit(do_not_specialize=["first", "block_classes", "top_classes"])
+@triton.jit(do_not_specialize=["first", "block_classes", "top_classes"], do_not_specialize_on_alignment=["upstream"])
 def weight_gradient(
-    gradient, hidden, top, bottom, count, first, capacity, block_classes, top_classes, width,
+    gradient, hidden, top, bottom, upstream, divisor, count, first, capacity, block_classes, top_classes, width,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Write `gradient.T @ hidden` to `bottom`. Grid: (programs, splits of the tokens), split below split.
 
     With a `top`, which holds the first `top_classes` rows, both are fp32, and chunks after the first add to them.
+    Without, the result is final, and is scaled by `upstream / divisor`.
     """
     all_steps = tl.cdiv(live_rows(count, first, capacity), DEPTH)
     share, split = tl.cdiv(all_steps, tl.num_programs(1)), tl.program_id(1)
     start, steps = split * share * DEPTH, tl.maximum(tl.minimum(all_steps - split * share, share), 0)
     row_tiles, column_tiles = tl.cdiv(block_classes, TILE), tl.cdiv(width, COLUMNS)
     tiles = tl.where((steps > 0) | (first == 0), row_tiles * column_tiles, 0)
+    factor = tl.load(upstream) / tl.load(divisor) if top is None else None
     for ADD in tl.static_range(1 if top is None else 2):  # as in `input_gradient`
         if (first > 0) == ADD:
             for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -71,9 +74,10 @@ def weight_gradient(
                     True, PRECISION == "tf32", COLUMNS, DEPTH, PRECISION,
                 )  # fmt: skip
                 out, out_row = bottom, split * row_tiles * TILE + row - top_classes
-                if top is not None:
-                    if row < top_classes:
-                        out, out_row = top, row
+                if top is None:
+                    total = scaled(total, factor)
+                elif row < top_classes:
+                    out, out_row = top, row
                 write_tile(out, out_row, column, total, PIECES, ADD)
 
 

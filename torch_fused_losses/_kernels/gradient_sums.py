@@ -74,42 +74,54 @@ class _WideSum:
         self.out[self.top_rows :] = self.bottom
 
 
+class _SplitSums:
+    """fp32 sums over parts of the tokens, one below another, for a weight with too few tiles to fill the chip."""
+
+    def __init__(self, out: Tensor, splits: int) -> None:
+        self.out, self.splits, self.top = out, splits, None
+        self.bottom = padded_matrix(out, splits * round_up(len(out), TILE_ROWS), out.shape[1], torch.float32)
+
+    def finish(self) -> None:
+        self.out.copy_(self.bottom.unflatten(0, (self.splits, -1))[:, : len(self.out)].sum(0))
+
+
 class _WeightGradient:
     """Sums `block.T @ hidden` into `out`, over chunks of tokens and `splits` parts of each."""
 
     def __init__(self, products: Products, hidden: Any, count: Tensor, out: Tensor, chunk: int, splits: int) -> None:
         self.products, self.hidden, self.count, self.out, self.chunk = products, hidden, count, out, chunk
-        self.tiling, self.splits = products.tilings.weight, splits
+        self.tiling = products.tilings.weight
+        self.sums: _SplitSums | _WideSum | None = None
         self.grid: tuple[int, ...] = ()
-        self.wide, self.split_sums, top, bottom = None, None, out[:0], out
         if splits > 1:
-            rows = round_up(len(out), TILE_ROWS)
-            self.split_sums = bottom = padded_matrix(out, splits * rows, products.width, torch.float32)
-            self.grid = rows // TILE_ROWS * cdiv(products.width, self.tiling.columns), splits
+            self.sums = _SplitSums(out, splits)
+            self.grid = cdiv(len(out), TILE_ROWS) * cdiv(products.width, self.tiling.columns), splits
         elif chunk < products.tokens and out.itemsize == 2:
-            self.wide = _WideSum(out)
-            top, bottom = self.wide.top, self.wide.bottom
-        self.top_rows, self.is_narrow, self.outputs = len(top), bottom.itemsize == 2, self._outputs(top, bottom)
+            self.sums = _WideSum(out)
 
-    def _outputs(self, top: Tensor, bottom: Tensor) -> tuple[Any, Any]:
-        """An unused top stands in where one kernel can then serve all fp32 sums."""
-        below = self.products.output(bottom, self.tiling)
-        return None if bottom.itemsize == 2 else self.products.output(top, self.tiling) if len(top) else below, below
-
-    def add(self, block: Tensor, first: int) -> None:
+    def add(self, block: Tensor, first: int, scaling: tuple[Any, Any] | None = None) -> None:
+        """`scaling` is an upstream gradient and a divisor, for a 16-bit result of one chunk."""
         products, tiling = self.products, self.tiling
+        top, bottom = (None, self.out) if self.sums is None else (self.sums.top, self.sums.bottom)
+        top_rows = 0 if top is None else len(top)
         inputs = products.operand(block, tiling.depth, TILE_ROWS), self.hidden
-        numbers = self.count, first, self.chunk, block.shape[1], self.top_rows, products.width
-        products.launch_gemm(weight_gradient, tiling, *inputs, *self.outputs, *numbers, grid=self.grid)
+        numbers = self.count, first, self.chunk, block.shape[1], top_rows, products.width
+
+        def outputs(bottom: Tensor, scaling: tuple[Any, Any] | None) -> tuple[Any, ...]:
+            below = products.output(bottom, tiling)
+            if bottom.itemsize == 2:
+                return None, below, *(scaling or (products.one, products.one))
+            # Where there is no top, the bottom stands in for it, so that one kernel serves all fp32 sums.
+            return products.output(top, tiling) if top is not None and top_rows else below, below, None, None
+
+        products.launch_gemm(weight_gradient, tiling, *inputs, *outputs(bottom, scaling), *numbers, grid=self.grid)
         if first == 0 and block.itemsize == 2 and (compile_only := precompile(weight_gradient)):
-            other = torch.empty_like(self.out, dtype=torch.float32 if self.is_narrow else block.dtype, device="meta")
-            products.call_gemm(compile_only, tiling, *inputs, *self._outputs(other, other), *numbers)
+            other = self.out.to("meta", torch.float32 if bottom.itemsize == 2 else block.dtype)
+            products.call_gemm(compile_only, tiling, *inputs, *outputs(other, (torch.float32,) * 2), *numbers)
 
     def finish(self) -> None:
-        if self.wide is not None:
-            self.wide.finish()
-        if self.split_sums is not None:
-            self.out.copy_(self.split_sums.unflatten(0, (self.splits, -1))[:, : len(self.out)].sum(0))
+        if self.sums is not None:
+            self.sums.finish()
 
 
 class ParameterGradients:
@@ -127,17 +139,14 @@ class ParameterGradients:
             tiling, weight = head.tilings.weight, out.weight[classes]
             is_whole = len(weight) == head.loss.classes
             splits = weight_splits(chunk, head.width, len(weight), tiling, head.chip) if is_whole else 1
-            if head.is_tf32:
-                hidden = head.operand(head.transposed, tiling.columns, tiling.depth)
-            else:
-                hidden = head.operand(head.hidden, tiling.depth, tiling.columns)
-            self.weight = _WeightGradient(head, hidden, head.count, weight, chunk, splits)
+            self.weight = _WeightGradient(head, head.hidden_operand, head.count, weight, chunk, splits)
 
     def add(self, block: Tensor, first: int, factors: Tensor | None) -> None:
         head, classes = self.head, block.shape[1]
         if self.weight is not None:
-            if head.is_tf32 and self.is_first_block and isinstance(head, CompactHead):
-                head.transposed[:, first : first + self.chunk] = head.hidden[first : first + self.chunk].T
+            if self.is_first_block:
+                assert isinstance(head, CompactHead)
+                head.finish_hidden(slice(first, first + self.chunk))
             self.weight.add(block, first)
         if self.bias_sums is not None:
             launch(bias_gradient)[(cdiv(classes, _BIAS_COLUMNS), len(self.bias_sums))](
@@ -152,7 +161,7 @@ class ParameterGradients:
             self.bias.copy_(self.bias_sums.sum(0))
 
 
-def multiply_factors(factors: WeightFactors, out: Tensor) -> None:
+def multiply_factors(factors: WeightFactors, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
     products, block = Products(factors.hidden), factors.block(len(out))
     hidden = products.operand(factors.hidden, products.tilings.weight.depth, products.tilings.weight.columns)
-    _WeightGradient(products, hidden, factors.live, out, len(block), 1).add(block, 0)
+    _WeightGradient(products, hidden, factors.live, out, len(block), 1).add(block, 0, (upstream, divisor))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._launch import launch
-from .._loss import Head, Loss, Sampled
+from .._loss import RUN, Head, Loss, Sampled
 from . import plans
 from .compaction import gather_tokens, partition_tokens
 from .gemm import operand, precision
@@ -18,7 +18,7 @@ from .plans import TILE_ROWS, GemmTiling, round_up
 
 def padded_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
     """Uninitialised, with rows that start on a cache line whatever their length."""
-    return like.new_empty((rows, round_up(columns, 64)), dtype=dtype)[:, :columns]
+    return like.new_empty((rows, round_up(columns, RUN)), dtype=dtype)[:, :columns]
 
 
 def _hit_keys(sampled: Sampled, positions: int) -> tuple[Tensor | None, Tensor | None]:
@@ -39,6 +39,11 @@ class Products:
         self.chip, self.precision = plans.chip_of(hidden.device), precision(hidden.dtype)
         self.is_tf32 = self.precision == "tf32"
         self.tilings = plans.gemm_tilings(self.chip, hidden.itemsize, self.width, heavy_epilogue, self.is_tf32)
+        self.device = hidden.device
+
+    @cached_property
+    def one(self) -> Tensor:
+        return torch.ones((), dtype=torch.float32, device=self.device)
 
     def operand(self, matrix: Tensor, block_rows: int, block_columns: int) -> Any:
         return operand(matrix, block_rows, block_columns, self.chip)
@@ -103,6 +108,17 @@ class CompactHead(LiveTokens):
         )  # fmt: skip
 
     @cached_property
-    def transposed(self) -> Tensor:
-        """Room for `hidden.T`, which TF32 needs for the weight's gradient."""
+    def _transposed(self) -> Tensor:
         return self.hidden.new_empty(self.hidden.shape[::-1])
+
+    @cached_property
+    def hidden_operand(self) -> Any:
+        """For the weight's gradient. TF32 needs a transposed copy, which `finish_hidden` fills."""
+        tiling = self.tilings.weight
+        if self.is_tf32:
+            return self.operand(self._transposed, tiling.columns, tiling.depth)
+        return self.operand(self.hidden, tiling.depth, tiling.columns)
+
+    def finish_hidden(self, positions: slice) -> None:
+        if self.is_tf32:
+            self._transposed[:, positions] = self.hidden[positions].T

@@ -10,7 +10,7 @@ from .._launch import launch
 from .._loss import Head, Kept, Loss, Pullback
 from .entries import write_entries
 from .fields import RUN
-from .gemm import TILE
+from .gemm import TILE, as_operand
 from .head import LiveTokens
 from .plans import cdiv
 from .tiles import load_coefficients, load_ids, scaled_logit_gradient, shift_for
@@ -34,7 +34,8 @@ def keep_peaks(kept: Kept, peaks: Tensor, target_logits: Tensor, first: int, til
 def kept_gradient(
     out, values, peaks, order, count, ids, probabilities, weight, scale, rows, upstream, divisor, slopes,
     first, tokens, first_class, block_classes, out_stride, stride, peak_stride, classes, probability_stride,
-    ignore_index, softcap, smoothing, SPREAD: tl.constexpr, PER_ROW: tl.constexpr, RUNS: tl.constexpr,
+    ignore_index, softcap, smoothing, SPREAD: tl.constexpr, PER_ROW: tl.constexpr, PRECISION: tl.constexpr,
+    RUNS: tl.constexpr,
 ):  # fmt: skip
     """Grid: (rows x column blocks,). A program's tile is some runs of one row. Strides are whole runs."""
     column_blocks = tl.cdiv(block_classes, RUNS * RUN)
@@ -64,7 +65,7 @@ def kept_gradient(
         )  # fmt: skip
         if scale is not None:
             gradient *= tl.load(scale).to(tl.float32)
-        tl.store(out + local * out_stride + block_columns, gradient, inside[:, None])
+        tl.store(out + local * out_stride + block_columns, as_operand(gradient, PRECISION), inside[:, None])
 
 
 def write_block(head: LiveTokens, kept: Kept, pullback: Pullback, block: Tensor, first: int, first_class: int) -> None:
@@ -77,11 +78,11 @@ def write_block(head: LiveTokens, kept: Kept, pullback: Pullback, block: Tensor,
         loss.weight, loss.logit_scale, rows, upstream.contiguous(), divisor, slope,
         first, head.tokens, first_class, block.shape[1], block.stride(0), kept.values.shape[1], kept.peaks.shape[1],
         loss.classes, head.probability_stride, loss.ignore_index, loss.softcap, loss.label_smoothing,
-        loss.is_spread, upstream.dim() > 0, _RUNS, num_warps=1,
+        loss.is_spread, upstream.dim() > 0, head.precision, _RUNS, num_warps=1,
     )  # fmt: skip
 
 
 def gradient(operands: Head, loss: Loss, pullback: Pullback, kept: Kept, out: Tensor) -> None:
     head, block = LiveTokens(operands, loss), out[:, : loss.classes]
     write_block(head, kept, pullback, block, 0, 0)
-    write_entries(pullback, block, loss.classes, head.order)
+    write_entries(pullback, block, loss.classes, head.order, precision=head.precision)

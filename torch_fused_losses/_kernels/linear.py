@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._launch import launch
 from .._loss import (
+    RUN,
     Forward,
     Gradients,
     Head,
@@ -35,8 +36,8 @@ class _ChunkedForward:
     """What the forward passes keep: the compacted head, and a chunk's partial statistics."""
 
     def __init__(
-        self, operands: Head, loss: Loss, entropy: bool, argmax: bool, workspace_bytes: int, row_bytes: int = 0,
-        sampled: Sampled | None = None,
+        self, operands: Head, loss: Loss, entropy: bool, argmax: bool, workspace_bytes: int,
+        sampled: Sampled | None = None, with_exponentials: bool = False,
     ) -> None:  # fmt: skip
         self.head = head = CompactHead(
             operands, loss, sampled, with_target_logits=True, heavy_epilogue=loss.probabilities is not None
@@ -44,8 +45,9 @@ class _ChunkedForward:
         self.whole_loss = loss if sampled is None else with_positive(loss)
         self.extras, self.splits = (entropy, argmax), cdiv(loss.classes, head.tilings.logits.columns)
         fields = partial_fields(loss, entropy or argmax)
-        if row_bytes and fields == Partial.PEAK + 1:  # stored exponentials have their shifts, and need no peaks
+        if with_exponentials and fields == Partial.PEAK + 1:  # they have their shifts, and need no peaks
             fields -= 1
+        row_bytes = with_exponentials * round_up(loss.classes, RUN) * head.hidden.itemsize
         self.chunk = plans.token_chunk(head.tokens, row_bytes + 4 * fields * self.splits, workspace_bytes)
         self.firsts = range(0, head.tokens, self.chunk)
         self.partials = head.target_logits.new_empty((fields, self.splits, self.chunk))
@@ -74,7 +76,7 @@ def forward(
     sampled: Sampled | None = None,
 ) -> Forward:  # fmt: skip
     """The statistics alone: one GEMM, and no logits in memory."""
-    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, sampled=sampled)
+    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, sampled)
     objective = run.objective(argmax)
     for first in run.firsts:
         run.statistics(first, run.head.count)
@@ -105,8 +107,7 @@ def forward_with_gradients(
     """The statistics and the gradients of the rows' summed loss: three GEMMs a chunk, or two given `of_weight`."""
     if of_weight is not None:
         workspace_bytes = sys.maxsize  # its exponentials are the workspace, and hold all the tokens
-    row_bytes = round_up(loss.classes, 64) * operands.input.itemsize
-    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, row_bytes, sampled)
+    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, sampled, with_exponentials=True)
     head, chunk, objective = run.head, run.chunk, run.objective(argmax)
     rows = objective.forward.rows
     block = padded_matrix(head.hidden, chunk, loss.classes) if of_weight is None else of_weight.block(loss.classes)
@@ -127,7 +128,7 @@ def forward_with_gradients(
         if loss.label_smoothing:
             launch(subtract_smoothing)[(chunk, cdiv(loss.classes, 4096))](
                 block, loss.weight, rows, head.order, head.count,
-                first, chunk, head.tokens, block.stride(0), loss.classes, loss.label_smoothing, 4096,
+                first, chunk, head.tokens, block.stride(0), loss.classes, loss.label_smoothing, head.precision, 4096,
             )  # fmt: skip
         launch(fold_factors)[(chunk // head.copy_rows,)](
             block, folded, head.targets, head.target_logits, loss.logit_scale,

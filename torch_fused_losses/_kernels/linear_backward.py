@@ -51,7 +51,7 @@ def _by_blocks(
         parameters = ParameterGradients(head, out, slice(first_class, first_class + block.shape[1]), chunk)
         for first in firsts:
             write(block, first, first_class)
-            write_entries(pullback, block, block.shape[1], head.order, first, first_class)
+            write_entries(pullback, block, block.shape[1], head.order, first, first_class, head.precision)
             if inputs is not None:
                 inputs.add(block, first, first_class)
             parameters.add(block, first, None)

@@ -9,14 +9,19 @@ from .._launch import launch, precompile
 from .plans import cdiv
 
 
+@triton.jit
+def scaled(gradient, factor):
+    # With every token ignored the factor is infinite, and the gradient still zero.
+    return tl.where(gradient == 0.0, 0.0, gradient * factor)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def scaled_copy(source, upstream, divisor, out, rows, width, PER_ROW: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < tl.cast(rows, tl.int64) * width
     values = tl.load(source + at, inside).to(tl.float32)
     factor = (tl.load(upstream + at // width, inside) if PER_ROW else tl.load(upstream)) / tl.load(divisor)
-    # With every token ignored the factor is infinite, and the gradient still zero.
-    tl.store(out + at, tl.where(values == 0.0, 0.0, values * factor), inside)
+    tl.store(out + at, scaled(values, factor), inside)
 
 
 def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.library import wrap_triton
 
 from .._launch import launching_through
-from .._torch_internals import autograd_apply, inline_when_compiled, is_observed
+from .._torch_internals import inline_when_compiled, is_observed
 from .recording import run_or_replay
 
 
@@ -84,7 +84,8 @@ class Op:
 
         self.definition.register_autograd(backward, setup_context=setup_context)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._apply = autograd_apply(type(self._body.__name__, (torch.autograd.Function,), methods))
+        function: Any = type(self._body.__name__, (torch.autograd.Function,), methods)
+        self._apply = function.apply
 
     def __call__(self, *args: Any) -> Any:
         if is_observed(args):

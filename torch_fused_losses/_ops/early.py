@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from itertools import zip_longest
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +51,8 @@ def weight_form(head: Head, loss: Loss, workspace_bytes: int) -> WeightForm:
     if head.input.itemsize != 2:
         return WeightForm.NARROW
     rows, columns = WeightFactors.shape(tokens, loss.classes)
-    if statically_known_true((rows <= hidden) & (2 * rows * columns <= workspace_bytes)) and runs_kernels(head.input):
+    are_few = (tokens > 0) & (rows <= hidden) & (2 * rows * columns <= workspace_bytes)
+    if statically_known_true(are_few) and runs_kernels(head.input):
         return WeightForm.FACTORS
     # A wide sum costs backward a second weight's size, which forward's buffers, gone by then, must cover.
     is_covered = 2 * classes * hidden <= workspace_bytes + 8 * tokens * hidden
@@ -80,18 +82,20 @@ def _(gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -
 
 @op(
     "_multiply_factors",
-    "(Tensor exponentials, Tensor hidden, Tensor live, SymInt rows, SymInt classes) -> Tensor",
+    "(Tensor exponentials, Tensor hidden, Tensor live, Tensor upstream, Tensor divisor, SymInt rows, SymInt classes)"
+    " -> Tensor",
     "gradient_sums",
 )
-def multiply(passes: ModuleType, exponentials: Tensor, hidden: Tensor, live: Tensor, rows: int, classes: int) -> Tensor:
-    """The gradient of a weight with these `rows`, from its `WeightFactors`."""
-    out = hidden.new_empty((rows, hidden.shape[1]))
+def multiply(passes: ModuleType, *arguments: Any) -> Tensor:
+    """The finished gradient of a weight with these `rows`, from its `WeightFactors`."""
+    factors, (upstream, divisor, rows, classes) = WeightFactors(*arguments[:3]), arguments[3:]
+    out = factors.hidden.new_empty((rows, factors.hidden.shape[1]))
     if classes < rows:
         out[classes:].zero_()
-    passes.multiply_factors(WeightFactors(exponentials, hidden, live), out[:classes])
+    passes.multiply_factors(factors, upstream, divisor, out[:classes])
     return out
 
 
 @multiply.definition.register_fake
-def _(exponentials: Tensor, hidden: Tensor, live: Tensor, rows: int, classes: int) -> Tensor:
-    return hidden.new_empty((rows, hidden.shape[1]))
+def _(exponentials: Tensor, hidden: Tensor, *arguments: Any) -> Tensor:
+    return hidden.new_empty((arguments[-2], hidden.shape[1]))

@@ -105,14 +105,13 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
 
 def _scaled_gradients(ctx: Any, saved: Saved, upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     """The head's, from those of forward."""
-    of_input, of_weight, of_bias, exponentials, hidden, live = saved.tensors
-    is_factored = ctx.form == WeightForm.FACTORS
+    is_factored = wanted[1] and ctx.form == WeightForm.FACTORS
     scaled = [
         rescale(gradient, upstream, saved.divisor, ctx.dtype) if want else None
-        for gradient, want in zip((of_input, hidden if is_factored else of_weight, of_bias), wanted, strict=True)
+        for gradient, want in zip(saved.tensors, (wanted[0], wanted[1] and not is_factored, wanted[2]), strict=False)
     ]
-    if is_factored and wanted[1]:
-        scaled[1] = multiply(exponentials, scaled[1], live, ctx.weight_rows, saved.loss.classes)
+    if is_factored:
+        scaled[1] = multiply(*saved.tensors[3:], upstream, saved.divisor, ctx.weight_rows, saved.loss.classes)
     return scaled
 
 

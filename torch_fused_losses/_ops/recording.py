@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._launch import launching_through
-from .._torch_internals import TorchDispatchMode, allocator_of, stream_getter_of
+from .._torch_internals import TorchDispatchMode, allocator_of, in_this_thread, stream_getter_of
 
 CALLS_BEFORE_RECORDING = 2  # a shape that does not come back is not worth it
 _MOST_KNOWN_CALLS = 1024
@@ -57,7 +57,7 @@ def _call(run: Maker, new: Sequence[int], slots: Slots, addresses: Addresses, _:
 
 
 def _launch(
-    run: Callable[..., None], values: list[Any], pointers: Sequence[tuple[int, int, int]],
+    compiled: Any, values: list[Any], pointers: Sequence[tuple[int, int, int]],
     nested: Sequence[tuple[int, Callable[[Addresses], Any]]], _: Slots, addresses: Addresses, stream: int,
 ) -> None:  # fmt: skip
     values = values.copy()
@@ -66,7 +66,7 @@ def _launch(
         values[place] = addresses[slot] + offset
     for place, make in nested:
         values[place] = make(addresses)
-    run(*values)
+    compiled.run(*values)
 
 
 def _as_sequence(result: Any) -> Sequence[Any]:
@@ -150,19 +150,18 @@ class _Recorder(TorchDispatchMode):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         compiled = kernel[grid](*arguments, **options)
+        assert len(arguments) == len(kernel.arg_names), "a replay passes every argument by position"
         # What Triton's own launch passes to `run`: the grid, a stream, the code, no hooks, and the arguments.
-        values = [*(*grid, 1, 1)[:3], 0, compiled.function, compiled.packed_metadata, None, None, None]
+        values = [*(*grid, 1, 1)[:3], 0, compiled.function, compiled.packed_metadata, None, None, None, *arguments]
         pointers, nested = [], []
-        for place, value in enumerate(arguments, len(values)):
-            if isinstance(value, Tensor):
+        for place, value in enumerate(arguments, len(values) - len(arguments)):
+            if isinstance(value, Tensor):  # the usual case, spared a call
                 pointers.append((place, *self._use(value)[:2]))
+                values[place] = None
             elif isinstance(value, tuple) or dataclasses.is_dataclass(value):
                 nested.append((place, self._by_address(value)))
-            else:
-                values.append(value)
-                continue
-            values.append(None)
-        self.steps.append(partial(_launch, compiled.run, values, pointers, nested))
+                values[place] = None
+        self.steps.append(partial(_launch, compiled, values, pointers, nested))
 
 
 class _Noted(NamedTuple):
@@ -180,7 +179,7 @@ def _record(body: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Callabl
     # One tensor may be two arguments of this call, and not of the next.
     args = [value.detach() if isinstance(value, Tensor) else value for value in args]
     recorder = _Recorder([value for value in args if isinstance(value, Tensor)])
-    with recorder, launching_through(partial(_Noted, recorder)):
+    with in_this_thread(recorder), launching_through(partial(_Noted, recorder)):
         result = body(*args)
     make_result, current_stream = recorder.maker(result), stream_getter_of(args[0])
     steps: list[tuple[Step, list[int]]] = [(step, []) for step in recorder.steps]

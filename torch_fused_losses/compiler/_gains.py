@@ -1,4 +1,4 @@
-"""Whether a rewrite would save time or memory. docs/performance.md has the measurements behind these limits."""
+"""Whether a rewrite would save time or memory. docs/performance/ has the measurements behind these limits."""
 
 import math
 from typing import Any, NamedTuple
