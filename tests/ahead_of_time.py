@@ -75,9 +75,11 @@ def compile_instead_of_running(capability, shared_kib=227):
     compiled, seen, run = {}, set(), JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
+        if warmup:  # a variant for other token counts, which other calls launch
+            return
         is_later, is_gemm = self in seen, self.__name__ in GEMMS
         seen.add(self)
-        if warmup or (is_later and not is_gemm and capability != OLDEST):
+        if is_later and not is_gemm and capability != OLDEST:
             return
         with drafting() if is_later and is_gemm else contextlib.nullcontext():
             kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
@@ -100,6 +102,12 @@ def step(dtype, options, **sizes):
 def with_stats():
     made = arguments("cpu", torch.bfloat16, width=512, hidden=256, bias=True, **OPTIONS["smoothing"])
     tfl.linear_cross_entropy_with_stats(**made, entropy=True, argmax=True)
+
+
+def with_tf32():
+    torch.set_float32_matmul_precision("high")
+    step(torch.float32, "none", width=1001, hidden=256)
+    torch.set_float32_matmul_precision("highest")
 
 
 def sharded():
@@ -183,6 +191,7 @@ CALLS = {
     "statistics": with_stats,
     "odd hidden size": lambda: step(torch.bfloat16, "none", width=1001, hidden=129),
     "float32": lambda: step(torch.float32, "everything", width=1001, hidden=256),
+    "TF32": with_tf32,
     "probabilities": lambda: step(torch.bfloat16, "probabilities", width=1001, hidden=256),
     "statistics of logits": lambda: step(torch.bfloat16, "mean", width=8201, ids=(3,), entropy=True, argmax=True),
     "linear statistics": lambda: step(torch.float16, "mean", width=1001, hidden=256, ids=(3,), entropy=True),
