@@ -21,6 +21,7 @@ OPTIONS = {
     "scale": {"logit_scale": 0.7},
     "learned scale": {"logit_scale": "learned", "softcap": 4.0},
     "softcap": {"softcap": 3.0, "logit_scale": 1.3},
+    "capped sample weights": {"softcap": 3.0, "sample_weight": True, "reduction": "sum"},
     "softcap alone": {"softcap": 30.0},
     "padding": {"vocab_size": True, "label_smoothing": 0.2},
     "ignore zero": {"ignore_index": 0},

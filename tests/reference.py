@@ -166,7 +166,11 @@ def assert_matches(function, arguments, formula=loss, any_size=False):
     for name in exact:
         assert ours[name].dtype == eager[name].dtype, name
         # The loss on logits in memory is all float32; with a linear layer, eager's own logits are rounded.
-        judge(name, name, ..., dtype if "linear_weight" in arguments else ours[name].dtype)
+        # So may ours be under a soft cap, where a sum of few rows shows the hardware's tanh.
+        is_rounded = "linear_weight" in arguments or (
+            any_size and "softcap" in arguments and name in ("output", "normalizer") and not upstream.dim()
+        )
+        judge(name, name, ..., dtype if is_rounded else ours[name].dtype)
     for name, entries in _non_target_entries(arguments).items():
         if name in exact:
             judge(f"non-target {name}", name, entries, dtype)

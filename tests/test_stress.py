@@ -16,7 +16,7 @@ import torch_fused_losses as tfl
 from torch_fused_losses._ops.recording import CALLS_BEFORE_RECORDING
 
 # A draw of options compiles its kernels, and then serves several cases.
-FULL_DRAWS, FULL_CASES = 30, 8
+FULL_DRAWS, FULL_CASES = 20, 12
 
 
 def pytest_generate_tests(metafunc):
@@ -31,10 +31,16 @@ def is_full(request):
 
 def dirty_the_allocator(*_):
     """Every free block then reads as NaN, or as -1."""
-    if torch.cuda.is_available():
-        blocks = [block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"]]
-        sizes = sorted((block["size"] for block in blocks if block["state"] == "inactive"), reverse=True)
-        return [torch.full((size,), 255, dtype=torch.uint8, device="cuda") for size in sizes].clear()
+    sizes = []
+    for segment in torch.cuda.memory_snapshot() if torch.cuda.is_available() else ():
+        if tuple(segment["segment_pool_id"]) == (0, 0) and segment["stream"] == torch.cuda.current_stream().cuda_stream:
+            for free in (block["size"] for block in segment["blocks"] if block["state"] == "inactive"):
+                is_split = (
+                    segment["segment_type"] == "small" and free > 2**20
+                )  # such a request would go to the other pool
+                sizes += [2**20, free - 2**20] if is_split else [free]
+    filled = [torch.full((size,), 255, dtype=torch.uint8, device="cuda") for size in sorted(sizes, reverse=True)]
+    del filled
 
 
 def on_dirty_memory(function):
@@ -57,7 +63,8 @@ def assert_bits_repeat(function, made):
         return output if torch.is_tensor(output) else torch.cat([f.flatten() for f in output[:3] if f is not None])
 
     first, *others = (
-        {k: v.to_dense() for k, v in results(joined, made).items()} for _ in range(CALLS_BEFORE_RECORDING + 2)
+        {k: v._values() if v.is_sparse else v for k, v in results(joined, made).items()}
+        for _ in range(CALLS_BEFORE_RECORDING + 2)
     )
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
@@ -73,6 +80,7 @@ def test_random_calls(request, kernel_device, is_full, family, seed):
     elements, make = FAMILIES[family](rng, kernel_device, rng.choice(DTYPES), limits, **options)
     layout = rng.choice([*SAME_VALUES, *[None] * len(SAME_VALUES)])
     for _ in range(FULL_CASES if is_full else 1):
+        torch.cuda.empty_cache()
         function, made, check = make(size(rng, min(limits.tokens, limits.elements // elements)))
         if layout is not None:
             made = {k: laid_out(v, layout) if torch.is_tensor(v) and v.dim() else v for k, v in made.items()}

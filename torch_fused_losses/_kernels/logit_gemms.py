@@ -91,21 +91,26 @@ def logit_statistics(
                 z, probabilities, (first + local).to(tl.int64) * probability_stride, local < rows, weight, column,
                 classes, smoothing,
             )  # fmt: skip
-        z = tl.where(lane != (target - column)[:, None], z, -float("inf"))
+        out, is_last = partials + tl.cast(capacity, tl.int64) * column_tile + local, column_tile == column_tiles - 1
         # A branch on the product itself would stop the main loop from overlapping its steps.
-        if column_tile == column_tiles - 1:
-            z = tl.where(lane < classes - column, z, -float("inf"))
-        if WITH_ARGMAX:
-            z = argmax_key(z)
-        peak = tl.max(z, 1)
-        if exponentials is None:
-            shift = shift_for(peak)
-
-        out = partials + tl.cast(capacity, tl.int64) * column_tile + local
-        if WITH_ARGMAX:
-            best = column + first_column(z, peak, lane)
-            tl.store(out + ARGMAX * field, best.to(tl.float32, bitcast=True))
-        centred = z - shift[:, None]
+        if exponentials is not None and not WITH_ARGMAX and COLUMNS <= 128:
+            # Few narrow tiles hold a target. On wide ones, asking costs more than it saves.
+            centred = z - shift[:, None]
+            if is_last | (tl.min((target - column).to(tl.uint32, bitcast=True)) < COLUMNS):
+                is_other = (lane != (target - column)[:, None]) & (lane < classes - column)
+                centred = tl.where(is_other, centred, -float("inf"))
+        else:
+            z = tl.where(lane != (target - column)[:, None], z, -float("inf"))
+            if is_last:
+                z = tl.where(lane < classes - column, z, -float("inf"))
+            if WITH_ARGMAX:
+                z = argmax_key(z)
+            peak = tl.max(z, 1)
+            if exponentials is None:
+                shift = shift_for(peak)
+            if WITH_ARGMAX:
+                tl.store(out + ARGMAX * field, (column + first_column(z, peak, lane)).to(tl.float32, bitcast=True))
+            centred = z - shift[:, None]
         if kept is not None:
             write_tile(kept, first + row, column, centred, PIECES, False)
         if SPREAD:

@@ -44,7 +44,7 @@ def row_plan(logits: Tensor, length: int) -> RowPlan:
 def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
     """Whether a row's own result, or a float32 gradient, could show the hardware tanh's error."""
     wide_gradient = logits.dtype == torch.float32 or loss.logit_scale is not None or loss.target.is_floating_point()
-    return wide_gradient or loss.reduction == "none"
+    return wide_gradient or loss.reduction == "none" or loss.sample_weight is not None
 
 
 def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool) -> tuple[Tensor, Tensor, int]:
