@@ -115,9 +115,9 @@ def test_every_negative_is_a_hit(device, schedule):
 
 
 @pytest.mark.parametrize(("rows", "negatives", "width"), [(3, 0, 4), (0, 3, 4), (3, 2, 0)])
-@pytest.mark.parametrize("reduction", ["sum", "none"])
-def test_empty_operands(device, reduction, rows, negatives, width):
-    check(corrections(embeddings(device, torch.float32, rows, negatives, width)), reduction=reduction)
+@pytest.mark.parametrize(("reduction", "dtype"), [("sum", torch.float32), ("none", torch.float16)], ids=str)
+def test_empty_operands(device, reduction, dtype, rows, negatives, width):
+    check(corrections(embeddings(device, dtype, rows, negatives, width)), reduction=reduction)
 
 
 def test_a_negative_far_above_the_positive(device):
@@ -145,6 +145,27 @@ def test_the_scale_learns_from_embeddings_that_are_nearly_alike(device, schedule
     found = results(tfl.sampled_softmax_loss, made | SCHEDULES[schedule])["logit_scale"]
     eager, exact = (results(in_16_bits, made, dtype=wide)["logit_scale"] for wide in (None, torch.float64))
     assert_as_accurate("logit_scale", found, eager, exact, dtype)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize(("upstream", "scale"), [(1e-4, 1.0), (1e-6, 300.0), (1e6, 1e-3)])
+def test_float16_has_room_for_the_gradient_of_any_scores(device, upstream, scale, reduction):
+    """Those of log Q are float32, and the embeddings' come back into range once they are scaled."""
+    made = corrections(embeddings(device, torch.float16, negatives=60))
+    made["query"].detach().div_(max(scale, 1))
+    made |= {"logit_scale": scale, "reduction": reduction}
+    upstream *= torch.rand(37 if reduction == "none" else (), device=device) / 2 + 0.5
+    formulas.assert_matches(tfl.sampled_softmax_loss, formulas.sampled_softmax_loss, made, torch.float16, upstream)
+
+
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_float16_row_that_overflowed_spares_the_other_queries(device, poison):
+    made, upstream = embeddings(device, torch.float16, 5, 60) | {"reduction": "none"}, torch.ones(5, device=device)
+    expected = results(formulas.sampled_softmax_loss, made, upstream, torch.float64)["query"]
+    upstream[0] = poison
+    found = results(tfl.sampled_softmax_loss, made, upstream)["query"]
+    assert not found[0].isfinite().any()
+    torch.testing.assert_close(found[1:].double(), expected[1:], rtol=0, atol=2e-3)
 
 
 def test_autocast(device):

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Loss, Pullback, Row, Sampled
@@ -31,11 +33,15 @@ class _Call(NamedTuple):
         return _Call(Head(*arguments[:3]), *arguments[3:6], Sampled(*arguments[6:10]), arguments[10:])  # type: ignore[call-arg]
 
     def buffers(self) -> list[Tensor | None]:
-        """The scale's gradient is the input's times the input, and its terms cancel: so that one is not rounded."""
+        """For gradients that lack their scale, which float16 may not hold.
+
+        The scale's gradient is the input's times the input, and its terms cancel: so that one is not rounded either.
+        """
         input, weight, _ = self.head
-        dtype = self.sampled.positives.dtype if self.learns_scale else input.dtype
+        is_half = input.dtype == torch.float16
+        dtype = self.sampled.positives.dtype if self.learns_scale or is_half else input.dtype
         of_input = input.new_empty(input.shape, dtype=dtype) if self.wanted[0] else None
-        return [of_input, *gradient_buffers(self.head, [False, *self.wanted[1:]], weight.shape[0])[1:]]
+        return [of_input, *gradient_buffers(self.head, [False, *self.wanted[1:]], weight.shape[0], is_half)[1:]]
 
 
 @op("_sampled_softmax", f"({_SCHEMA}, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 6)})", "linear", sizes=classes_of)
@@ -82,6 +88,12 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
     save(ctx, Loss(*fields), output[1:], *kept, head.input if learns_scale else None)
 
 
+def _boost(of_positives: Tensor) -> Tensor:
+    """The factor that lifts the scores' gradient to the top of float16's range. No entry exceeds its positive's."""
+    sizes = of_positives.abs().nan_to_num(0, 0)
+    return 2.0**14 / F.pad(sizes, (0, 1), value=2.0**-60).amax()
+
+
 def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
     if upstream is None:
@@ -90,12 +102,12 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
     unscaled, sampled, input = saved.tensors[:3], Sampled(*saved.tensors[3:7]), saved.tensors[7]
     wanted, scale, learns_scale = [needs[0] or needs[7], *needs[1:3]], sampled.scale, input is not None
     check_early("sampled_softmax_loss", [learns_scale, *(ctx.early if any(ctx.early) else wanted)], [needs[7], *wanted])
+    of_positives = saved.rows[Row.TARGET_GRADIENT] * (upstream / saved.divisor)
     # What each of the `unscaled` gradients still lacks, besides the scale.
     factor, divisor = upstream, saved.divisor
     if any(wanted) and not any(ctx.early):
-        # A large scale is applied before the scores' gradient is rounded, or float16 would lose it.
         factor = divisor.new_ones(())
-        divisor = factor if scale is None else scale.abs().clamp(min=1).to(factor.dtype)
+        divisor = _boost(of_positives) if ctx.dtypes[0] == torch.float16 else factor
         pullback = Pullback(saved.rows, upstream * divisor, saved.divisor)
         unscaled = _backward(*unscaled, ctx.workspace_bytes, wanted, learns_scale, *sampled, *pullback, *saved.loss)
     scaled = factor if scale is None else factor * scale
@@ -103,9 +115,9 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
         rescale(gradient, by, divisor, dtype) if need else None
         for gradient, by, dtype, need in zip(unscaled, (scaled, scaled, factor), ctx.dtypes, needs, strict=False)
     )
-    of_positives = saved.rows[Row.TARGET_GRADIENT] * (upstream / saved.divisor) if needs[6] else None
     of_scale = ((unscaled[0] * input).sum(1) * factor).sum() / divisor if needs[7] else None
-    return *of_head, None, None, None, of_positives, of_scale, None, None, *saved.loss_gradients(upstream, None, None)
+    of_sampled = of_positives if needs[6] else None, of_scale, None, None
+    return *of_head, None, None, None, *of_sampled, *saved.loss_gradients(upstream, None, None)
 
 
 sampled_softmax.register_autograd(_differentiate, _setup)
