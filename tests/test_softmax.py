@@ -173,6 +173,11 @@ def test_layouts_of_streamed_rows(kernel_device, operand, layout, shape, dim):
     check("softmax", **made | {operand: laid_out(made[operand], layout)})
 
 
+def test_a_transposed_batch_of_few_long_rows(kernel_device):
+    """Its tile is two long rows. Where each thread was given all of one, Triton 3.6 never finished compiling."""
+    check("log_softmax", input=laid_out(learned(3, 2, 9001, device=kernel_device), "transposed"))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_shapes(device, seed):
     rng = random.Random(seed)

@@ -128,7 +128,9 @@ def walk(
     tile = numbered_tile(head, body, present, split, COLUMNS)
     values = read(sources, tile, LAYOUT, EVICTION)
     if PASS != "held":
-        state = joined(add(state, values, LOG, LAYOUT), rows.shape[0])
+        state = add(state, values, LOG, LAYOUT)
+    if SHARES > 1:  # joining one share, Triton 3.6 would give each thread a whole row of the tile
+        state = joined(state, rows.shape[0])
     if LAYOUT == "ragged":
         columns, exist = row_ends(head, body, length)
         ends = (0 * head, columns, exist & present[:, None] & (split == 0))
