@@ -2,7 +2,7 @@
 
 Usage: python tests/ahead_of_time.py CAPABILITY SHARED_KIB [CALL ...]. Prints one JSON line for each compiled kernel.
 With the one argument `writes`, prints which arguments torch.compile takes each inlined kernel to write. With `counts`,
-prints the kernels that a later token count would compile.
+prints the kernels that a first call's rehearsal would miss, or a later token count would compile.
 
 Each kernel's first variant becomes machine code. Later variants of a GEMM become drafts, which are enough for the
 checks. Those of other kernels, whose code hardly depends on the chip, are compiled only for the oldest.
@@ -13,6 +13,7 @@ import itertools
 import json
 import re
 import sys
+import threading
 from functools import partial
 from unittest import mock
 
@@ -28,9 +29,10 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
+from torch_fused_losses import _launch
 from torch_fused_losses._kernels import plans, ranking, softmax
 from torch_fused_losses._kernels.bags import lookups, pooling, runs
-from torch_fused_losses._ops import definition, recording
+from torch_fused_losses._ops import definition, recording, rehearsal
 
 GEMMS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
 OPAQUE = GEMMS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
@@ -75,7 +77,7 @@ def compile_instead_of_running(capability, shared_kib=227):
     compiled, seen, run = {}, set(), JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
-        if warmup:  # a variant for other token counts, which other calls launch
+        if warmup:  # a rehearsal, or a variant for other token counts
             return
         is_later, is_gemm = self in seen, self.__name__ in GEMMS
         seen.add(self)
@@ -237,7 +239,7 @@ def print_writes():
     written = {}
 
     def analyse(kernel, *values, grid, warmup, **options):
-        if kernel.__name__ not in OPAQUE:
+        if kernel.__name__ not in OPAQUE and not warmup:
             numbers = kernel_side_table.add_kernel(kernel), kernel_side_table.add_constant_args({})
             names = get_mutated_tensors(*numbers, dict(zip(kernel.arg_names, values, strict=True)), {})
             written.setdefault(kernel.__name__, set()).update(names)
@@ -284,7 +286,8 @@ BY_TOKENS = {
 
 def print_later_compiles():
     def note(*, fn, key, **_):
-        variants.add((fn.name, key))
+        is_rehearsal = _launch.launch(None) is not None
+        (ahead if is_rehearsal else launched).add((fn.name, key))
         return True  # in place of compiling
 
     run = JITFunction.run
@@ -292,15 +295,31 @@ def print_later_compiles():
     JITFunction.run, triton.knobs.runtime.jit_cache_hook = run, note
     for name, call in BY_TOKENS.items():
         for counts in itertools.permutations((1, 4500)):
-            variants = set()
+            rehearsal.rehearsed.clear()
+            recording.known_calls.clear()
+            ahead, launched = set(), set()
             call(counts[0])
-            first = variants.copy()
+            first = ahead.copy()
             for tokens in (counts[1], 2, 16, 129, 1024):
                 call(tokens)
-            print(
-                f"{name} after {counts[0]}: {len(first)} kernels, then",
-                *sorted(k for k, _ in variants - first) or ["none"],
-            )
+            later = sorted(kernel for kernel, _ in (ahead | launched) - first)
+            print(f"{name} after {counts[0]}: {len(first)} kernels, then", *later or ["none"])
+    print("compiled by the caller's thread:", *compiled_in_this_thread(run) or ["none"])
+
+
+def compiled_in_this_thread(run):
+    """During a first call that really compiles."""
+
+    def note(*, src, **_):
+        threads[src.name] = threading.current_thread()
+
+    threads = {}
+    triton.knobs.runtime.jit_cache_hook, triton.knobs.compilation.listener = None, note
+    JITFunction.run = lambda *args, warmup, **kwargs: run(*args, warmup=True, **kwargs)
+    rehearsal.rehearsed.clear()
+    CALLS["aligned logits"]()
+    assert "row_gradient" in threads
+    return [name for name, thread in threads.items() if thread is threading.current_thread()]
 
 
 if __name__ == "__main__":

@@ -79,9 +79,9 @@ score_gradients: of_positives out
     )
 
 
-def test_a_new_token_count_compiles_nothing():
+def test_a_first_call_compiles_side_by_side_all_that_any_token_count_needs():
     lines = ahead_of_time("counts").splitlines()
-    assert lines and [line for line in lines if not line.endswith("then none")] == []
+    assert lines and [line for line in lines if not line.endswith(" none")] == []
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
@@ -103,6 +103,8 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
         if kernel["kernel"] in streaming and kernel["call"] not in ("odd hidden size", "scores of one", "bags of one"):
             is_narrow = kernel["call"] == "weighted bags" and kernel["narrow_vector_loads"]  # four 16-bit elements
             reads_bits = (kernel["call"], kernel["kernel"]) == ("hinges", "score_gradients")
-            assert kernel["vector_loads"] or is_narrow or reads_bits, kernel
+            # Without descriptors, TF32 operands are transposed, and odd classes masked, an element at a time.
+            transposes = kernel["call"] == "TF32" and capability < 90 and kernel["kernel"].endswith("_gradient")
+            assert kernel["vector_loads"] or is_narrow or reads_bits or transposes, kernel
         if kernel["kernel"] in ("pool_bags", "sum_runs") and kernel["call"] == "bags with an optimizer":
             assert {threads[STRIPE_AXIS.value] for threads in kernel["threads"]} == {"1"}, "a thread holds its stripes"

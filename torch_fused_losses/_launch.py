@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 _wrapper: ContextVar[Callable[[Any], Any] | None] = ContextVar("wrapper", default=None)
 
@@ -24,6 +24,15 @@ def launching_through(wrap: Callable[[Any], Any]) -> Iterator[None]:
         _wrapper.reset(token)
 
 
+class CompileOnly(NamedTuple):
+    """A kernel whose launches compile it, and run nothing."""
+
+    kernel: Any
+
+    def __getitem__(self, grid: Any) -> Any:
+        return partial(self.kernel.warmup, grid=grid)
+
+
 def precompile(kernel: Any) -> Callable[..., Any] | None:
-    """What compiles a variant that other token counts need, so that no later step waits. None under a wrapper."""
-    return partial(kernel.warmup, grid=(1,)) if _wrapper.get() is None else None
+    """What compiles a variant for other token counts, so that no later step waits. None while tracing or recording."""
+    return CompileOnly(kernel)[1,] if _wrapper.get() in (None, CompileOnly) else None

@@ -24,9 +24,14 @@ class Chip(NamedTuple):
     has_descriptors: bool  # the copy engine behind tensor descriptors, from Hopper on
 
 
-@functools.cache
 def chip_of(device: torch.device) -> Chip:
-    card = torch.cuda.get_device_properties(device)
+    """A rehearsal's meta tensors stand for those of the current device."""
+    return _chip(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _chip(index: int) -> Chip:
+    card = torch.cuda.get_device_properties(index)
     return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)  # type: ignore[attr-defined]
 
 

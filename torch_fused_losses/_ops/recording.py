@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._launch import launching_through
 from .._torch_internals import TorchDispatchMode, allocator_of, in_this_thread, stream_getter_of
+from .rehearsal import rehearse
 
 CALLS_BEFORE_RECORDING = 2  # a shape that does not come back is not worth it
 _MOST_KNOWN_CALLS = 1024
@@ -215,7 +216,9 @@ def run_or_replay(body: Callable[..., Any], args: Sequence[Any]) -> Any:
     if known == CALLS_BEFORE_RECORDING:
         result, known_calls[call] = _record(body, args)
         return result
-    if known == 0 and len(known_calls) >= _MOST_KNOWN_CALLS:
-        known_calls.clear()
+    if known == 0:
+        rehearse(body, args)
+        if len(known_calls) >= _MOST_KNOWN_CALLS:
+            known_calls.clear()
     known_calls[call] = known + 1
     return body(*args)

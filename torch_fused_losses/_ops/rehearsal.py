@@ -1,0 +1,40 @@
+"""Compiling an op's kernels side by side before its first call, which would wait for each in turn."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._launch import CompileOnly, launching_through
+
+rehearsed: set[tuple[Any, ...]] = set()
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.dtype, value.dim()
+    return float if type(value) in (int, float) else str(value)
+
+
+def _without_data(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+
+def _compile(body: Callable[..., Any], args: Sequence[Any]) -> None:
+    import triton
+
+    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads), launching_through(CompileOnly):
+        body(*map(_without_data, args))
+
+
+def rehearse(body: Callable[..., Any], args: Sequence[Any]) -> None:
+    """Once for all calls that differ only in sizes and numbers. A launch still compiles whatever this has missed."""
+    kind = body, *map(_kind, args)
+    if kind not in rehearsed:
+        rehearsed.add(kind)
+        Context().run(_compile, body, args)  # Triton's mode does not nest, and 3.6 leaves it on after an error
