@@ -1,5 +1,6 @@
 """Results as text and as a plot."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -44,28 +45,30 @@ def table(result: dict[str, Any]) -> str:
 
 
 def plot(results: list[dict[str, Any]], card: str, path: Path) -> None:
-    """One row of bars for each case: time on the left, memory on the right."""
+    """Time against memory, with a panel for each case and a point for each contender."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
-    names = [name for name in COLOURS if any("ms" in result["contenders"].get(name, {}) for result in results)]
-    figure = Figure(figsize=(11, 1.4 + len(results) * (0.2 + 0.17 * len(names))), layout="constrained")
-    time, memory = figure.subplots(1, 2, sharey=True)
-    height = 0.85 / max(len(names), 1)
-    for slot, name in enumerate(names):
-        rows = {y: r["contenders"][name] for y, r in enumerate(results) if "ms" in r["contenders"].get(name, {})}
-        places = [y + (slot - (len(names) - 1) / 2) * height for y in rows]
-        for axes, key, style in ((time, "ratio", "%.2f"), (memory, "peak_mib", "%.0f")):
-            bars = axes.barh(places, [row[key] for row in rows.values()], height, color=COLOURS[name], label=name)
-            axes.bar_label(bars, fmt=style, padding=2, fontsize=8)
-    time.axvline(1, color="black", linewidth=0.8, linestyle=":")
-    time.set_yticks(range(len(results)), [result["title"] for result in results])
-    time.invert_yaxis()
-    time.set_xlabel("time, as a multiple of the floor")
-    memory.set_xlabel("peak MiB above the inputs, gradients included")
-    for axes in (time, memory):
-        axes.margins(x=0.1, y=0.02)
+    columns = min(len(results), 5)
+    rows = math.ceil(len(results) / columns)
+    figure = Figure(figsize=(max(2.3 * columns, 6), 1 + 2.3 * rows), layout="constrained")
+    points = {}
+    for number, result in enumerate(results, 1):
+        axes = figure.add_subplot(rows, columns, number, xscale="log", yscale="log")
+        axes.set_title(result["title"], fontsize=10, wrap=True)
+        axes.axhline(1, color="black", linewidth=0.8, linestyle=":")
+        for name, row in result["contenders"].items():
+            if "ms" in row:
+                style = {"marker": "*", "s": 190, "zorder": 3} if name == "ours" else {"s": 55}
+                points[name] = axes.scatter(max(row["peak_mib"], 1), row["ratio"], color=COLOURS[name], **style)
+        for axis, steps in ((axes.xaxis, (1, 3)), (axes.yaxis, (1, 1.5, 2, 3, 5, 7))):
+            axis.set_major_locator(LogLocator(subs=steps))
+            axis.set_major_formatter(EngFormatter(sep="") if axis is axes.xaxis else "{x:g}")
+            axis.set_minor_formatter(NullFormatter())
+        axes.tick_params(labelsize=8)
+        axes.margins(0.12)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(
-        *time.get_legend_handles_labels(), loc="outside upper center", ncols=len(names), title=card, frameon=False
-    )
+    figure.supxlabel(f"peak MiB above the inputs, gradients included ({card})", fontsize=10)
+    figure.supylabel("time / floor", fontsize=10)
+    figure.legend(points.values(), points, loc="outside upper center", ncols=columns + 2, frameon=False)
     figure.savefig(path, dpi=110)
