@@ -2,18 +2,22 @@
 
 Usage: python tests/ahead_of_time.py CAPABILITY SHARED_KIB [CALL ...]. Prints one JSON line for each compiled kernel.
 With the one argument `writes`, prints which arguments torch.compile takes each inlined kernel to write. With `counts`,
-prints the kernels that a first call's rehearsal would miss, or a later token count would compile.
+prints the kernels that a first call's rehearsal would miss, or a later token count would compile. With `threads`,
+prints where a first call's kernels are compiled.
 
 Each kernel's first variant becomes machine code. Later variants of a GEMM become drafts, which are enough for the
 checks. Those of other kernels, whose code hardly depends on the chip, are compiled only for the oldest.
 """
 
+import concurrent.futures.thread
 import contextlib
+import gc
 import itertools
 import json
 import re
 import sys
 import threading
+import warnings
 from functools import partial
 from unittest import mock
 
@@ -304,23 +308,36 @@ def print_later_compiles():
                 call(tokens)
             later = sorted(kernel for kernel, _ in (ahead | launched) - first)
             print(f"{name} after {counts[0]}: {len(first)} kernels, then", *later or ["none"])
-    print("compiled by the caller's thread:", *compiled_in_this_thread(run) or ["none"])
 
 
-def compiled_in_this_thread(run):
-    """During a first call that really compiles."""
+def print_threads():
+    def note(source, **options):
+        is_caller = threading.current_thread() is threading.main_thread()
+        if trouble == "compiles fail in the pool" and not is_caller:
+            raise MemoryError
+        assert gc.isenabled() == is_caller
+        if not is_caller:
+            warnings.simplefilter("ignore", UnicodeWarning)  # as Triton 3.6's threads do
+        places.append("caller" if is_caller else "pool")
+        return compile(source, **options)
 
-    def note(*, src, **_):
-        threads[src.name] = threading.current_thread()
-
-    threads = {}
-    triton.knobs.runtime.jit_cache_hook, triton.knobs.compilation.listener = None, note
+    run, compile, filters = JITFunction.run, triton.compiler.compile, warnings.filters.copy()
+    compile_instead_of_running(90)
+    triton.compiler.compile = note
     JITFunction.run = lambda *args, warmup, **kwargs: run(*args, warmup=True, **kwargs)
-    rehearsal.rehearsed.clear()
-    CALLS["aligned logits"]()
-    assert "row_gradient" in threads
-    return [name for name, thread in threads.items() if thread is threading.current_thread()]
+    for trouble in ("none", "compiles fail in the pool", "the pool is closed"):
+        places = []
+        rehearsal.rehearsed.clear()
+        recording.known_calls.clear()
+        for kernel in (softmax.softmax_rows, softmax.softmax_gradients):
+            kernel.device_caches.clear()
+        if trouble == "the pool is closed":
+            concurrent.futures.thread._python_exit()  # as when the main thread ends
+        differentiate(tfl.softmax(zeros(4, 8)))
+        print(f"{trouble}:", *places)
+    assert warnings.filters == filters and gc.isenabled()
 
 
 if __name__ == "__main__":
-    {"writes": print_writes, "counts": print_later_compiles}.get(sys.argv[1], partial(print_kernels, *sys.argv[1:]))()
+    reports = {"writes": print_writes, "counts": print_later_compiles, "threads": print_threads}
+    reports.get(sys.argv[1], partial(print_kernels, *sys.argv[1:]))()

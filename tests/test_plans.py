@@ -79,9 +79,20 @@ score_gradients: of_positives out
     )
 
 
-def test_a_first_call_compiles_side_by_side_all_that_any_token_count_needs():
+def test_the_caller_compiles_only_what_the_pool_cannot():
+    assert_expected_inline(
+        ahead_of_time("threads"),
+        """\
+none: pool pool
+compiles fail in the pool: caller caller
+the pool is closed: caller caller
+""",
+    )
+
+
+def test_a_rehearsal_compiles_all_that_any_token_count_needs():
     lines = ahead_of_time("counts").splitlines()
-    assert lines and [line for line in lines if not line.endswith(" none")] == []
+    assert lines and [line for line in lines if not line.endswith("then none")] == []
 
 
 @pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)

@@ -1,7 +1,10 @@
 """Compiling an op's kernels side by side before its first call, which would wait for each in turn."""
 
-from collections.abc import Callable, Sequence
+import gc
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import Any
 
@@ -25,16 +28,35 @@ def _without_data(value: Any) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
 
+@contextmanager
+def _without_collector() -> Iterator[None]:
+    """In some Pythons, a collection during `ast.parse` lets in another thread, whose parse then breaks the first."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _compile(body: Callable[..., Any], args: Sequence[Any]) -> None:
     import triton
 
-    with ThreadPoolExecutor() as threads, triton.AsyncCompileMode(threads), launching_through(CompileOnly):
+    with (
+        warnings.catch_warnings(),  # Triton 3.6's threads would leave their filters behind
+        _without_collector(),
+        suppress(RuntimeError),  # a pool takes no work once the main thread has ended
+        ThreadPoolExecutor() as threads,
+        triton.AsyncCompileMode(threads, ignore_errors=True),
+        launching_through(CompileOnly),
+    ):
         body(*map(_without_data, args))
 
 
 def rehearse(body: Callable[..., Any], args: Sequence[Any]) -> None:
-    """Once for all calls that differ only in sizes and numbers. A launch still compiles whatever this has missed."""
+    """Once for all calls that differ only in sizes and numbers. A launch compiles what this missed, or says why not."""
     kind = body, *map(_kind, args)
     if kind not in rehearsed:
         rehearsed.add(kind)
-        Context().run(_compile, body, args)  # Triton's mode does not nest, and 3.6 leaves it on after an error
+        Context().run(_compile, body, args)  # Triton's mode does not nest, and 3.6 leaves it on if interrupted
