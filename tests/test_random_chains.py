@@ -77,7 +77,7 @@ def random_program(generator, made):
     return source, not is_miss and source.count("tanh") <= 1 and "cosh" not in source.partition("tanh")[2]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_chains(where, graphs, seed):
     generator = random.Random(seed)
     torch.manual_seed(seed)

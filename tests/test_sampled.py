@@ -115,7 +115,8 @@ def test_every_negative_is_a_hit(device, schedule):
 
 
 @pytest.mark.parametrize(("rows", "negatives", "width"), [(3, 0, 4), (0, 3, 4), (3, 2, 0)])
-@pytest.mark.parametrize(("reduction", "dtype"), [("sum", torch.float32), ("none", torch.float16)], ids=str)
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_empty_operands(device, reduction, dtype, rows, negatives, width):
     check(corrections(embeddings(device, dtype, rows, negatives, width)), reduction=reduction)
 

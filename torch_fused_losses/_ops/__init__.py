@@ -1,1 +1,1 @@
-"""The internal custom ops: schema, fake autograd, and the choice of kernels or plain PyTorch."""
+"""The internal custom ops: schema, fake implementation, autograd, and the choice of kernels or plain PyTorch."""

@@ -105,7 +105,7 @@ def _target(name: str, target: Tensor, dim: int, mesh: DeviceMesh, columns: int,
 
 def _plain(sharded_name: str, others: dict[str, Any], options: dict[str, Any]) -> None:
     for name, value in (*others.items(), *options.items()):
-        if type(value) is DTensor:  # much quicker than isinstance
+        if isinstance(value, DTensor):
             raise TypeError(f"{name} is a DTensor and {sharded_name} is not: pass {name}.to_local()")
     options.update(group_options(options.pop("group")))
 
