@@ -46,6 +46,16 @@ class Case:
         return 2**27 if self.use == "128MiB" else 2**30
 
 
+def sized(tokens: int, hidden: int | None, classes: int, **options: Any) -> Case:
+    case = Case("", tokens, hidden, classes, **options)
+    words = [
+        "x".join(str(size) for size in (tokens, hidden, classes) if size),
+        f"{case.ignored:.0%} ignored" if case.ignored else None,
+        case.products or (None if case.dtype == torch.bfloat16 else str(case.dtype).removeprefix("torch.")),
+    ]
+    return replace(case, name=", ".join(filter(None, words)))
+
+
 LINEAR = [
     Case("llama3-8b", 16384, 4096, 128256, 1.04),
     Case("qwen3-0.6b", 16384, 1024, 151936, 1.10),
@@ -65,7 +75,7 @@ STATISTICS_USES = {
 }
 
 LOGITS = [
-    Case(f"{tokens}x{classes}", tokens, None, classes, target)
+    sized(tokens, None, classes, target=target)
     for tokens, classes, target in [
         (8192, 128256, 1.06),
         (16384, 50257, 1.20),
@@ -75,16 +85,6 @@ LOGITS = [
         (64, 262144, 2.0),
     ]
 ]
-
-
-def sized(tokens: int, hidden: int | None, classes: int, **options: Any) -> Case:
-    case = Case("", tokens, hidden, classes, **options)
-    words = [
-        "x".join(str(size) for size in (tokens, hidden, classes) if size),
-        f"{case.ignored:.0%} ignored" if case.ignored else None,
-        case.products or (None if case.dtype == torch.bfloat16 else str(case.dtype).removeprefix("torch.")),
-    ]
-    return replace(case, name=", ".join(filter(None, words)))
 
 
 # Shapes that nothing was tuned for.
@@ -115,13 +115,10 @@ SUITES = {
     "statistics": _each_use(STATISTICS_USES),
     "logit-statistics": [replace(LOGITS[0], use=use, target=None) for use in ("log-probs", "entropy", "top-32")],
     # One rank's eighth of llama3-8b's vocabulary.
-    "shards": [
-        Case("16384x16032", 16384, None, 16032, 1.12, "sharded"),
-        Case("16384x4096x16032", 16384, 4096, 16032, 1.12, "sharded"),
-    ],
+    "shards": [sized(16384, hidden, 16032, target=1.12, use="sharded") for hidden in (None, 4096)],
     "tenfold": [
         replace(LINEAR[1], name=f"{tokens} tokens", tokens=tokens, use=use, target=target)
-        for use, target in (("mean", 1.10), ("entropy", 1.45))
+        for use, target in (("mean", LINEAR[1].target), ("entropy", STATISTICS_USES["entropy"][0]))
         for tokens in (16384, 163840)
     ],
     "step": [

@@ -200,9 +200,9 @@ def _floor(case: ScoreCase, by_row: list[Tensor], shared: list[Tensor]) -> tuple
     if case.is_sampled:
         query, negatives = by_row[0].detach(), shared[0].detach()
         return lambda: ((scores := query @ negatives.T) @ negatives, scores.T @ query), 1.0
-    return copying(
-        by_row[-1 if case.is_ranking else 0].detach()
-    ), 1.5 if case.is_ranking else 4.0 if case.use == "widened softmax" else 2.5
+    if case.is_ranking:
+        return copying(by_row[-1].detach()), 1.5
+    return copying(by_row[0].detach()), 4.0 if case.use == "widened softmax" else 2.5
 
 
 def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from cases import EVERY_SCHEDULE, OPTIONS, arguments, loss
 from formulas import learned
 from reference import results
+from test_sampled import embeddings
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import torch_fused_losses as tfl
@@ -20,9 +21,7 @@ REPLAY = recording.CALLS_BEFORE_RECORDING + 2  # the first call that is one
 
 
 def _sampled(device):
-    sizes = {"query": 9, "positive": 9, "negatives": 20}
-    made = {name: learned(size, 16, device=device) for name, size in sizes.items()}
-    return made | {
+    return embeddings(device, rows=9, negatives=20, width=16) | {
         f"{name}_ids": torch.randint(9, (n,), device=device) for name, n in [("positive", 9), ("negative", 20)]
     }
 

@@ -159,10 +159,9 @@ def test_a_call_works_after_each_of_its_allocations_has_failed(schedule):
             finally:
                 torch.cuda.set_per_process_memory_fraction(1.0)
         assert failures > 0
+    expected = {name: value.cpu() for name, value in results(loss, made).items()}
     for each in found:
-        torch.testing.assert_close(
-            each, {name: value.cpu() for name, value in results(loss, made).items()}, rtol=0, atol=0
-        )
+        torch.testing.assert_close(each, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("schedule", EVERY_SCHEDULE)
