@@ -17,7 +17,13 @@ from .measure import measure
 from .report import plot, table
 from .scores import ScoreCase
 
-SUITES: dict[str, Sequence[Case | BagCase | ScoreCase]] = {**cases.SUITES, **bags.SUITES, **scores.SUITES}
+SUITES: dict[str, Sequence[Case | BagCase | ScoreCase]] = {
+    **cases.SUITES,
+    **bags.SUITES,
+    **scores.SUITES,
+    # So small that a call takes as long as the host does.
+    "host": [ScoreCase("softmax", (128, 256)), sized(128, None, 256), BagCase(256, 64, 128, 4), sized(128, 64, 256)],
+}
 
 
 def shape(text: str) -> list[int]:
