@@ -58,7 +58,7 @@ def test_a_small_weights_gradient_is_split_over_the_tokens(kernel_device, reduct
     from torch_fused_losses._kernels import plans
 
     chip = plans.chip_of(torch.device(kernel_device))
-    assert plans.weight_splits(4608 * 2, 16, 3, plans.gemm_tilings(chip, 2, 16, False).weight, chip) > 1
+    assert plans.weight_splits(4608 * 2, 16, 3, plans.gemm_tilings(chip, 2, 16, "usual").weight, chip) > 1
     options = {"reduction": reduction, "workspace_bytes": workspace_bytes, "ignored": ignored, "bias": True}
     assert_matches(
         loss, arguments(kernel_device, torch.bfloat16, (16000 if reduction == "mean" else 9000,), 3, 16, **options)

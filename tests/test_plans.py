@@ -32,7 +32,7 @@ def test_row_plans_leave_no_split_without_a_tile(chip):
 def test_recomputed_blocks_fit_the_workspace(chip):
     sizes = itertools.product(TOKENS, CLASSES, [1, 64, 768, 8192], [2, 4], [2**24, 2**27, 2**30])
     for tokens, classes, hidden, itemsize, workspace in sizes:
-        tilings = plans.gemm_tilings(chip, itemsize, hidden, False)
+        tilings = plans.gemm_tilings(chip, itemsize, hidden, "usual")
         plan = plans.recompute_plan(tokens, hidden, classes, itemsize, workspace, tilings, chip)
         assert plan.tokens % 128 == 0 and plan.classes % 256 == 0
         assert 0 < plan.tokens * plan.classes * itemsize <= workspace

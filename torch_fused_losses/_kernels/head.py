@@ -13,7 +13,7 @@ from .._loss import RUN, Head, Loss, Sampled
 from . import plans
 from .compaction import gather_tokens, partition_tokens
 from .gemm import operand, precision
-from .plans import TILE_ROWS, GemmTiling, round_up
+from .plans import TILE_ROWS, Epilogue, GemmTiling, round_up
 
 
 def padded_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -34,11 +34,11 @@ def _hit_keys(sampled: Sampled, positions: int) -> tuple[Tensor | None, Tensor |
 class Products:
     """The GEMM plans for hidden states like these."""
 
-    def __init__(self, hidden: Tensor, heavy_epilogue: bool = False) -> None:
+    def __init__(self, hidden: Tensor, epilogue: Epilogue = "usual") -> None:
         self.tokens, self.width = hidden.shape
         self.chip, self.precision = plans.chip_of(hidden.device), precision(hidden.dtype)
         self.is_tf32 = self.precision == "tf32"
-        self.tilings = plans.gemm_tilings(self.chip, hidden.itemsize, self.width, heavy_epilogue, self.is_tf32)
+        self.tilings = plans.gemm_tilings(self.chip, hidden.itemsize, self.width, epilogue, self.is_tf32)
         self.device = hidden.device
 
     @cached_property
@@ -65,8 +65,8 @@ class Products:
 class LiveTokens(Products):
     """The order that puts an output layer's live tokens first."""
 
-    def __init__(self, head: Head, loss: Loss, *, heavy_epilogue: bool = False) -> None:
-        super().__init__(source := head.input, heavy_epilogue)
+    def __init__(self, head: Head, loss: Loss, epilogue: Epilogue = "usual") -> None:
+        super().__init__(source := head.input, epilogue)
         self.loss, self.weight = loss, head.weight[: loss.classes]
         self.probability_stride = head.weight.shape[0]
         self.copy_columns = plans.covering_power_of_two(self.width, 64, 1024)
@@ -83,9 +83,9 @@ class CompactHead(LiveTokens):
     """The output layer with its live tokens moved to the front."""
 
     def __init__(
-        self, head: Head, loss: Loss, sampled: Sampled | None, *, with_target_logits: bool, heavy_epilogue: bool
+        self, head: Head, loss: Loss, sampled: Sampled | None, epilogue: Epilogue = "usual", *, with_target_logits: bool
     ) -> None:
-        super().__init__(head, loss, heavy_epilogue=heavy_epilogue)
+        super().__init__(head, loss, epilogue)
         source, positions = head.input, round_up(self.tokens, TILE_ROWS)
         self.hidden = padded_matrix(source, positions, self.width)
         self.targets = source.new_empty(positions, dtype=torch.int32)

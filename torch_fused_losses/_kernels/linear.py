@@ -28,7 +28,7 @@ from .head import CompactHead, padded_matrix
 from .kept import centred_logits, keep_peaks
 from .logit_gemms import logit_statistics
 from .objective import Objective
-from .plans import cdiv, round_up
+from .plans import Epilogue, cdiv, round_up
 from .splits import write_summary
 
 
@@ -39,9 +39,8 @@ class _ChunkedForward:
         self, operands: Head, loss: Loss, entropy: bool, argmax: bool, workspace_bytes: int,
         sampled: Sampled | None = None, with_exponentials: bool = False,
     ) -> None:  # fmt: skip
-        self.head = head = CompactHead(
-            operands, loss, sampled, with_target_logits=True, heavy_epilogue=loss.probabilities is not None
-        )
+        epilogue: Epilogue = "exponentials" if with_exponentials else "usual" if loss.probabilities is None else "heavy"
+        self.head = head = CompactHead(operands, loss, sampled, epilogue, with_target_logits=True)
         self.whole_loss = loss if sampled is None else with_positive(loss)
         self.extras, self.splits = (entropy, argmax), cdiv(loss.classes, head.tilings.logits.columns)
         fields = partial_fields(loss, entropy or argmax)

@@ -82,11 +82,12 @@ def backward(
     """Returns the input's gradient. Unless `out` has a buffer for it, it takes the workspace's place."""
     compact = partial(CompactHead, operands, loss, sampled, with_target_logits=False)
     if kept is not None:
-        head = LiveTokens(operands, loss) if out.weight is None else compact(heavy_epilogue=False)
+        head = LiveTokens(operands, loss) if out.weight is None else compact()
         if kept.peaks is None:
             return _at_once(head, kept.values[:, : loss.classes], out, of_input)
         return _by_blocks(head, partial(write_block, head, kept, pullback), pullback, workspace_bytes, out, of_input)
-    recomputed = _Recomputed(compact(heavy_epilogue=loss.is_spread or out.logit_scale is not None), pullback, out)
+    is_heavy = loss.is_spread or out.logit_scale is not None
+    recomputed = _Recomputed(compact("heavy" if is_heavy else "usual"), pullback, out)
     gradient = _by_blocks(recomputed.head, recomputed, pullback, workspace_bytes, out, of_input)
     if out.logit_scale is not None and recomputed.scale_partials is not None:
         out.logit_scale.copy_(recomputed.scale_partials.sum())

@@ -4,7 +4,7 @@ The row kernels are traced with symbolic token counts, so their plans never bran
 """
 
 import functools
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -116,14 +116,17 @@ class Tilings(NamedTuple):
     weight: GemmTiling
 
 
-def gemm_tilings(chip: Chip, itemsize: int, hidden: int, heavy_epilogue: bool, tf32: bool = False) -> Tilings:
-    """`heavy_epilogue` says that the logits' epilogue holds a second tile in registers."""
+# What follows the logits' product. A heavy epilogue holds a second tile in registers.
+Epilogue = Literal["usual", "exponentials", "heavy"]
+
+
+def gemm_tilings(chip: Chip, itemsize: int, hidden: int, epilogue: Epilogue, tf32: bool = False) -> Tilings:
     roomy = chip.shared_bytes >= 200 * 1024
     if tf32 and roomy:
         # One operand passes through registers, and a second program or a wider tile hides that.
         paired = GemmTiling(128, 32, 4, 3, 2, 8, 4)
         return Tilings(
-            paired._replace(warps=8, resident=1) if heavy_epilogue else paired,
+            paired._replace(warps=8, resident=1) if epilogue == "heavy" else paired,
             paired,
             GemmTiling(256, 32, 8, 3, 1, 2, 4),
         )
@@ -135,7 +138,8 @@ def gemm_tilings(chip: Chip, itemsize: int, hidden: int, heavy_epilogue: bool, t
     # A short product leaves the epilogue a large share, which a second program on the multiprocessor hides.
     paired = GemmTiling(128, 64, 4, 3, 2, 32, 2)
     light = GemmTiling(128, 64, 8, 3, 1, 16, 4)
-    logits = light if heavy_epilogue else paired if hidden <= 1536 else wide
+    is_short = hidden <= 1536 if epilogue == "exponentials" else hidden < 1024
+    logits = light if epilogue == "heavy" else paired if is_short else wide
     if hidden <= 128:
         return Tilings(logits, light, light)
     # A fourth stage keeps the weight gradient's loads ahead while its many short tiles are added to memory.
