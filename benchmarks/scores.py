@@ -115,7 +115,7 @@ SUITES = {
         ScoreCase("causal", (1, 16, 4096, 4096)),
     ],
     "softmax-sweep": [
-        *(_rows("softmax", length) for length in (10, 16, 33, 197, 2048, 5000, 16384, 50257, 2**25)),
+        *(_rows("softmax", length) for length in (9, 10, 12, 16, 33, 197, 2048, 5000, 16384, 50257, 2**25)),
         *(_rows("log-softmax", length) for length in (4096, 131072)),
         *(_rows("softmax", length, dtype=torch.float32) for length in (4096, 32768)),
         *(ScoreCase("softmax", (2**power // length, length)) for power in (24, 27) for length in (4096, 32768)),

@@ -60,6 +60,7 @@ CALLS = {
     "recomputed": (lambda **made: tfl.sampled_softmax_loss(**made, workspace_bytes=2**17), embeddings),
 }
 ON_A_GPU = CALLS | {
+    "short rows": (lambda input: tfl.softmax(input), rows_of(12)),
     "long rows": (lambda input: tfl.softmax(input), rows_of(70001)),
     "first dim": (lambda input: tfl.softmax(input.T, 0), rows_of(3000)),
 }

@@ -51,6 +51,13 @@ def test_widths(kernel_device, name, width):
         check(name, input=learned(3, width, device=kernel_device, dtype=dtype))
 
 
+@pytest.mark.parametrize(("width", "spare"), [(2, 0), (10, 0), (12, 0), (12, 2), (8, 4), (20, 1), (17, 0), (60, 0)])
+def test_short_rows_that_fill_their_tiles(kernel_device, width, spare):
+    """The spare columns between rows decide, with the width, how wide a vector may be."""
+    stored = torch.full((1024 // width + 7, width + spare), torch.nan, device=kernel_device, dtype=torch.bfloat16)
+    check("softmax", input=stored[:, :width].normal_().requires_grad_())
+
+
 @pytest.mark.parametrize("shape", [(1, 200003), (2, 100000), (None, 50001)], ids=str)
 @each_function
 def test_long_rows_split_and_streamed(kernel_device, name, shape):
@@ -122,7 +129,9 @@ def with_keys(options, keys):
     return {k: tuple(s or keys for s in v) if isinstance(v, tuple) else v for k, v in options.items()}
 
 
-@pytest.mark.parametrize(("keys", "dtype"), [(13, torch.float16), (72, torch.bfloat16), (75, torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    ("keys", "dtype"), [(13, torch.float16), (44, torch.float16), (72, torch.bfloat16), (75, torch.float32)], ids=str
+)
 @pytest.mark.parametrize("options", OPTIONS)
 def test_options(device, options, keys, dtype):
     check("softmax", **attention(device, dtype, (2, 3, 5, keys), **with_keys(OPTIONS[options], keys)))
@@ -147,8 +156,9 @@ def test_operands_that_broadcast_in_turns(device, rank):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("operand", ["input", "mask", "bias", "upstream"])
-def test_layouts(kernel_device, operand, layout):
-    shape = (2, 3, 72 if LAYOUTS.index(layout) % 2 else 79)
+@pytest.mark.parametrize("short", [False, True])
+def test_layouts(kernel_device, short, operand, layout):
+    shape = (2, 3, 12 if short else 72 if LAYOUTS.index(layout) % 2 else 79)
     made = attention(kernel_device, torch.bfloat16, shape, mask=shape, bias=shape)
     made["upstream"] = torch.randn_like(made["input"])
     check("softmax", **made | {operand: laid_out(made[operand], layout)})

@@ -62,3 +62,13 @@ def test_threads_keep_their_own_sums_only_where_the_operands_run_one_way():
 
     assert threads(torch.empty(3000, 33)) > 1
     assert threads(torch.empty(33, 3000).T) == 1
+
+
+@pytest.mark.parametrize(
+    ("length", "strides", "unit"),
+    [(12, (12, 1), 4), (12, (14, 1), 2), (10, (16, 1), 2), (12, (13, 1), 1), (9, (12, 1), 1), (12, (24, 2), 1)],
+)
+def test_a_short_row_takes_the_widest_vector_that_all_operands_allow(length, strides, unit):
+    dense = (length, 1)
+    for operands in ([strides, dense, None], [dense, dense, strides]):
+        assert layout_of((5, length), 1, False, operands).key_unit == unit

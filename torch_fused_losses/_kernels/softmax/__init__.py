@@ -39,7 +39,8 @@ def _run(kernel: Any, operands: list[Any], dense: list[Any], request: Softmax, f
         start(
             *operands, *dense, partials, *layout.sizes[1:], length, layout.query_step, request.lowest, request.highest,
             None if request.scale == 1 else request.scale, *sum(layout.strides, ()), *flags, name,
-            layout.kind, layout.run_unit, rows, columns, plans.shares(schedule, layout), num_warps=warps,
+            layout.kind, layout.run_unit, layout.key_unit, rows, columns, plans.shares(schedule, layout),
+            num_warps=warps,
         )  # fmt: skip
 
     if not statically_known_true(splits == 1):

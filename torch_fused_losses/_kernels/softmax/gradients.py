@@ -47,16 +47,16 @@ def softmax_gradients(
     upstream, out, result, unscaled, partials, size1, size2, run, length, query_step, lowest, highest, scale,
     upstream0, upstream1, upstream2, upstream3, upstream_stride, out0, out1, out2, out3, out_stride,
     LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, RUN_UNIT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
+    KEY_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
 ):  # fmt: skip
     """`result` and `unscaled`, which receives the bias's gradient, have the strides of `out`."""
     place, present = place_rows(size1, size2, run, ROWS, RUN_UNIT)
     band = (place[3] * query_step, lowest, highest, length)
-    rows = row_offsets(place, out0, out1, out2, out3, RUN_UNIT)
-    upstream_rows = row_offsets(place, upstream0, upstream1, upstream2, upstream3, RUN_UNIT)
+    rows = row_offsets(place, out0, out1, out2, out3, RUN_UNIT, KEY_UNIT)
+    upstream_rows = row_offsets(place, upstream0, upstream1, upstream2, upstream3, RUN_UNIT, KEY_UNIT)
     sources = (upstream, upstream_rows, upstream_stride, result, rows, out_stride, band)
     targets = (out, unscaled, rows, out_stride, scale)
     walk(
-        read_results, add_products, write_score_gradients, sources, targets, partials, rows, present, length,
-        0.0, LOG, PASS, LAYOUT, COLUMNS, SHARES,
+        read_results, add_products, write_score_gradients, sources, targets, partials, rows, present,
+        length // KEY_UNIT * KEY_UNIT, 0.0, LOG, PASS, LAYOUT, COLUMNS, SHARES,
     )  # fmt: skip

@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     adjacent: bool
     across: bool  # in every operand, the rows of a run are neighbours in memory
     run_unit: int  # divides the run and the outer strides, so that the compiler may load vectors across rows
+    key_unit: int  # divides a short row's length and all rows' strides, for narrower vectors than an aligned row's
 
     @property
     def runs(self) -> int:
@@ -51,6 +52,14 @@ def _are_multiples(numbers: Sequence[int], unit: int) -> bool:
     return all(statically_known_true(number % unit == 0) for number in numbers)
 
 
+def _widest_vector(length: int, operands: Sequence[Strides]) -> int:
+    """In elements, such that every row is whole, aligned vectors."""
+    if not all(statically_known_true(own[-1] == 1) for own in operands):
+        return 1
+    numbers = [length, *(stride for own in operands for stride in own[:-1])]
+    return next((unit for unit in (VECTOR, 4, 2) if _are_multiples(numbers, unit)), 1)
+
+
 def layout_of(shape: Sequence[int], dim: int, banded: bool, operands: Sequence[Strides | None]) -> Layout | None:
     """`operands` start with what is read and what is written. None if the rows have too many dimensions."""
     rank, length = len(shape), shape[dim]
@@ -64,12 +73,13 @@ def layout_of(shape: Sequence[int], dim: int, banded: bool, operands: Sequence[S
 
     present = [own for own, operand in zip(strides, operands, strict=True) if operand is not None]
     read, written = strides[:2]
-    kind = "strided"
-    if all(statically_known_true(own[-1] == 1) and _are_multiples((*own[:-1], length), VECTOR) for own in present):
+    kind, unit = "strided", _widest_vector(length, present)
+    if unit == VECTOR:
         kind = "aligned"
     elif all(statically_known_true(a == b) for a, b in zip((*read, 1), (*written, read[-1]), strict=True)):
         kind = "strided" if length < _SHORTEST_RAGGED else "ragged"
     adjacent = statically_known_true(read[-1] <= 1) and statically_known_true(written[-1] <= 1)
     run_unit = 16 if not adjacent and _are_multiples((sizes[-1], *read[:-2], *written[:-2]), 16) else 1
     across = all(statically_known_true(own[-2] == 1) for own in present)
-    return Layout(sizes, strides, run[1][-1], kind, adjacent, across, run_unit)
+    key_unit = unit if kind == "strided" and statically_known_true(length < _SHORTEST_RAGGED) else 1
+    return Layout(sizes, strides, run[1][-1], kind, adjacent, across, run_unit, key_unit)

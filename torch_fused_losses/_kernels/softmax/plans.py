@@ -27,9 +27,11 @@ def schedule(length: int, run: int, runs: int, itemsize: int, adjacent: bool, ba
     if adjacent:
         columns, warps = _along_rows(length, itemsize, backward)
         rows = _at_most(max(1, 1024 // columns), run, runs)
-        if length < 16 and length % VECTOR:  # without vectors, each row of a thread needs registers for an address
-            rows = _at_most(2048 // columns, run, runs)
-            warps = 4 if rows * columns == 2048 else 1
+        # Without full vectors a thread needs more addresses, so it takes half the elements. No row may span two warps.
+        if length < 32 and length % VECTOR:
+            warps = max(1, rows * columns // 512)
+        elif length < 64 and length % 2:
+            rows = _at_most(512 // columns, run, runs)
     else:
         rows, columns, warps = _across_rows(length, run, runs, itemsize)
     held, row_blocks, splits = length <= columns, torch.sym_max(1, runs * cdiv(run, rows)), 1

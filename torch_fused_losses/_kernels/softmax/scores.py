@@ -63,19 +63,19 @@ def softmax_rows(
     input0, input1, input2, input3, input_stride, out0, out1, out2, out3, out_stride,
     mask0, mask1, mask2, mask3, mask_stride, bias0, bias1, bias2, bias3, bias_stride,
     ZEROS: tl.constexpr, LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, RUN_UNIT: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
+    KEY_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
 ):  # fmt: skip
     """`out` may be the input. `ZEROS` says what a row without a finite score gives."""
     place, present = place_rows(size1, size2, run, ROWS, RUN_UNIT)
     band = (place[3] * query_step, lowest, highest, length)
-    rows = row_offsets(place, out0, out1, out2, out3, RUN_UNIT)
+    rows = row_offsets(place, out0, out1, out2, out3, RUN_UNIT, KEY_UNIT)
     sources = (
-        input, row_offsets(place, input0, input1, input2, input3, RUN_UNIT), input_stride,
-        mask, row_offsets(place, mask0, mask1, mask2, mask3, 1), mask_stride,
-        bias, row_offsets(place, bias0, bias1, bias2, bias3, 1), bias_stride, band, scale,
+        input, row_offsets(place, input0, input1, input2, input3, RUN_UNIT, KEY_UNIT), input_stride,
+        mask, row_offsets(place, mask0, mask1, mask2, mask3, 1, KEY_UNIT), mask_stride,
+        bias, row_offsets(place, bias0, bias1, bias2, bias3, 1, KEY_UNIT), bias_stride, band, scale,
     )  # fmt: skip
     targets = (out, rows, out_stride, 0.0 if ZEROS else float("nan"))
     walk(
-        read_scores, add_scores, write_probabilities, sources, targets, partials, rows, present, length,
-        -float("inf"), LOG, PASS, LAYOUT, COLUMNS, SHARES,
+        read_scores, add_scores, write_probabilities, sources, targets, partials, rows, present,
+        length // KEY_UNIT * KEY_UNIT, -float("inf"), LOG, PASS, LAYOUT, COLUMNS, SHARES,
     )  # fmt: skip

@@ -30,9 +30,10 @@ def place_rows(size1, size2, run, ROWS: tl.constexpr, RUN_UNIT: tl.constexpr):
 
 
 @triton.jit
-def row_offsets(place, stride0, stride1, stride2, stride3, UNIT: tl.constexpr):
+def row_offsets(place, stride0, stride1, stride2, stride3, RUN_UNIT: tl.constexpr, KEY_UNIT: tl.constexpr):
+    UNIT: tl.constexpr = max(RUN_UNIT, KEY_UNIT)
     outer = place[0].to(tl.int64) * stride0 + place[1].to(tl.int64) * stride1 + place[2].to(tl.int64) * stride2
-    return outer // UNIT * UNIT + place[3] * stride3
+    return outer // UNIT * UNIT + place[3] * (stride3 // KEY_UNIT * KEY_UNIT)
 
 
 @triton.jit
