@@ -109,7 +109,7 @@ def test_recomputing_in_blocks_of_tokens_and_classes(device, options):
     )
 
 
-@pytest.mark.parametrize(("hidden", "width"), [(136, 5001), (1600, 301), (129, 301)])
+@pytest.mark.parametrize(("hidden", "width"), [(136, 5001), (512, 301), (1600, 301), (129, 301)])
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_each_tiling(device, hidden, width, reduction):
     assert_matches(loss, arguments(device, torch.bfloat16, (70,), width, hidden, reduction=reduction))

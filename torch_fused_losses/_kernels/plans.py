@@ -138,7 +138,7 @@ def gemm_tilings(chip: Chip, itemsize: int, hidden: int, epilogue: Epilogue, tf3
     # A short product leaves the epilogue a large share, which a second program on the multiprocessor hides.
     paired = GemmTiling(128, 64, 4, 3, 2, 32, 2)
     light = GemmTiling(128, 64, 8, 3, 1, 16, 4)
-    is_short = hidden <= 1536 if epilogue == "exponentials" else hidden < 1024
+    is_short = hidden <= 1536 if epilogue == "exponentials" else hidden < 512
     logits = light if epilogue == "heavy" else paired if is_short else wide
     if hidden <= 128:
         return Tilings(logits, light, light)
