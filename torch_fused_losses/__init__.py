@@ -41,4 +41,4 @@ __all__ = [
     "token_stats",
 ]
 
-_key_compile_cache_on_sources()
+_key_compile_cache_on_sources()  # reads the sources now, before an upgrade can replace them under this process

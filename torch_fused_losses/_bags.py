@@ -32,10 +32,6 @@ class Bags(NamedTuple):
     def lookups(self) -> int:
         return self.ids.shape[0]
 
-    def contiguous(self) -> "Bags":
-        weights = None if self.weights is None else self.weights.contiguous()
-        return Bags(self.ids.contiguous(), self.offsets.contiguous(), weights, *self[3:])
-
 
 class Pooled(NamedTuple):
     """The result of forward. A field that the mode does not need is empty."""

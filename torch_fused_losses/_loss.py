@@ -151,10 +151,6 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
-    def with_dense_bias(self) -> "Head":
-        """Kernels take any strides for the two matrices, but none for the bias."""
-        return self if self.bias is None else self._replace(bias=self.bias.contiguous())
-
 
 class Sampled(NamedTuple):
     """What makes a head's classes sampled negatives: its logits become ``scale * input @ weight.T + bias``.

@@ -4,14 +4,17 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.config
 from torch import Tensor
+from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._C._profiler import _RecordFunctionFast
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.library import CustomOpDef
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -19,16 +22,39 @@ from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
 
+has_storage: Callable[[Tensor], bool] = torch._C._has_storage
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor  # autograd's zeros, which have a null address
+profiler_range = _RecordFunctionFast  # unlike `record_function`, it costs next to nothing while no profiler runs
+
 
 def is_observed(arguments: Sequence[Any]) -> bool:
-    """Whether a tracer, a dispatch mode or a tensor subclass needs to see an op's call."""
+    """Whether a tracer, a dispatch mode, `vmap` or a tensor subclass needs to see an op's call."""
     return bool(
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
         or not _ORDINARY.issuperset(map(type, arguments))
         or arguments[0].is_meta
     )
+
+
+def is_differentiated_by_transform(arguments: Sequence[Any]) -> bool:
+    """Whether `torch.func` is taking a derivative, or one of these carries a forward-mode tangent."""
+    if torch._C._are_functorch_transforms_active():
+        if any(level.key() in (TransformType.Grad, TransformType.Jvp) for level in get_interpreter_stack()):
+            return True
+    return forward_ad._current_level >= 0 and any(
+        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in arguments
+    )
+
+
+def reshape_as_new(result: Tensor, shape: Sequence[int]) -> Tensor:
+    """Reshape a contiguous tensor that nothing else holds, with no copy, into what autograd does not take for a view.
+
+    A change in place of a view drops the hooks that were put on it, and FSDP gathers weights in such a hook.
+    """
+    return torch.ops.aten._unsafe_view(result, shape)
 
 
 @contextmanager
@@ -107,13 +133,19 @@ def inline_when_compiled(
             return body(*args)
 
 
-def key_compile_cache_on_sources() -> None:
-    """Compile caches know an op only by its name, and would serve an earlier version's gradient after an upgrade."""
+@cache
+def _digest_of_sources() -> str:
     digest = hashlib.sha256()
     for source in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    config = torch._inductor.config
-    config.unsafe_marked_cacheable_functions = {
-        **config.unsafe_marked_cacheable_functions,
-        "torch_fused_losses": digest.hexdigest(),
-    }
+    return digest.hexdigest()
+
+
+def key_compile_cache_on_sources() -> None:
+    """Compile caches know an op only by its name, and would serve an earlier version's gradient after an upgrade.
+
+    Each thread has its own configuration, and a program may replace this entry, so call it before each compile.
+    """
+    config, entry = torch._inductor.config, {"torch_fused_losses": _digest_of_sources()}
+    if not entry.items() <= config.unsafe_marked_cacheable_functions.items():
+        config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | entry

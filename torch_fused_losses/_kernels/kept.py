@@ -75,7 +75,7 @@ def write_block(head: LiveTokens, kept: Kept, pullback: Pullback, block: Tensor,
     programs = len(block) * cdiv(block.shape[1], _RUNS * _loss.RUN)
     launch(kept_gradient)[(programs,)](
         block, centred_logits(kept, loss.classes), kept.peaks, head.order, head.count, loss.ids, loss.probabilities,
-        loss.weight, loss.logit_scale, rows, upstream.contiguous(), divisor, slope,
+        loss.weight, loss.logit_scale, rows, upstream, divisor, slope,
         first, head.tokens, first_class, block.shape[1], block.stride(0), kept.values.shape[1], kept.peaks.shape[1],
         loss.classes, head.probability_stride, loss.ignore_index, loss.softcap, loss.label_smoothing,
         loss.is_spread, upstream.dim() > 0, head.precision, _RUNS, num_warps=1,

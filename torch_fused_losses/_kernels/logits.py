@@ -82,7 +82,7 @@ def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients) -> 
     programs = blocks * column_blocks
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
     launch(row_gradient)[(programs,)](
-        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, rows, upstream.contiguous(), divisor,
+        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, rows, upstream, divisor,
         slope, out.input, out.target, scale_partials,
         inner, tokens, *strides, *out_strides, width, loss.classes, loss.ignore_index, loss.softcap,
         loss.label_smoothing, loss.is_spread, _exact_tanh(logits, loss), upstream.dim() > 0, layout,

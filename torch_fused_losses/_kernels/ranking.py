@@ -120,6 +120,6 @@ def backward(source: Tensor, pullback: Pullback, request: Ranking, of_negatives:
     strides = (of_negatives if request.kind == "hinge" else source).stride()
     unit, tiling = _tiling(width, strides)
     launch(score_gradients)[(cdiv(tokens, tiling.rows) * cdiv(width, tiling.columns),)](
-        of_negatives, of_positives, source, rows, upstream.contiguous(), divisor, tokens, width, *strides,
+        of_negatives, of_positives, source, rows, upstream, divisor, tokens, width, *strides,
         request.kind, upstream.dim() > 0, unit, tiling.rows, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip

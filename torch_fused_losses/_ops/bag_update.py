@@ -41,6 +41,7 @@ def _refuse_recomputation() -> None:
     f"(Tensor table, Tensor updates, Tensor? state, Tensor lr, float eps, Tensor anchor, {BAGS_SCHEMA}) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     "bags",
+    strided=["table"],
     sizes=bag_sizes,
     check=_refuse_recomputation,
 )
@@ -49,7 +50,7 @@ def embedding_bag_to_update(passes: ModuleType, table: Tensor, updates: Tensor, 
     return *pool(passes, table, Bags(*arguments[4:])), updates.clone()
 
 
-@embedding_bag_to_update.definition.register_fake
+@embedding_bag_to_update.register_fake
 def _(table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return *Pooled.empty(table, Bags(*arguments[4:])), updates.clone()
 
@@ -59,6 +60,7 @@ def _(table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     "(Tensor(a!) table, Tensor(b!) updates, Tensor(c!)? state, Tensor lr, float eps, Tensor seen, bool of_weights, "
     f"{UPSTREAM_SCHEMA}, {BAGS_SCHEMA}) -> Tensor",
     "bags",
+    strided=["table", "upstream"],
     sizes=bag_sizes,
 )
 def _update(
@@ -76,7 +78,7 @@ def _update(
     return or_empty(table, weights)[0]
 
 
-@_update.definition.register_fake
+@_update.register_fake
 def _(table: Tensor, *arguments: Any) -> Tensor:
     of_weights, bags = arguments[5], Bags(*arguments[9:])
     return table.new_empty(bags.lookups if of_weights else 0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._loss import LOSS_SCHEMA, Chosen, Head, Loss, statistics_dtype
 from .definition import op
-from .linear_cross_entropy import HEAD_SCHEMA
+from .linear_cross_entropy import HEAD_SCHEMA, HEAD_STRIDED
 from .shared import classes_of
 
 
@@ -15,18 +15,25 @@ def _empty_logits(like: Tensor, loss: Loss) -> Tensor:
     return like.new_empty(loss.target.shape, dtype=statistics_dtype(like))
 
 
-@op("_chosen_logits", f"({HEAD_SCHEMA}, {LOSS_SCHEMA}) -> Tensor", "chosen", inline=True, sizes=classes_of)
+@op(
+    "_chosen_logits",
+    f"({HEAD_SCHEMA}, {LOSS_SCHEMA}) -> Tensor",
+    "chosen",
+    strided=HEAD_STRIDED,
+    inline=True,
+    sizes=classes_of,
+)
 def chosen_logits(
     passes: ModuleType, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, *options: Any
 ) -> Tensor:
     """The raw logits of the loss's (N, K) int64 target. Those of masked ids and bad ones mean nothing."""
-    head, loss = Head(input, weight, bias).with_dense_bias(), Loss(*options).contiguous()
+    head, loss = Head(input, weight, bias), Loss(*options)
     out = _empty_logits(input, loss)
     passes.logits(head, loss, workspace_bytes, out)
     return out
 
 
-@chosen_logits.definition.register_fake
+@chosen_logits.register_fake
 def _(input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, *options: Any) -> Tensor:
     return _empty_logits(input, Loss(*options))
 
@@ -44,9 +51,9 @@ def choose(passes: ModuleType, logits: Tensor, *options: Any) -> tuple[Tensor, .
     The target is the likeliest id, unless one is out of range: then it is that one, for the loss to refuse.
     """
     target, *chosen = outputs = _empty_choice(logits, *options)
-    loss = Loss(*options).contiguous()
-    passes.choose(logits.contiguous(), loss, target, Chosen(*chosen))
+    loss = Loss(*options)
+    passes.choose(logits, loss, target, Chosen(*chosen))
     return outputs
 
 
-choose.definition.register_fake(_empty_choice)
+choose.register_fake(_empty_choice)

@@ -26,13 +26,17 @@ class Backward(IntEnum):
 
 
 @op(
-    "_cross_entropy", f"(Tensor logits, int backward, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)", "logits", inline=True
+    "_cross_entropy",
+    f"(Tensor logits, int backward, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    "logits",
+    strided=["logits"],
+    inline=True,
 )
 def cross_entropy(passes: ModuleType, logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(passes.forward(logits, Loss(*options).contiguous(), False, None))
+    return tuple(passes.forward(logits, Loss(*options), False, None))
 
 
-@cross_entropy.definition.register_fake
+@cross_entropy.register_fake
 def _(logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
     return tuple(Forward.empty(logits, math.prod(logits.shape[:-1]), Loss(*options).reduction))
 
@@ -51,24 +55,34 @@ def _fake_option_gradients(logits: Tensor, of_target: bool, of_scale: bool, *arg
 
 
 @op(
-    "_cross_entropy_backward", f"(Tensor logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor)", "logits", inline=True
+    "_cross_entropy_backward",
+    f"(Tensor logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    "logits",
+    strided=["logits"],
+    inline=True,
 )
 def backward(passes: ModuleType, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     gradient = torch.empty_like(logits)
     return gradient, *_write_gradient(passes, gradient, logits, *arguments)
 
 
-@backward.definition.register_fake
+@backward.register_fake
 def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return torch.empty_like(logits), *_fake_option_gradients(logits, *arguments)
 
 
-@op("_cross_entropy_backward_", f"(Tensor(a!) logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor)", "logits", inline=True)
+@op(
+    "_cross_entropy_backward_",
+    f"(Tensor(a!) logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor)",
+    "logits",
+    strided=["logits"],
+    inline=True,
+)
 def _backward_in_place(passes: ModuleType, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return _write_gradient(passes, logits, logits, *arguments)
 
 
-_backward_in_place.definition.register_fake(_fake_option_gradients)
+_backward_in_place.register_fake(_fake_option_gradients)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

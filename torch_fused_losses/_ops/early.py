@@ -70,14 +70,14 @@ def check_early(name: str, early: Sequence[bool], wanted: Sequence[bool]) -> Non
 )
 def rescale(passes: ModuleType, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     """Out of place, so that backward can run again."""
-    out = torch.empty_like(gradient, dtype=dtype)
-    passes.rescale(gradient, upstream.contiguous(), divisor, out)
+    out = gradient.new_empty(gradient.shape, dtype=dtype)
+    passes.rescale(gradient, upstream, divisor, out)
     return out
 
 
-@rescale.definition.register_fake
+@rescale.register_fake
 def _(gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(gradient, dtype=dtype)
+    return gradient.new_empty(gradient.shape, dtype=dtype)
 
 
 @op(
@@ -96,6 +96,6 @@ def multiply(passes: ModuleType, *arguments: Any) -> Tensor:
     return out
 
 
-@multiply.definition.register_fake
+@multiply.register_fake
 def _(exponentials: Tensor, hidden: Tensor, *arguments: Any) -> Tensor:
     return hidden.new_empty((arguments[-2], hidden.shape[1]))

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._bags import BAGS_SCHEMA, NO_ROW, Bags, Lookups, Pooled, RowGradients, key_dtype
 from .definition import op
-from .shared import or_empty, refuse_second_derivatives
+from .shared import or_empty, save_tensors, saved_tensors
 
 UPSTREAM_SCHEMA = "Tensor upstream, Tensor counts, Tensor winners"
 
@@ -21,17 +21,16 @@ def bag_sizes(*arguments: Any) -> tuple[Any, ...]:
 
 def pool(passes: ModuleType, table: Tensor, bags: Bags) -> Pooled:
     out = Pooled.empty(table, bags)
-    passes.forward(table, bags.contiguous(), out)
+    passes.forward(table, bags, out)
     return out
 
 
 def locate(
     passes: ModuleType, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, bags: Bags
 ) -> RowGradients:
-    bags, winners = bags.contiguous(), winners.contiguous()
     if bags.mode == "max" and statically_known_true(winners.numel() < bags.lookups):
         return passes.locate_winners(upstream, winners, table_rows, bags)
-    lookups = passes.locate(upstream, table_rows, bags, counts.contiguous())
+    lookups = passes.locate(upstream, table_rows, bags, counts)
     return RowGradients(upstream, lookups, winners if bags.mode == "max" else None, bags.by_frequency)
 
 
@@ -39,6 +38,7 @@ def locate(
     "_embedding_bag",
     f"(Tensor table, bool sparse, {BAGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     "bags",
+    strided=["table"],
     inline=True,
     sizes=bag_sizes,
 )
@@ -46,7 +46,7 @@ def embedding_bag(passes: ModuleType, table: Tensor, sparse: bool, *bags: Any) -
     return tuple(pool(passes, table, Bags(*bags)))
 
 
-@embedding_bag.definition.register_fake
+@embedding_bag.register_fake
 def _(table: Tensor, sparse: bool, *bags: Any) -> tuple[Tensor, ...]:
     return tuple(Pooled.empty(table, Bags(*bags)))
 
@@ -55,6 +55,7 @@ def _(table: Tensor, sparse: bool, *bags: Any) -> tuple[Tensor, ...]:
     "_embedding_bag_backward",
     f"({UPSTREAM_SCHEMA}, SymInt table_rows, str? layout, Tensor? table, {BAGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     "bags",
+    strided=["upstream", "table"],
     inline=True,
     sizes=bag_sizes,
 )
@@ -74,7 +75,7 @@ def _backward(
     return or_empty(upstream, of_table, keys, of_weights)
 
 
-@_backward.definition.register_fake
+@_backward.register_fake
 def _(
     upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, layout: str | None, table: Tensor | None,
     ids: Tensor, *_: Any,
@@ -95,7 +96,7 @@ def learns_weights(fields: tuple[Any, ...]) -> bool:
 
 def save_bags(ctx: Any, fields: tuple[Any, ...], constants: tuple[Tensor, ...], *tensors: Tensor | None) -> None:
     """`constants` are the outputs without a gradient."""
-    ctx.save_for_backward(*fields[:3], *constants, *tensors)
+    save_tensors(ctx, *fields[:3], *constants, *tensors)
     ctx.options, ctx.learns_weights = fields[3:], learns_weights(fields)
     ctx.mark_non_differentiable(*constants)
     ctx.set_materialize_grads(False)
@@ -103,8 +104,7 @@ def save_bags(ctx: Any, fields: tuple[Any, ...], constants: tuple[Tensor, ...], 
 
 def saved_bags(ctx: Any) -> tuple[Any, ...]:
     """The `Bags`, then the other tensors that `save_bags` kept."""
-    refuse_second_derivatives()
-    tensors = ctx.saved_tensors
+    tensors = saved_tensors(ctx)
     return Bags(*tensors[:3], *ctx.options), *tensors[3:]
 
 
@@ -146,9 +146,10 @@ embedding_bag.register_autograd(_differentiate, _setup)
     "_embedding_renorm_",
     f"(Tensor(a!) table, float max_norm, float norm_type, {BAGS_SCHEMA}) -> ()",
     "bags",
+    strided=["table"],
     sizes=bag_sizes,
 )
 def renorm_(passes: ModuleType, table: Tensor, max_norm: float, norm_type: float, *fields: Any) -> None:
-    bags = Bags(*fields)._replace(weights=None, mode="sum", padding=NO_ROW).contiguous()
+    bags = Bags(*fields)._replace(weights=None, mode="sum", padding=NO_ROW)
     lookups: Lookups = passes.locate(table, len(table), bags, None)
     passes.renorm(table, lookups.keys, max_norm, norm_type)

@@ -13,6 +13,7 @@ from .early import WeightForm, check_early, multiply, rescale
 from .shared import Saved, argmax_buffer, classes_of, option_gradients, or_empty, save, unflatten
 
 HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
+HEAD_STRIDED = "input", "linear_weight"
 
 
 def gradient_buffers(
@@ -42,7 +43,7 @@ def forward_pass(
     if passes is None:
         forward = Forward.empty(input, tokens, loss.reduction)
     else:
-        arguments = head.with_dense_bias(), loss.contiguous(), entropy, best, workspace_bytes
+        arguments = head, loss, entropy, best, workspace_bytes
         if factors is not None:
             forward = passes.forward_with_gradients(*arguments, Gradients(*gradients), of_weight=factors)
         elif any(early):
@@ -57,12 +58,13 @@ def forward_pass(
     f"({HEAD_SCHEMA}, bool[] early, int form, bool entropy, bool argmax, {LOSS_SCHEMA})"
     f" -> ({', '.join(['Tensor'] * 10)})",
     "linear",
+    strided=HEAD_STRIDED,
 )
 def linear_cross_entropy(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     return forward_pass(passes, Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
 
 
-@linear_cross_entropy.definition.register_fake
+@linear_cross_entropy.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     return forward_pass(None, Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
 
@@ -78,6 +80,7 @@ def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
     f"({HEAD_SCHEMA}, bool[] wanted, Tensor? kept, Tensor? peaks, {PULLBACK_SCHEMA}, {LOSS_SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "linear_backward",
+    strided=HEAD_STRIDED,
     sizes=classes_of,
 )
 def backward(
@@ -85,12 +88,12 @@ def backward(
     values: Tensor | None, peaks: Tensor | None, *arguments: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The gradients of `Gradients`' fields. Without a `Kept`, the logits are computed again."""
-    head, (pullback, loss) = Head(input, weight, bias).with_dense_bias(), unflatten(arguments)
+    head, (pullback, loss) = Head(input, weight, bias), unflatten(arguments)
     out, kept = _gradients(head, loss, [False, *wanted[1:]]), None if values is None else Kept(values, peaks)
     return or_empty(input, passes.backward(head, loss, pullback, kept, workspace_bytes, out, wanted[0]), *out[1:])
 
 
-@backward.definition.register_fake
+@backward.register_fake
 def _(
     input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool], *arguments: Any
 ) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from .._objective import token_statistics
 from . import linear_cross_entropy
 from .definition import op
 from .early import WeightForm, rescale
-from .linear_cross_entropy import HEAD_SCHEMA
+from .linear_cross_entropy import HEAD_SCHEMA, HEAD_STRIDED
 from .pullback import pullback_of
 from .shared import Saved, save
 from .token_stats import OUTPUTS, REQUEST_SCHEMA, constant_outputs, request_gradients
@@ -28,13 +28,18 @@ def _outputs(
     return *token_statistics(rows, gaps, entropy), one, rows, best, of_input
 
 
-@op("_linear_token_stats", f"({HEAD_SCHEMA}, bool early, {REQUEST_SCHEMA}) -> ({OUTPUTS}, Tensor)", "linear")
+@op(
+    "_linear_token_stats",
+    f"({HEAD_SCHEMA}, bool early, {REQUEST_SCHEMA}) -> ({OUTPUTS}, Tensor)",
+    "linear",
+    strided=HEAD_STRIDED,
+)
 def linear_token_stats(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     """With `early`, the last output is the input's gradient of each token's negated log-prob."""
     return _outputs(passes, *arguments)
 
 
-@linear_token_stats.definition.register_fake
+@linear_token_stats.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     return _outputs(None, *arguments)
 

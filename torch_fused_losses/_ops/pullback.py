@@ -31,14 +31,14 @@ def _pullback_buffers(rows: Tensor, of_scale: bool, upstream: Upstream, gaps: Te
 )
 def _pull_back(passes: ModuleType, rows: Tensor, of_scale: bool, *arguments: Any) -> tuple[Tensor, ...]:
     """A `Pullback`'s rows, slope and entries, and what the K ids add to each row's share of the scale's gradient."""
-    upstream = Upstream(*(None if t is None else t.contiguous() for t in arguments[:3]))
-    chosen, loss = None if arguments[3] is None else Chosen(*arguments[3:6]), Loss(*arguments[6:]).contiguous()
+    upstream = Upstream(*arguments[:3])
+    chosen, loss = None if arguments[3] is None else Chosen(*arguments[3:6]), Loss(*arguments[6:])
     buffers = _pullback_buffers(rows, of_scale, upstream, arguments[5])
     passes.pull_back(rows, upstream, chosen, loss, *buffers)
     return or_empty(rows, *buffers)
 
 
-@_pull_back.definition.register_fake
+@_pull_back.register_fake
 def _(rows: Tensor, of_scale: bool, *arguments: Any) -> tuple[Tensor, ...]:
     return or_empty(rows, *_pullback_buffers(rows, of_scale, Upstream(*arguments[:3]), arguments[5]))
 

@@ -10,7 +10,7 @@ from .._loss import Forward, Pullback, Row
 from .._objective import share_gradient
 from .._ranking import RANKING_SCHEMA, Ranking
 from .definition import op
-from .shared import or_empty, refuse_second_derivatives
+from .shared import or_empty, save_tensors, saved_tensors
 
 
 @op(
@@ -18,6 +18,7 @@ from .shared import or_empty, refuse_second_derivatives
     f"(Tensor negatives, Tensor positives, Tensor? weight, bool trains, {RANKING_SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     "ranking",
+    strided=["negatives"],
     inline=True,
     tiled=lambda negatives, *_: negatives.shape[1],
 )
@@ -26,11 +27,11 @@ def ranking(
 ) -> tuple[Tensor, ...]:
     """A `Forward` and any hinges' bits. `trains` says that the negatives will need their gradient."""
     request = Ranking(*fields)
-    bits, weight = request.active_bits(negatives, trains), None if weight is None else weight.contiguous()
-    return *passes.forward(negatives, positives.contiguous(), weight, request, bits), *or_empty(negatives, bits)
+    bits = request.active_bits(negatives, trains)
+    return *passes.forward(negatives, positives, weight, request, bits), *or_empty(negatives, bits)
 
 
-@ranking.definition.register_fake
+@ranking.register_fake
 def _(negatives: Tensor, positives: Tensor, weight: Tensor | None, trains: bool, *fields: Any) -> tuple[Tensor, ...]:
     request = Ranking(*fields)
     forward = Forward.empty(negatives, negatives.shape[0], request.reduction)
@@ -46,6 +47,7 @@ def _buffers(rows: Tensor, width: int, dtype: torch.dtype, positive_dtype: torch
     "(Tensor rows, Tensor upstream, Tensor divisor, Tensor source, SymInt width, ScalarType dtype, "
     f"ScalarType positive_dtype, {RANKING_SCHEMA}) -> (Tensor, Tensor)",
     "ranking",
+    strided=["source"],
     inline=True,
     sizes=lambda *arguments: arguments[4:5],
     tiled=lambda *arguments: arguments[4],
@@ -54,12 +56,13 @@ def _backward(
     passes: ModuleType, rows: Tensor, upstream: Tensor, divisor: Tensor, source: Tensor, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the negatives and the positives. `source` is the former, or the hinges' bits."""
-    out = _buffers(rows, *arguments[:3])
-    passes.backward(source, Pullback(rows, upstream, divisor), Ranking(*arguments[3:]), *out)
+    out, request = _buffers(rows, *arguments[:3]), Ranking(*arguments[3:])
+    source = source.contiguous() if request.kind == "hinge" else source
+    passes.backward(source, Pullback(rows, upstream, divisor), request, *out)
     return out
 
 
-@_backward.definition.register_fake
+@_backward.register_fake
 def _(rows: Tensor, upstream: Tensor, divisor: Tensor, source: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return _buffers(rows, *arguments[:3])
 
@@ -67,7 +70,7 @@ def _(rows: Tensor, upstream: Tensor, divisor: Tensor, source: Tensor, *argument
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     negatives, positives, _, ctx.trains, *fields = inputs
     ctx.request, ctx.layout = Ranking(*fields), (negatives.shape[1], negatives.dtype, positives.dtype)
-    ctx.save_for_backward(*output[1:3], output[3] if ctx.request.kind == "hinge" or not ctx.trains else negatives)
+    save_tensors(ctx, *output[1:3], output[3] if ctx.request.kind == "hinge" or not ctx.trains else negatives)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
@@ -76,8 +79,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
     needs = ctx.needs_input_grad
     if upstream is None:
         return (None,) * len(needs)
-    refuse_second_derivatives()
-    divisor, rows, source = ctx.saved_tensors
+    divisor, rows, source = saved_tensors(ctx)
     if needs[0] and not ctx.trains:
         raise RuntimeError("this loss was traced with neg_scores that required no gradient: trace it again")
     if needs[0]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Gradients, Head, Loss, Pullback, Row, Sampled
 from .definition import op
 from .early import check_early, rescale
-from .linear_cross_entropy import HEAD_SCHEMA, gradient_buffers
+from .linear_cross_entropy import HEAD_SCHEMA, HEAD_STRIDED, gradient_buffers
 from .shared import Saved, classes_of, or_empty, save, unflatten
 
 _SCHEMA = (
@@ -44,11 +44,17 @@ class _Call(NamedTuple):
         return [of_input, *gradient_buffers(self.head, [False, *self.wanted[1:]], weight.shape[0], is_half)[1:]]
 
 
-@op("_sampled_softmax", f"({_SCHEMA}, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 6)})", "linear", sizes=classes_of)
+@op(
+    "_sampled_softmax",
+    f"({_SCHEMA}, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 6)})",
+    "linear",
+    strided=HEAD_STRIDED,
+    sizes=classes_of,
+)
 def sampled_softmax(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     """Returns a `Forward`, and the `wanted` ones of the head's gradients of the summed loss."""
     call = _Call.of(arguments)
-    head, loss, gradients = call.head.with_dense_bias(), Loss(*call.rest).contiguous(), call.buffers()
+    head, loss, gradients = call.head, Loss(*call.rest), call.buffers()
     request = head, loss, False, None, call.workspace_bytes
     if any(call.wanted):
         forward = passes.forward_with_gradients(*request, Gradients(*gradients), call.sampled)
@@ -57,7 +63,7 @@ def sampled_softmax(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     return *forward, *or_empty(head.input, *gradients)
 
 
-@sampled_softmax.definition.register_fake
+@sampled_softmax.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     call, input = _Call.of(arguments), arguments[0]
     return *Forward.empty(input, input.shape[0], Loss(*call.rest).reduction), *or_empty(input, *call.buffers())
@@ -67,16 +73,17 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     "_sampled_softmax_backward",
     f"({_SCHEMA}, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     "linear_backward",
+    strided=HEAD_STRIDED,
     sizes=classes_of,
 )
 def _backward(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     call = _Call.of(arguments)
-    head, (pullback, loss), out = call.head.with_dense_bias(), unflatten(call.rest), call.buffers()
+    head, (pullback, loss), out = call.head, unflatten(call.rest), call.buffers()
     passes.backward(head, loss, pullback, None, call.workspace_bytes, Gradients(*out), call.wanted[0], call.sampled)
     return or_empty(head.input, *out)
 
 
-@_backward.definition.register_fake
+@_backward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     return or_empty(arguments[0], *_Call.of(arguments).buffers())
 

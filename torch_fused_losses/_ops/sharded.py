@@ -16,6 +16,7 @@ from .._objective import token_statistics
 from .._sharding import IGNORED, Shard, TokenShards, exchange, local_loss, sum_over_ranks
 from . import cross_entropy, linear_cross_entropy, sharded_ids
 from .cross_entropy import Backward
+from .definition import refuse_transforms
 from .pullback import pullback_of
 from .shared import Saved, save
 from .summary import kept_gradient, linear_summarise, merge, summarise
@@ -43,6 +44,7 @@ def sharded(request: Request, operands: Sequence[Tensor | None], loss: Loss, sil
 
     Its target may hold K ids a token. Rows marked `silent` have their statistics, and no gradient whatever they hold.
     """
+    refuse_transforms([*operands, *loss])
     input, weight, bias = (*operands, None, None)[:3]
     # Only a GEMM has the raw logits that these two gradients need.
     may_keep = _trains(*operands) and not _trains(loss.target, loss.logit_scale)

@@ -29,7 +29,7 @@ def argmax_buffer(like: Tensor, tokens: int, wanted: bool) -> Tensor | None:
 def unflatten(arguments: Sequence[Any]) -> tuple[Pullback, Loss]:
     """The last arguments of a backward op."""
     fields = len(Pullback._fields)
-    return Pullback(*arguments[:fields]), Loss(*arguments[fields:]).contiguous()
+    return Pullback(*arguments[:fields]), Loss(*arguments[fields:])
 
 
 def option_gradients(like: Tensor, loss: Loss, of_target: bool, of_scale: bool) -> dict[str, Tensor | None]:
@@ -42,18 +42,41 @@ def option_gradients(like: Tensor, loss: Loss, of_target: bool, of_scale: bool) 
     return {"target": target, "logit_scale": like.new_zeros((), dtype=statistics_dtype(like)) if of_scale else None}
 
 
+def _kind(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
+
+
+def save_tensors(ctx: Any, *tensors: Tensor | None) -> None:
+    ctx.save_for_backward(*tensors)
+    ctx.kinds = [*map(_kind, tensors)]
+
+
+def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+    """What `save_tensors` kept. Kernels index each by the others' sizes, and autograd does not check that they fit."""
+    _refuse_second_derivatives()
+    tensors = ctx.saved_tensors
+    for before, now in zip(ctx.kinds, map(_kind, tensors), strict=True):
+        if before != now:
+            was, has_become = ("{1} of shape {0} on {2}".format(tuple(k[0]), *k[1:]) for k in (before, now) if k)
+            raise RuntimeError(
+                f"a tensor that torch_fused_losses saved for backward was {was}, and is now {has_become}: "
+                "do not replace its .data before backward, and have saved-tensor hooks unpack what they packed"
+            )
+    return tensors
+
+
 def save(ctx: Any, loss: Loss, constants: Sequence[Tensor], *tensors: Tensor | None) -> None:
     """`constants` are the outputs without a gradient, from the divisor and the `Row` table on.
 
     The other outputs are not saved, so callers may go on to change them in place.
     """
-    ctx.save_for_backward(*constants[:2], *loss[:4], *tensors)
+    save_tensors(ctx, *constants[:2], *loss[:4], *tensors)
     ctx.options = loss[4:]
     ctx.mark_non_differentiable(*constants)
     ctx.set_materialize_grads(False)
 
 
-def refuse_second_derivatives() -> None:
+def _refuse_second_derivatives() -> None:
     if torch.is_grad_enabled():
         raise RuntimeError(
             "torch_fused_losses has no second derivatives: call backward without create_graph=True, "
@@ -65,8 +88,7 @@ class Saved:
     """What `save` kept, read once, as activation checkpointing requires."""
 
     def __init__(self, ctx: Any) -> None:
-        refuse_second_derivatives()
-        self.divisor, self.rows, *tensors = ctx.saved_tensors
+        self.divisor, self.rows, *tensors = saved_tensors(ctx)
         self.loss = Loss(*tensors[:4], *ctx.options)
         self.tensors = tensors[4:]
         needs = ctx.needs_input_grad[-len(Loss._fields) :]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._softmax import SOFTMAX_SCHEMA, Softmax
 from .definition import op
-from .shared import or_empty, refuse_second_derivatives
+from .shared import or_empty, save_tensors, saved_tensors
 
 
 def _row_length(first: Tensor, *arguments: Any) -> Any:
@@ -19,6 +19,7 @@ def _row_length(first: Tensor, *arguments: Any) -> Any:
     "_softmax",
     f"(Tensor input, ScalarType dtype, {SOFTMAX_SCHEMA}) -> Tensor",
     "softmax",
+    strided=["input", "mask", "bias"],
     inline=True,
     tiled=_row_length,
 )
@@ -28,14 +29,13 @@ def softmax(passes: ModuleType, input: Tensor, dtype: torch.dtype, *request: Any
     return out
 
 
-@softmax.definition.register_fake
+@softmax.register_fake
 def _(input: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
     return input.new_empty(input.shape, dtype=dtype)
 
 
-@op("_softmax_", f"(Tensor(a!) input, {SOFTMAX_SCHEMA}) -> ()", "softmax")
+@op("_softmax_", f"(Tensor(a!) input, {SOFTMAX_SCHEMA}) -> ()", "softmax", strided=["mask", "bias"])
 def softmax_(passes: ModuleType, input: Tensor, *request: Any) -> None:
-    """For a contiguous input."""
     passes.forward(input, Softmax(*request), input)
 
 
@@ -47,6 +47,7 @@ def _gradient_buffers(result: Tensor, dtype: torch.dtype, unscaled: bool) -> tup
     "_softmax_backward",
     f"(Tensor upstream, Tensor result, ScalarType dtype, bool unscaled, {SOFTMAX_SCHEMA}) -> (Tensor, Tensor)",
     "softmax",
+    strided=["upstream"],
     inline=True,
     tiled=_row_length,
 )
@@ -59,13 +60,13 @@ def _backward(
     return or_empty(result, *buffers)
 
 
-@_backward.definition.register_fake
+@_backward.register_fake
 def _(upstream: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *_: Any) -> tuple[Tensor, ...]:
     return or_empty(result, *_gradient_buffers(result, dtype, unscaled))
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(output)
+    save_tensors(ctx, output)
     ctx.dtype, ctx.options = inputs[0].dtype, inputs[4:]
     ctx.added = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in inputs[2:4]]
 
@@ -79,8 +80,7 @@ def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 
 def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-    refuse_second_derivatives()
-    (result,), request, learned = ctx.saved_tensors, Softmax(None, None, *ctx.options), ctx.needs_input_grad[2:4]
+    (result,), request, learned = saved_tensors(ctx), Softmax(None, None, *ctx.options), ctx.needs_input_grad[2:4]
     apart = any(learned) and (request.scale != 1 or ctx.dtype != result.dtype)
     of_input, unscaled = _backward(upstream, result, ctx.dtype, apart, *request)
     of_added = (

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._loss import LOSS_SCHEMA, PULLBACK_SCHEMA, Forward, Head, Kept, Loss, Summary
 from .definition import op
-from .linear_cross_entropy import HEAD_SCHEMA
+from .linear_cross_entropy import HEAD_SCHEMA, HEAD_STRIDED
 from .shared import argmax_buffer, classes_of, or_empty, unflatten
 
 _REQUEST_SCHEMA = f"bool entropy, bool argmax, {LOSS_SCHEMA}"
@@ -20,15 +19,21 @@ def _empty_summary(rows: Tensor, entropy: bool, argmax: bool, *options: Any) -> 
     return tuple(Summary.empty(rows, math.prod(rows.shape[:-1]), Loss(*options), entropy or argmax))
 
 
-@op("_summarise", f"(Tensor logits, {_REQUEST_SCHEMA}) -> (Tensor, Tensor)", "logits", sizes=classes_of)
+@op(
+    "_summarise",
+    f"(Tensor logits, {_REQUEST_SCHEMA}) -> (Tensor, Tensor)",
+    "logits",
+    strided=["logits"],
+    sizes=classes_of,
+)
 def summarise(passes: ModuleType, logits: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
     """A `Summary`. A target out of range belongs to another shard."""
-    loss, out = Loss(*options).contiguous(), _empty_summary(logits, entropy, argmax, *options)
+    loss, out = Loss(*options), _empty_summary(logits, entropy, argmax, *options)
     passes.summarise(logits, loss, entropy, argmax, Summary(*out))
     return out
 
 
-summarise.definition.register_fake(_empty_summary)
+summarise.register_fake(_empty_summary)
 
 
 def _empty_linear_summary(
@@ -42,17 +47,18 @@ def _empty_linear_summary(
     "_linear_summarise",
     f"({HEAD_SCHEMA}, bool keep, {_REQUEST_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
     "linear",
+    strided=HEAD_STRIDED,
     sizes=classes_of,
 )
 def linear_summarise(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     """A `Summary`, and with `keep` a `Kept`."""
-    head, (workspace_bytes, keep, entropy, argmax) = Head(*arguments[:3]).with_dense_bias(), arguments[3:7]
-    loss, out = Loss(*arguments[7:]).contiguous(), _empty_linear_summary(*arguments)
+    head, (workspace_bytes, keep, entropy, argmax) = Head(*arguments[:3]), arguments[3:7]
+    loss, out = Loss(*arguments[7:]), _empty_linear_summary(*arguments)
     passes.summarise(head, loss, entropy, argmax, workspace_bytes, Summary(*out[:2]), Kept(*out[2:]) if keep else None)
     return out
 
 
-linear_summarise.definition.register_fake(_empty_linear_summary)
+linear_summarise.register_fake(_empty_linear_summary)
 
 
 @op(
@@ -70,13 +76,12 @@ def merge(
     *options: Any,
 ) -> tuple[Tensor, ...]:
     """A `Forward` and the argmax, from the `Partial` table of all shards."""
-    loss, best = Loss(*options).contiguous(), argmax_buffer(partials, len(target_logits), argmax)
-    statistics = partials.contiguous(), target_logits.contiguous()
-    forward = passes.merge(*statistics, loss, entropy, best, strays)
+    loss, best = Loss(*options), argmax_buffer(partials, len(target_logits), argmax)
+    forward = passes.merge(partials, target_logits, loss, entropy, best, strays)
     return *forward, *or_empty(partials, best)
 
 
-@merge.definition.register_fake
+@merge.register_fake
 def _(
     partials: Tensor, target_logits: Tensor, strays: bool, entropy: bool, argmax: bool, *options: Any
 ) -> tuple[Tensor, ...]:
@@ -89,18 +94,19 @@ def _(
     "_kept_gradient",
     f"(Tensor input, Tensor linear_weight, Tensor kept, Tensor peaks, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> Tensor",
     "kept",
+    strided=HEAD_STRIDED,
     sizes=classes_of,
 )
 def kept_gradient(
     passes: ModuleType, input: Tensor, weight: Tensor, values: Tensor, peaks: Tensor, *arguments: Any
 ) -> Tensor:
     """The logits' gradient, laid out like the kept values. Out of place, so that backward can run again."""
-    (pullback, loss), out = unflatten(arguments), torch.empty_like(values)
+    (pullback, loss), out = unflatten(arguments), values.new_empty(values.shape)
     head, kept = Head(input, weight, None), Kept(values, peaks)
     passes.gradient(head, loss, pullback, kept, out)
     return out
 
 
-@kept_gradient.definition.register_fake
+@kept_gradient.register_fake
 def _(input: Tensor, weight: Tensor, values: Tensor, *_: Any) -> Tensor:
-    return torch.empty_like(values)
+    return values.new_empty(values.shape)

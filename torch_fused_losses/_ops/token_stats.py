@@ -32,17 +32,17 @@ def request_gradients(saved: Saved, scale: Tensor | None, scale_part: Tensor | N
     return *[None] * 5, *saved.loss_gradients(saved.divisor, None, scale)
 
 
-@op("_token_stats", f"(Tensor logits, {REQUEST_SCHEMA}) -> ({OUTPUTS})", "logits", inline=True)
+@op("_token_stats", f"(Tensor logits, {REQUEST_SCHEMA}) -> ({OUTPUTS})", "logits", strided=["logits"], inline=True)
 def token_stats(
     passes: ModuleType, logits: Tensor, ids: Tensor | None, raw: Tensor | None, gaps: Tensor | None,
     entropy: bool, argmax: bool, *options: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    loss, best = Loss(*options).contiguous(), argmax_buffer(logits, math.prod(logits.shape[:-1]), argmax)
+    loss, best = Loss(*options), argmax_buffer(logits, math.prod(logits.shape[:-1]), argmax)
     _, one, rows = passes.forward(logits, loss, entropy, best)
     return *token_statistics(rows, gaps, entropy), one, rows, *or_empty(logits, best)
 
 
-@token_stats.definition.register_fake
+@token_stats.register_fake
 def _(
     logits: Tensor, ids: Tensor | None, raw: Tensor | None, gaps: Tensor | None, entropy: bool, argmax: bool, *_: Any
 ) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._ops.cross_entropy import Backward
 from .._ops.cross_entropy import cross_entropy as cross_entropy_op
+from .._ops.gate import overlaps_itself
 from .._ops.sharded import Request, sharded
 from . import _options
 from ._dtensor import local_logits
@@ -81,15 +82,6 @@ def _check_target_shape(input: Tensor, target: Tensor, dim: int, row_shape: tupl
     )
 
 
-def _check_no_overlap(input: Tensor) -> None:
-    extent = 1
-    steps = [(stride, size) for stride, size in zip(input.stride(), input.shape, strict=True) if size > 1]
-    for stride, size in sorted(steps):
-        if stride < extent and input.numel() > 0:
-            raise ValueError("overwrite_input needs an input whose elements do not share memory; this one is expanded")
-        extent = stride * size
-
-
 def _cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, dim: int = 1, overwrite_input: bool = False,
     backward: Backward = Backward.ALLOCATE, **options: Any,
@@ -102,7 +94,8 @@ def _cross_entropy(
     target = local_probabilities(target, dim, input.shape[dim], shard, (columns, options.get("vocab_size")))
     _check_target_shape(input, target, dim, row_shape)
     if overwrite_input:
-        _check_no_overlap(input)
+        if overlaps_itself(input):
+            raise ValueError("overwrite_input needs an input whose elements do not share memory; this one is expanded")
         backward = Backward.OVERWRITE
     if dim != input.dim() - 1:
         input = input.movedim(dim, -1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._loss import Loss, statistics_dtype
+from .._torch_internals import reshape_as_new
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 IDS = (torch.int64, torch.int32, torch.uint8)
@@ -229,5 +230,5 @@ def reshape_rows(loss: Loss, shape: Sequence[int]) -> Loss:
 
 def finish(value: Tensor, loss: Loss, row_shape: Sequence[int], normalizer: float | Tensor | None) -> Tensor:
     if loss.reduction == "none":
-        return value if len(row_shape) == 1 else value.view(row_shape)
+        return value if len(row_shape) == 1 else reshape_as_new(value, row_shape)
     return value if normalizer is None else (value / normalizer).to(value.dtype)

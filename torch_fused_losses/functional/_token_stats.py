@@ -13,6 +13,7 @@ from .._ops.early import early_gradients
 from .._ops.linear_token_stats import linear_token_stats as linear_token_stats_op
 from .._ops.sharded import Request, sharded
 from .._ops.token_stats import token_stats as token_stats_op
+from .._torch_internals import reshape_as_new
 from . import _options
 from ._dtensor import local_head, local_logits
 from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, take_tokens
@@ -117,8 +118,8 @@ def shaped_by_token(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A public op's last three outputs, from an internal one's flat or empty tensors."""
     return (
-        lse.view(shape),
-        token_entropy.view(shape) if entropy else token_entropy,
+        reshape_as_new(lse, shape),
+        reshape_as_new(token_entropy, shape) if entropy else token_entropy,
         best.view(shape) if argmax else best.long(),
     )
 
@@ -156,7 +157,7 @@ def _shaped(
 ) -> tuple[Tensor, ...]:
     """`loss.target` is the index as the caller shaped it."""
     (log_prob, lse, token_entropy, best), index = fields, loss.target
-    log_prob = log_prob.view(index.shape)
+    log_prob = reshape_as_new(log_prob, index.shape)
     return (
         log_prob.masked_fill(index.long() == loss.ignore_index, 0) if several else log_prob,
         *shaped_by_token(lse, token_entropy, best, row_shape, entropy, argmax),

@@ -11,6 +11,7 @@ from .._ops import cross_entropy
 from .._ops.cross_entropy import Backward
 from .._ops.sharded import Request, shaped_like, sharded
 from .._sharding import ELSEWHERE, Shard, local_loss
+from .._torch_internals import reshape_as_new
 from . import _options
 from ._shards import Group, group_options, take_shard
 
@@ -62,7 +63,7 @@ def _unreduced(
     value = -value.mean(1) if several else value
     value = value if silent is None else value.masked_fill(silent, 0)
     probabilities = _softmax(logits, rows, loss, shard).reshape(shape) if softmax else logits.new_empty(0)
-    return value.view(shape[:-1]), best.view(shape[:-1]) if argmax else best, probabilities
+    return reshape_as_new(value, shape[:-1]), best.view(shape[:-1]) if argmax else best, probabilities
 
 
 _options.public_op(

@@ -57,4 +57,4 @@ def forward(input: Tensor, request: Softmax, out: Tensor) -> None:
 
 
 def backward(upstream: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None) -> None:
-    _run(softmax_gradients, [upstream, out], [result.contiguous(), unscaled], request, [request.log])
+    _run(softmax_gradients, [upstream, out], [result, unscaled], request, [request.log])
