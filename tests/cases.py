@@ -23,6 +23,9 @@ OPTIONS = {
     "softcap": {"softcap": 3.0, "logit_scale": 1.3},
     "capped sample weights": {"softcap": 3.0, "sample_weight": True, "reduction": "sum"},
     "softcap alone": {"softcap": 30.0},
+    "temperature": {"temperature": 0.7, "softcap": 3.0, "logit_scale": 1.3},
+    "temperatures": {"temperature": "by token", "label_smoothing": 0.1},
+    "capped temperatures": {"temperature": "by token", "softcap": 3.0, "logit_scale": 1.3},
     "padding": {"vocab_size": True, "label_smoothing": 0.2},
     "ignore zero": {"ignore_index": 0},
     "probabilities": {"probabilities": True},
@@ -84,6 +87,8 @@ def arguments(device, dtype=torch.float32, rows=(37,), width=301, hidden=None, *
         options["weight"] = (0.2 + torch.rand(classes)).to(device, wide)
     if options.get("sample_weight") is True:
         options["sample_weight"] = learned(0.2 + torch.rand(rows), wide)
+    if options.get("temperature") == "by token":
+        options["temperature"] = (0.4 + 1.6 * torch.rand(rows)).to(device, wide)
     for name, value in (("logit_scale", 0.8), ("normalizer", 11.0)):
         if options.get(name) == "learned":
             options[name] = learned(torch.tensor(value), wide)

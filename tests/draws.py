@@ -35,6 +35,7 @@ def _logit_options(rng, limits, linear):
         rng, logit_scale=rng.choice([0.7, 2.5, "learned"]), softcap=rng.choice([3.0, 30.0]), vocab_size=True,
         ignore_index=rng.choice([-1, -100]),
     )  # fmt: skip
+    options |= some(rng, temperature=rng.choice([0.6, "by token"]))
     options |= {"width": size(rng, limits.width, 13 if "vocab_size" in options else 2)}
     if linear:
         options |= {"hidden": size(rng, limits.hidden, 8), **some(rng, 0.4, bias=True)}

@@ -57,7 +57,9 @@ def softmax_loss(pos_scores, neg_scores, weight=None, *, reduction="sum"):
 
 
 def ranking_loss(pos_scores, neg_scores, weight=None, *, margin, reduction="sum"):
-    hinges = (widened(neg_scores) - widened(pos_scores)[:, None] + margin).clamp(min=0)
+    violations = widened(neg_scores) - widened(pos_scores)[:, None] + margin
+    # Not `clamp`, whose gradient at zero changes between versions of PyTorch. Ours is documented to be active there.
+    hinges = violations.masked_fill(violations < 0, 0)
     return reduced(hinges.sum(1), weight, reduction)
 
 

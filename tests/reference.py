@@ -12,10 +12,10 @@ Stats = namedtuple("Stats", "log_prob lse entropy argmax")
 def cross_entropy(
     input, target, weight=None, *, dim=1, reduction="mean", label_smoothing=0.0, sample_weight=None, z_loss=0.0,
     normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, vocab_size=None, overwrite_input=False,
-    group=None,
+    group=None, temperature=1.0,
 ):  # fmt: skip
     dim = 0 if input.dim() == 1 else dim
-    z = transformed(input.movedim(dim, -1), logit_scale, softcap, vocab_size)
+    z = transformed(input.movedim(dim, -1), logit_scale, softcap, vocab_size, temperature)
     shape, classes = z.shape[:-1], z.shape[-1]
     z = z.reshape(-1, classes)
     weight = None if weight is None else weight[:classes].to(z.dtype)
@@ -38,10 +38,11 @@ def cross_entropy(
     return rows.sum() if reduction == "sum" else rows.sum() / (share.sum() if normalizer is None else normalizer)
 
 
-def transformed(logits, logit_scale=1.0, softcap=None, vocab_size=None):
+def transformed(logits, logit_scale=1.0, softcap=None, vocab_size=None, temperature=1.0):
     """Like a careful eager program, this takes the loss of 16-bit logits in float32."""
     z = logits[..., :vocab_size].to(torch.promote_types(logits.dtype, torch.float32)) * logit_scale
-    return z if softcap is None else softcap * torch.tanh(z / softcap)
+    z = z if softcap is None else softcap * torch.tanh(z / softcap)
+    return z / (temperature[..., None] if torch.is_tensor(temperature) else temperature)
 
 
 def linear_cross_entropy(

@@ -17,7 +17,9 @@ from torch._inductor.utils import run_and_get_code
 import torch_fused_losses as tfl
 
 
-@pytest.mark.parametrize("options", ["mean", "everything", "weighted probabilities", "learned normalizer"])
+@pytest.mark.parametrize(
+    "options", ["mean", "everything", "weighted probabilities", "learned normalizer", "capped temperatures"]
+)
 @pytest.mark.parametrize("hidden", [None, 80])
 def test_fullgraph(where, options, hidden):
     made = arguments(where, torch.bfloat16, (3, 11), hidden=hidden, bias=True, **OPTIONS[options])
@@ -110,15 +112,15 @@ def test_statistics_of_a_token_count_that_depends_on_data(where, hidden):
         torch.testing.assert_close(results(torch.compile(selected, fullgraph=True), made), results(selected, made))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-# torch 2.11 leaves the autocast dtype out of this cache's key, for its own ops too.
-@torch._functorch.config.patch(enable_autograd_cache=False)
-def test_autocast(where, dtype):
+def test_autocast(where):
+    """In turn, so that the second dtype meets the first one's cached graph."""
     made = arguments(where, hidden=32, bias=True)
-    found, expected = (
-        results(torch.autocast(where, dtype)(f), made) for f in (torch.compile(loss, fullgraph=True), loss)
-    )
-    torch.testing.assert_close(found, expected, rtol=0.01, atol=1e-6)
+    for dtype in (torch.bfloat16, torch.float16):
+        torch.compiler.reset()
+        found, expected = (
+            results(torch.autocast(where, dtype)(f), made) for f in (torch.compile(loss, fullgraph=True), loss)
+        )
+        torch.testing.assert_close(found, expected, rtol=0.01, atol=1e-6)
 
 
 def test_overwrite_input(where):
@@ -179,7 +181,7 @@ def test_loop_free_kernels_become_part_of_inductors_code():
 
 # Each run is a fork that has not met the package, which spares it PyTorch's imports.
 UPGRADE_SCRIPT = """
-import multiprocessing, pathlib
+import multiprocessing, pathlib, threading
 import torch, torch._inductor.compile_fx
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import CacheBase
@@ -188,7 +190,15 @@ CacheBase.get_system()  # hashes all of Triton
 def print_gradient_and_cache_hits():
     import torch_fused_losses as tfl
     logits = torch.zeros(1, 2, requires_grad=True)
-    torch.compile(tfl.cross_entropy, fullgraph=True)(logits, torch.tensor([0])).backward()
+
+    def step():
+        torch._inductor.config.unsafe_marked_cacheable_functions = {"another library": "1"}
+        torch.compile(tfl.cross_entropy, fullgraph=True)(logits, torch.tensor([0])).backward()
+
+    # A thread has its own configuration, which the import has not seen.
+    worker = threading.Thread(target=step)
+    worker.start()
+    worker.join()
     print(logits.grad[0, 1].item(), counters["aot_autograd"]["autograd_cache_hit"])
 
 def run():

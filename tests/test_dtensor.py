@@ -1,6 +1,7 @@
 """DTensor arguments, and `LinearHead` under each kind of parallelism."""
 
 import copy
+from functools import partial
 
 import pytest
 import reference
@@ -11,7 +12,7 @@ from helpers import each_mode, examples_of, traced
 from ranks import on_ranks
 from reference import assert_matches, assert_stats_match
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
@@ -229,6 +230,35 @@ def test_a_weight_that_fsdp_has_not_gathered_is_not_taken_for_a_sharded_vocabula
     head = fully_shard(tfl.nn.LinearHead(8, 12, bias=False), mesh=DeviceMesh.from_group(group, "cpu"))
     with pytest.raises(RuntimeError, match="the ranks have different targets"):
         tfl.linear_cross_entropy(torch.randn(5, 8), head.weight, torch.full((5,), dist.get_rank()))
+    hidden, target = torch.randn(2, 5, 8)[group.rank()], torch.arange(5)
+    for function in (tfl.linear_cross_entropy, tfl.linear_token_stats):
+        with pytest.raises(RuntimeError, match=r"different hidden states.*FSDP has not gathered"):
+            function(hidden, head.weight, target)
+
+
+@on_ranks(2, devices=ON_CPU)
+def test_losses_of_an_fsdp_unit_may_be_masked_in_place(group, device):
+    single = tfl.nn.LinearHead(8, 12)
+    head = fully_shard(copy.deepcopy(single), mesh=DeviceMesh.from_group(group, "cpu"), reshard_after_forward=True)
+    for _ in range(4):  # the last is replayed
+        hidden, target, mask = torch.randn(2, 3, 8, requires_grad=True), torch.randint(12, (2, 3)), torch.rand(2, 3)
+        losses = head(hidden, target=target, reduction="none")
+        losses *= mask
+        losses.sum().backward()
+        ours, hidden.grad = hidden.grad, None
+        (reference.cross_entropy(single(hidden), target, dim=-1, reduction="none") * mask).sum().backward()
+        torch.testing.assert_close((ours, head.weight.grad.full_tensor()), (hidden.grad, single.weight.grad))
+
+
+@on_ranks(2, devices=["plain"])
+def test_a_normalizer_that_fsdp_rounds_gets_a_warning(group, device):
+    policy, mesh = MixedPrecisionPolicy(torch.bfloat16), DeviceMesh.from_group(group, "cpu")
+    head = fully_shard(tfl.nn.LinearHead(8, 12), mesh=mesh, mp_policy=policy)
+    call = partial(head, torch.randn(5, 8), target=torch.arange(5))
+    torch.testing.assert_close(call(normalizer=torch.tensor(257)), call(reduction="sum") / 257)
+    for option in ("normalizer", "temperature"):
+        with pytest.warns(UserWarning, match=f"{option} is torch.bfloat16.*FSDP's mixed-precision policy"):
+            call(**{option: torch.tensor(257.0)})
 
 
 @on_ranks(4)

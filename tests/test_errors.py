@@ -73,6 +73,7 @@ def test_linear_cross_entropy():
         {"target": IDS + 5},
         {"workspace_bytes": 0},
         {"workspace_bytes": 1e9},
+        {"options": object()},
     )
     assert_expected_inline(
         found,
@@ -86,7 +87,8 @@ TypeError: linear_bias is torch.float64 and input is torch.float32; cast one, or
 ValueError: target must be integer class ids of shape (3,) or floating-point probabilities of shape (3, 5), got torch.int64 of shape (3, 1)
 IndexError: class id 5 is out of bounds: a target or index must be in [0, 5) or equal ignore_index (-100)
 ValueError: workspace_bytes must be positive, got 0
-TypeError: workspace_bytes must be an int, got float""",
+TypeError: workspace_bytes must be an int, got float
+TypeError: options sets how PyTorch's own function chunks the logits: leave it out, and set workspace_bytes""",
     )
 
 
@@ -149,14 +151,22 @@ def test_options():
         {"softcap": 0},
         {"softcap": torch.tensor(30.0)},
         {"vocab_size": 6},
-        {"ignore_index": None},
+        {"ignore_index": 1.5},
         {"ignore_index": 0, "target": LOGITS},
         {"weight": torch.ones(4)},
         {"weight": torch.ones(5, requires_grad=True)},
         {"sample_weight": torch.ones(3, 1)},
         {"normalizer": 4, "reduction": "sum"},
-        {"normalizer": torch.ones(1)},
+        {"normalizer": torch.ones(2)},
         {"logit_scale": torch.ones(5)},
+        {"logit_scale": 1e39},
+        {"softcap": 1e-39},
+        {"temperature": 0},
+        {"temperature": 1e-40},
+        {"temperature": torch.ones(5)},
+        {"temperature": torch.ones(3, requires_grad=True)},
+        {"temperature": torch.tensor([1.0, 0.0, 1.0])},
+        {"temperature": torch.tensor(-1.0)},
     )
     assert_expected_inline(
         found,
@@ -168,14 +178,22 @@ ValueError: z_loss must not be negative, got -1.0
 ValueError: softcap must be positive, or None for no cap, got 0.0
 TypeError: softcap must be a number, got Tensor
 ValueError: vocab_size must be between 1 and the 5 columns of logits, got 6
-TypeError: ignore_index must be an int, got NoneType
+TypeError: ignore_index must be an int, got float
 ValueError: ignore_index needs class ids as the target; with probabilities, use sample_weight
 ValueError: weight must hold one value per class, shape (5,), got (4,)
 ValueError: the class weight has no gradient here: pass weight.detach(), or use sample_weight
 ValueError: sample_weight must hold one value per row, shape (3,), got (3, 1)
 ValueError: normalizer replaces the mean's divisor, so reduction must be 'mean', got 'sum'
-ValueError: normalizer must be a number or a 0-d tensor, got shape (1,)
-ValueError: logit_scale must be a number or a 0-d tensor, got shape (5,)""",
+ValueError: normalizer must be a number or a tensor of one element, got shape (2,)
+ValueError: logit_scale must be a number or a tensor of one element, got shape (5,)
+ValueError: logit_scale / temperature must fit in torch.float32, got 1e+39
+ValueError: softcap / temperature is too small for float32, got 1e-39
+ValueError: temperature must be positive, got 0.0
+ValueError: logit_scale / temperature must fit in torch.float32, got 1e+40
+ValueError: temperature must be one number, or have the tokens' shape (3,), got (5,)
+ValueError: temperature gets no gradient: detach it, or learn its inverse as logit_scale
+ValueError: temperature must be positive and finite at each token that is not ignored
+ValueError: temperature must be positive and finite at each token that is not ignored""",
     )
 
 

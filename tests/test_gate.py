@@ -89,7 +89,11 @@ def test_a_weight_gradient_that_backward_multiplies_takes_other_strides(device):
 
 
 @each_program
-@pytest.mark.parametrize("change", [lambda t: t[:1] if t.dim() else t, lambda t: t.half()], ids=["shape", "dtype"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda t: t[:1] if t.dim() else t, lambda t: t if t.itemsize == 1 else t.half()],
+    ids=["shape", "dtype"],
+)
 def test_saved_tensors_that_come_back_as_something_else(where, name, change):
     function, _, draw = PROGRAMS[name]
     with saved_tensors_hooks(change, lambda packed: packed):
@@ -128,10 +132,15 @@ RuntimeError: a tensor that torch_fused_losses saved for backward was torch.floa
     )
 
 
-def test_a_batch_of_upstream_gradients_is_refused(device):
-    made = arguments(device, reduction="none")
-    with pytest.raises(RuntimeError, match="upstream has no memory of its own"):
-        torch.autograd.grad(loss(**made), made["input"], torch.eye(37, device=device), is_grads_batched=True)
+@each_program
+def test_a_batch_of_upstream_gradients(device, name):
+    function, _, draw = PROGRAMS[name]
+    made = draw(device)
+    output = function(**made)
+    upstreams = torch.randn(2, *output.shape, device=device)
+    found = torch.autograd.grad(output, leaves(made), upstreams, is_grads_batched=True, retain_graph=True)
+    each = [torch.autograd.grad(output, leaves(made), upstream, retain_graph=True) for upstream in upstreams]
+    torch.testing.assert_close(list(found), [torch.stack(pair) for pair in zip(*each, strict=True)])
 
 
 @pytest.mark.parametrize("layout", ["every other column", "negated", "holds the scale"])

@@ -83,6 +83,39 @@ def test_distillation(device, recipes, dtype):
     assert_recipe_matches(recipes["distillation_loss"], unfused_distillation, made)
 
 
+def small_gemma(device, **adapter):
+    from peft import LoraConfig, get_peft_model
+    from transformers import Gemma2Config, Gemma2ForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = Gemma2Config(vocab_size=50, num_hidden_layers=1, head_dim=8, initializer_range=3.0, **sizes)
+    model = Gemma2ForCausalLM(config).to(device)
+    get_peft_model(model, LoraConfig(target_modules=["lm_head"], init_lora_weights=False, lora_alpha=24, **adapter))
+    return model
+
+
+def test_grpo_has_the_log_probs_of_a_capped_models_sampler_and_trains_its_adapter(device, recipes):
+    model, ids = small_gemma(device), torch.randint(50, (4, 7), device=device)
+    adapter = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    sampler = torch.distributions.Categorical(logits=model(ids).logits / 0.7)
+    old, advantages = sampler.log_prob(ids).detach(), torch.tensor([1.5, -0.5, 0.0, -2.0], device=device)
+    # On policy, the ratio is one and the drift zero, but only if the recipe has the sampler's log-probs.
+    expected = (-(sampler.log_prob(ids) - old).exp() * advantages[:, None] - 0.01 * sampler.entropy()).mean()
+
+    operands = recipes["head_operands"](model.get_output_embeddings(), model.base_model(ids).last_hidden_state)
+    found = recipes["grpo_loss"](
+        *operands, ids, advantages, old, old, 0.7, softcap=model.config.final_logit_softcapping
+    )
+    assert len(adapter) == 2 and F.linear(*operands).max() > 30, "the cap matters"
+    with_gradients = [(value, torch.autograd.grad(value, adapter)) for value in (found, expected)]
+    torch.testing.assert_close(*with_gradients, rtol=1e-3, atol=1e-4)
+
+
+def test_an_adapter_that_is_no_plain_lora_is_refused(recipes):
+    with pytest.raises(TypeError, match="only plain LoRA"):
+        recipes["head_operands"](small_gemma("cpu", use_dora=True).get_output_embeddings(), torch.zeros(3, 16))
+
+
 @pytest.mark.download
 def test_dpo_on_distilgpt2(recipes):
     exec(WITH_TRANSFORMERS, recipes)
@@ -92,7 +125,8 @@ def test_dpo_on_distilgpt2(recipes):
         return dpo_of_logits(model(**recipes["batch"]).logits[:, :-1], labels, reference)
 
     def with_gradient(value):
-        return value.detach(), torch.nn.utils.parameters_to_vector(torch.autograd.grad(value, model.parameters()))
+        adapter = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return value.detach(), torch.cat([each.flatten() for each in torch.autograd.grad(value, adapter)])
 
     ours, eager = with_gradient(recipes["dpo_loss"](*recipes["operands"](), reference)), with_gradient(unfused())
     model.double()

@@ -86,6 +86,16 @@ ValueError: rank 0 must hold 1 of the sequence's 4 tokens, got 4""",
     )
 
 
+def test_a_hidden_gradient_that_would_be_summed_twice(group):
+    class _CopyToModelParallelRegion(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, hidden: hidden)
+
+    copied = _CopyToModelParallelRegion.apply(torch.zeros(5, 8, requires_grad=True))
+    for function in (tfl.linear_cross_entropy, tfl.linear_token_stats):
+        with pytest.raises(ValueError, match="pass the hidden states from before that copy"):
+            function(copied[:-1].bfloat16(), LOGITS.bfloat16(), TARGET, group=group)
+
+
 def test_placements(group):
     line, square = DeviceMesh.from_group(group, "cpu"), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 
@@ -161,6 +171,29 @@ def test_a_target_that_is_bad_on_one_rank_fails_on_all(group, compiled):
 def test_different_targets_fail_on_every_rank(group, other):
     with pytest.raises(RuntimeError, match="the ranks have different targets"):
         tfl.cross_entropy(torch.zeros(2, 4), torch.tensor(other if group.rank() else [1, 6]), group=group)
+
+
+@each_mode
+@pytest.mark.parametrize("name", ["input", "weight", "sample_weight", "logit_scale", "temperature", "z_loss"])
+@on_ranks(2)
+def test_an_argument_that_differs_fails_on_every_rank(group, name, compiled):
+    options = {"weight": True, "sample_weight": True, "logit_scale": "learned", "temperature": "by token"}
+    made = shard_of(arguments("cpu", width=8, hidden=16, z_loss=0.1, **options), group)
+    if group.rank():
+        made[name] = made[name] * 2 if name in ("logit_scale", "z_loss") else made[name].flip(0)
+    with pytest.raises(RuntimeError, match="the ranks have different"):
+        traced(loss, compiled)(**made)
+
+
+@pytest.mark.parametrize("tokens", [1, 37, 3000])
+@on_ranks(2)
+def test_ranks_may_differ_in_their_last_bits_and_at_ignored_tokens(group, tokens):
+    made = arguments("cpu", torch.bfloat16, (tokens,), width=8, hidden=16, ignored=0.25 * (tokens > 1))
+    expected, made = loss(**made), shard_of(made, group)
+    if group.rank():
+        noisy = made["input"] + 2**-8 * torch.randn_like(made["input"])
+        made["input"] = noisy.masked_fill((made["target"] == -100)[:, None], 99)
+    torch.testing.assert_close(loss(**made), expected, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ class Loss(NamedTuple):
     weight: Tensor | None
     sample_weight: Tensor | None
     logit_scale: Tensor | None
+    inverse_temperature: Tensor | None  # (N,): multiplies the capped logits. It is one at ignored tokens
     softcap: float | None
     ignore_index: int
     classes: int  # columns past this are padding
@@ -45,8 +46,8 @@ class Loss(NamedTuple):
 
 
 LOSS_SCHEMA = (
-    "Tensor target, Tensor? weight, Tensor? sample_weight, Tensor? logit_scale, float? softcap, "
-    "SymInt ignore_index, SymInt classes, float label_smoothing, float z_loss, str reduction"
+    "Tensor target, Tensor? weight, Tensor? sample_weight, Tensor? logit_scale, Tensor? inverse_temperature, "
+    "float? softcap, SymInt ignore_index, SymInt classes, float label_smoothing, float z_loss, str reduction"
 )
 
 

@@ -20,13 +20,23 @@ class Statistics(NamedTuple):
 
 
 def transform(raw: Tensor, loss: Loss) -> Tensor:
-    """Scale and soft-cap logits."""
+    """Scale, soft-cap and temper logits, which have a row for each token."""
     z = raw.to(statistics_dtype(raw))
     if loss.logit_scale is not None:
         z = z * loss.logit_scale
     if loss.softcap is not None:
         z = (z / loss.softcap).tanh_().mul_(loss.softcap)
+    if loss.inverse_temperature is not None:
+        z = z * loss.inverse_temperature.view(*z.shape[:-1], 1)
     return z
+
+
+def through_cap(gradient: Tensor, z: Tensor, loss: Loss) -> Tensor:
+    """From the gradient of `z`, the result of `transform`, to that of the scaled logits."""
+    inverse = 1 if loss.inverse_temperature is None else loss.inverse_temperature.view(*z.shape[:-1], 1)
+    if loss.softcap is not None:
+        gradient = (z / (loss.softcap * inverse)).square_().neg_().add_(1).mul_(gradient)
+    return gradient if loss.inverse_temperature is None else gradient * inverse
 
 
 def shift_for(peak: Tensor) -> Tensor:

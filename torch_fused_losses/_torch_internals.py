@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
+_BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")  # set under `is_grads_batched`
 
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor  # autograd's zeros, which have a null address
@@ -34,6 +35,7 @@ def is_observed(arguments: Sequence[Any]) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
         or not _ORDINARY.issuperset(map(type, arguments))
         or arguments[0].is_meta
     )
@@ -146,6 +148,8 @@ def key_compile_cache_on_sources() -> None:
 
     Each thread has its own configuration, and a program may replace this entry, so call it before each compile.
     """
-    config, entry = torch._inductor.config, {"torch_fused_losses": _digest_of_sources()}
+    # torch 2.11 leaves autocast's dtype out of its key, and would serve a bfloat16 program to a float16 one.
+    key = f"{_digest_of_sources()} {torch.get_autocast_dtype('cpu')} {torch.get_autocast_dtype('cuda')}"
+    config, entry = torch._inductor.config, {"torch_fused_losses": key}
     if not entry.items() <= config.unsafe_marked_cacheable_functions.items():
         config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | entry

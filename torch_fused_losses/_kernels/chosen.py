@@ -52,16 +52,17 @@ def locate_ids(row, present, first, ids_per_token, IDS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def choose_targets(
-    raw_logits, index, scale, targets, chosen_ids, chosen_logits, gaps,
+    raw_logits, index, scale, inverses, targets, chosen_ids, chosen_logits, gaps,
     tokens, ids_per_token, classes, ignore_index, softcap, ROWS: tl.constexpr, IDS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present = row < tokens
+    inverse = None if inverses is None else tl.load(inverses + row, present, other=1.0)[:, None]
     peak, place = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int32)
     for first in range(0, ids_per_token, IDS):
         slot, at, inside = locate_ids(row, present, first, ids_per_token, IDS)
         ids, raw = tl.load(index + at, inside), tl.load(raw_logits + at, inside).to(tl.float32)
-        live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, True)
+        live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, inverse, True)
         rank = tl.where(z == z, tl.minimum(tl.maximum(z, -3.4e38), 3.4e38), 0.0)
         rank = tl.where(live, tl.where((ids < 0) | (ids >= classes), float("inf"), rank), -float("inf"))
         tile_peak = tl.max(rank, 1)
@@ -71,11 +72,11 @@ def choose_targets(
     target = tl.load(index + row * ids_per_token + place, present)
     tl.store(targets + row, target, present)
     top_raw = tl.load(raw_logits + row * ids_per_token + place, present).to(tl.float32)[:, None]
-    top = transform(top_raw, scale, softcap, True)
+    top = transform(top_raw, scale, softcap, inverse, True)
     for first in range(0, ids_per_token, IDS):
         slot, at, inside = locate_ids(row, present, first, ids_per_token, IDS)
         ids, raw = tl.load(index + at, inside), tl.load(raw_logits + at, inside).to(tl.float32)
-        live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, True)
+        live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, inverse, True)
         tl.store(chosen_ids + at, tl.where(live, ids, target[:, None]), inside)
         tl.store(chosen_logits + at, tl.where(live, raw, top_raw), inside)
         tl.store(gaps + at, tl.where(live & (z != top), z - top, 0.0), inside)
@@ -85,6 +86,6 @@ def choose(raw: Tensor, loss: Loss, target: Tensor, out: Chosen) -> None:
     tokens, ids_per_token = raw.shape
     rows, ids = id_tiling(ids_per_token)
     launch(choose_targets)[(cdiv(tokens, rows),)](
-        raw, loss.target, loss.logit_scale, target, *out,
+        raw, loss.target, loss.logit_scale, loss.inverse_temperature, target, *out,
         tokens, ids_per_token, loss.classes, loss.ignore_index, loss.softcap, rows, ids,
     )  # fmt: skip

@@ -28,7 +28,7 @@ def partition_tokens(ids, order, count, tokens, ignore_index, BLOCK: tl.constexp
 
 @triton.jit
 def gather_tokens(
-    source, head, bias, ids, scale, order, count, hidden, targets, target_logits,
+    source, head, bias, ids, scale, inverses, order, count, hidden, targets, target_logits,
     source_row_stride, source_stride, head_row_stride, head_stride, hidden_stride, width, classes, ignore_index,
     softcap, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -58,7 +58,8 @@ def gather_tokens(
             raw = tl.sum(products, 1)
             if bias is not None:
                 raw += tl.load(bias + target, target >= 0, other=0.0).to(tl.float32)
-            z = transform(raw, scale, softcap, source.dtype.element_ty == tl.float32)
+            inverse = None if inverses is None else tl.load(inverses + token, live, other=1.0)
+            z = transform(raw, scale, softcap, inverse, source.dtype.element_ty == tl.float32)
             tl.store(target_logits + position, tl.where(live, z, float("inf")))
 
 

@@ -9,12 +9,12 @@ import triton.language as tl
 
 from .fields import RATE, SAMPLE_WEIGHT, TARGET_GRADIENT
 from .gemm import as_operand, live_rows
-from .tiles import spread, through_cap
+from .tiles import spread, times_cap_slope
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def fold_factors(
-    exponentials, hidden, targets, target_logits, scale, rows, order, count, factors,
+    exponentials, hidden, targets, target_logits, scale, inverses, rows, order, count, factors,
     first, capacity, tokens, stride, hidden_stride, width, softcap,
     PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -23,7 +23,8 @@ def fold_factors(
     row = rows + tl.load(order + position, live, other=0)
     rate = tl.load(row + RATE * tl.cast(tokens, tl.int64), live, other=0.0)
     wanted = tl.load(row + TARGET_GRADIENT * tl.cast(tokens, tl.int64), live, other=0.0)
-    wanted = through_cap(wanted, tl.load(target_logits + position, live, other=0.0), softcap)
+    inverse = None if inverses is None else tl.load(inverses + position, live, other=1.0)
+    wanted = times_cap_slope(wanted, tl.load(target_logits + position, live, other=0.0), softcap, inverse)
     slot = as_operand(tl.where(rate == 0.0, 0.0, wanted / rate), PRECISION).to(exponentials.dtype.element_ty)
     target = tl.load(targets + position, live, other=-1)
     tl.store(exponentials + local * stride + target, slot, target >= 0)
@@ -31,6 +32,8 @@ def fold_factors(
     factor = tl.where((target >= 0) & (tl.abs(slot.to(tl.float32)) > 1e-30), wanted / slot.to(tl.float32), rate)
     if scale is not None:
         factor *= tl.load(scale).to(tl.float32)
+    if inverses is not None:
+        factor *= inverse
     tl.store(factors + position, factor, live)
     if hidden is not None:
         for column in range(0, width, COLUMNS):

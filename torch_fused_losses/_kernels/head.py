@@ -91,8 +91,8 @@ class CompactHead(LiveTokens):
         self.targets = source.new_empty(positions, dtype=torch.int32)
         self.target_logits = source.new_empty(positions, dtype=torch.float32)
         launch(gather_tokens)[(positions // self.copy_rows,)](
-            source, self.weight, head.bias, loss.ids, loss.logit_scale, self.order, self.count,
-            self.hidden, self.targets, self.target_logits if with_target_logits else None,
+            source, self.weight, head.bias, loss.ids, loss.logit_scale, loss.inverse_temperature,
+            self.order, self.count, self.hidden, self.targets, self.target_logits if with_target_logits else None,
             *source.stride(), *self.weight.stride(), self.hidden.stride(0), self.width, loss.classes,
             loss.ignore_index, loss.softcap, self.precision, self.copy_rows, self.copy_columns,
         )  # fmt: skip
@@ -101,10 +101,12 @@ class CompactHead(LiveTokens):
             self.target_logits[: self.tokens] = sampled.positives
             sampling = sampled.scale, *_hit_keys(sampled, positions)
 
+        by_token = loss.inverse_temperature
+        self.inverses = None if by_token is None else by_token.index_select(0, self.order)
         tiling = self.tilings.logits
         self.logit_inputs = (
             self.operand(self.hidden, TILE_ROWS, tiling.depth), self.operand(self.weight, tiling.columns, tiling.depth),
-            head.bias, sampling, self.targets, loss.probabilities, loss.weight, loss.logit_scale,
+            head.bias, sampling, self.targets, loss.probabilities, loss.weight, loss.logit_scale, self.inverses,
         )  # fmt: skip
 
     @cached_property

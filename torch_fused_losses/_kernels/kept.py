@@ -32,7 +32,7 @@ def keep_peaks(kept: Kept, peaks: Tensor, target_logits: Tensor, first: int, til
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def kept_gradient(
-    out, values, peaks, order, count, ids, probabilities, weight, scale, rows, upstream, divisor, slopes,
+    out, values, peaks, order, count, ids, probabilities, weight, scale, inverses, rows, upstream, divisor, slopes,
     first, tokens, first_class, block_classes, out_stride, stride, peak_stride, classes, probability_stride,
     ignore_index, softcap, smoothing, SPREAD: tl.constexpr, PER_ROW: tl.constexpr, PRECISION: tl.constexpr,
     RUNS: tl.constexpr,
@@ -58,10 +58,11 @@ def kept_gradient(
         if softcap is not None:  # for the cap's slope
             z = tl.where(columns == target[:, None], tl.load(row_peaks + peak_stride - 1, live, other=0.0)[:, None], z)
         factor = (tl.load(upstream + token, live, other=0.0) if PER_ROW else tl.load(upstream)) / tl.load(divisor)
+        inverse = None if inverses is None else tl.load(inverses + token, live, other=1.0)[:, None]
         gradient = scaled_logit_gradient(
             load_coefficients(rows, slopes, tokens, token, live, target, factor), z, columns,
             live[:, None] & (block_columns < block_classes), probabilities, token[:, None] * probability_stride,
-            weight, None, classes, softcap, smoothing, SPREAD, slopes is not None,
+            weight, None, classes, softcap, inverse, smoothing, SPREAD, slopes is not None,
         )  # fmt: skip
         if scale is not None:
             gradient *= tl.load(scale).to(tl.float32)
@@ -75,7 +76,7 @@ def write_block(head: LiveTokens, kept: Kept, pullback: Pullback, block: Tensor,
     programs = len(block) * cdiv(block.shape[1], _RUNS * _loss.RUN)
     launch(kept_gradient)[(programs,)](
         block, centred_logits(kept, loss.classes), kept.peaks, head.order, head.count, loss.ids, loss.probabilities,
-        loss.weight, loss.logit_scale, rows, upstream, divisor, slope,
+        loss.weight, loss.logit_scale, loss.inverse_temperature, rows, upstream, divisor, slope,
         first, head.tokens, first_class, block.shape[1], block.stride(0), kept.values.shape[1], kept.peaks.shape[1],
         loss.classes, head.probability_stride, loss.ignore_index, loss.softcap, loss.label_smoothing,
         loss.is_spread, upstream.dim() > 0, head.precision, _RUNS, num_warps=1,

@@ -130,7 +130,7 @@ def forward_with_gradients(
                 first, chunk, head.tokens, block.stride(0), loss.classes, loss.label_smoothing, head.precision, 4096,
             )  # fmt: skip
         launch(fold_factors)[(chunk // head.copy_rows,)](
-            block, folded, head.targets, head.target_logits, loss.logit_scale,
+            block, folded, head.targets, head.target_logits, loss.logit_scale, head.inverses,
             rows, head.order, head.count, factors, first, chunk, head.tokens, block.stride(0), head.hidden.stride(0),
             head.width, loss.softcap, head.precision, head.copy_rows, head.copy_columns,
         )  # fmt: skip

@@ -17,7 +17,8 @@ from .tiles import (
     logit_gradient,
     shift_for,
     spread,
-    through_cap,
+    tempered_cap,
+    times_cap_slope,
     transform,
 )
 
@@ -60,7 +61,7 @@ def spread_sums(z, probabilities, at, live, weight, column, classes, smoothing):
 
 @triton.jit(do_not_specialize=["first"])
 def logit_statistics(
-    hidden, head, bias, sampled, targets, probabilities, weight, scale, count, partials,
+    hidden, head, bias, sampled, targets, probabilities, weight, scale, inverses, count, partials,
     exponentials, shifts, retry_count, raised_shifts, kept,
     first, capacity, width, classes, probability_stride, softcap, smoothing,
     SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
@@ -85,7 +86,8 @@ def logit_statistics(
         if exponentials is not None:
             shift = tl.load(shifts + first + local)
         lane = tl.arange(0, COLUMNS)[None, :]
-        z = transform(raw, scale, softcap, EXACT)
+        inverse = None if inverses is None else tl.load(inverses + first + local, local < rows, other=1.0)[:, None]
+        z = transform(raw, scale, softcap, inverse, EXACT)
         if SPREAD:
             mass, dot = spread_sums(
                 z, probabilities, (first + local).to(tl.int64) * probability_stride, local < rows, weight, column,
@@ -122,7 +124,7 @@ def logit_statistics(
             tl.store(out + MOMENT * field, tl.sum(e * finite(centred), 1))
         if exponentials is not None:
             if softcap is not None:
-                e = through_cap(e, tl.maximum(z, -tl.cast(softcap, tl.float32)), softcap)
+                e = times_cap_slope(e, tl.maximum(z, -tempered_cap(softcap, inverse)), softcap, inverse)
             write_tile(exponentials, row, column, as_operand(e, PRECISION), PIECES, False)
         tl.store(out + TOTAL * field, total)
         if (shifts is None and raised_shifts is None) or WITH_ARGMAX:
@@ -135,7 +137,7 @@ def logit_statistics(
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def logit_gradients(
-    hidden, head, bias, sampled, targets, probabilities, weight, scale, count, rows, factors, slopes,
+    hidden, head, bias, sampled, targets, probabilities, weight, scale, inverses, count, rows, factors, slopes,
     out, probability_gradient, scale_partials,
     first, capacity, tokens, first_class, block_classes, width, classes, probability_stride, softcap, smoothing,
     SPREAD: tl.constexpr, EXACT: tl.constexpr,
@@ -160,11 +162,12 @@ def logit_gradients(
         else:
             # No mask is needed, since the store drops the columns past the last class. Constant ones cost no additions.
             target -= column
+        inverse = None if inverses is None else tl.load(inverses + position, live, other=1.0)[:, None]
         coefficients = load_coefficients(rows, slopes, tokens, position, live, target, factor)
         gradient, tile_of_scale = logit_gradient(
             coefficients, raw, columns, mask, probabilities,
             position.to(tl.int64)[:, None] * probability_stride, weight, scale, probability_gradient,
-            classes, softcap, smoothing, SPREAD, slopes is not None, EXACT,
+            classes, softcap, inverse, smoothing, SPREAD, slopes is not None, EXACT,
         )  # fmt: skip
         if scale_partials is not None:
             of_scale += tile_of_scale

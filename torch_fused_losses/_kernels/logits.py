@@ -44,7 +44,8 @@ def row_plan(logits: Tensor, length: int) -> RowPlan:
 def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
     """Whether a row's own result, or a float32 gradient, could show the hardware tanh's error."""
     wide_gradient = logits.dtype == torch.float32 or loss.logit_scale is not None or loss.target.is_floating_point()
-    return wide_gradient or loss.reduction == "none" or loss.sample_weight is not None
+    is_by_token = loss.reduction == "none" or loss.sample_weight is not None or loss.inverse_temperature is not None
+    return wide_gradient or is_by_token
 
 
 def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool) -> tuple[Tensor, Tensor, int]:
@@ -53,7 +54,8 @@ def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool) -> tuple[
     partials = logits.new_empty((partial_fields(loss, entropy or argmax), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
-        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, partials, target_logits,
+        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, loss.inverse_temperature,
+        partials, target_logits,
         inner, tokens, *strides, logits.shape[-1], loss.classes, loss.ignore_index, loss.softcap, loss.label_smoothing,
         loss.is_spread, entropy, argmax, _exact_tanh(logits, loss), layout, tiling.rows, tiling.columns,
         num_warps=tiling.warps,
@@ -82,8 +84,8 @@ def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients) -> 
     programs = blocks * column_blocks
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
     launch(row_gradient)[(programs,)](
-        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, rows, upstream, divisor,
-        slope, out.input, out.target, scale_partials,
+        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, loss.inverse_temperature,
+        rows, upstream, divisor, slope, out.input, out.target, scale_partials,
         inner, tokens, *strides, *out_strides, width, loss.classes, loss.ignore_index, loss.softcap,
         loss.label_smoothing, loss.is_spread, _exact_tanh(logits, loss), upstream.dim() > 0, layout,
         bool(strides == out_strides), tiling.rows, tiling.columns, num_warps=tiling.warps,

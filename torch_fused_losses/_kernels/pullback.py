@@ -31,7 +31,7 @@ def at_ids(rows, of_lse, of_entropy, row, present, field, gaps, own, rest):
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=_UPSTREAM)
 def pull_back_rows(
-    rows, of_log_prob, of_lse, of_entropy, ids, chosen_logits, targets, scale, out, slopes, of_scale,
+    rows, of_log_prob, of_lse, of_entropy, ids, chosen_logits, targets, scale, inverses, out, slopes, of_scale,
     tokens, ids_per_token, softcap, ROWS: tl.constexpr, IDS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -40,6 +40,7 @@ def pull_back_rows(
     own, rest, scale_part = zeros, zeros, zeros
     if ids is not None:
         target = tl.load(targets + row, present)
+        inverse = None if inverses is None else tl.load(inverses + row, present, other=1.0)[:, None]
         for first in range(0, ids_per_token, IDS):
             _, at, mask = locate_ids(row, present, first, ids_per_token, IDS)
             gradient, is_target = tl.load(of_log_prob + at, mask, other=0.0), tl.load(ids + at, mask) == target[:, None]
@@ -47,7 +48,7 @@ def pull_back_rows(
             rest += tl.sum(tl.where(is_target, 0.0, gradient), 1)
             if of_scale is not None:
                 raw = tl.load(chosen_logits + at, mask)
-                terms = through_cap(gradient, transform(raw, scale, softcap, True), softcap) * raw
+                terms = through_cap(gradient, transform(raw, scale, softcap, inverse, True), softcap, inverse) * raw
                 scale_part += tl.sum(tl.where(is_target | (gradient == 0.0), 0.0, terms), 1)
         if of_scale is not None:
             tl.store(of_scale + row, scale_part, present)
@@ -72,7 +73,7 @@ def pull_back_rows(
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=_UPSTREAM)
 def pull_back_entries(
-    rows, of_log_prob, of_lse, of_entropy, ids, chosen_logits, gaps, scale, entries,
+    rows, of_log_prob, of_lse, of_entropy, ids, chosen_logits, gaps, scale, inverses, entries,
     tokens, ids_per_token, ignore_index, softcap, IDS: tl.constexpr,
 ):  # fmt: skip
     """Grid: (tokens, blocks of ids). Each id is compared with all of its token's, so repeats get the same sums."""
@@ -91,7 +92,9 @@ def pull_back_entries(
         rest += tl.sum(tl.where(same, 0.0, gradient), 0)
     field = tl.cast(tokens, tl.int64)
     entry = at_ids(rows, of_lse, of_entropy, row, True, field, tl.load(gaps + at, present), own, rest)
-    entry = through_cap(entry, transform(tl.load(chosen_logits + at, present), scale, softcap, True), softcap)
+    inverse = None if inverses is None else tl.load(inverses + row)
+    z = transform(tl.load(chosen_logits + at, present), scale, softcap, inverse, True)
+    entry = through_cap(entry, z, softcap, inverse)
     if scale is not None:
         entry *= tl.load(scale).to(tl.float32)
     tl.store(entries + at, tl.where(mine == ignore_index, 0.0, entry), present)
@@ -105,11 +108,11 @@ def pull_back(
     ids, logits, gaps = chosen or (None, None, None)
     block_rows, block_ids = id_tiling(ids_per_token)
     launch(pull_back_rows)[(cdiv(tokens, block_rows),)](
-        rows, *upstream, ids, logits, loss.target, loss.logit_scale, out, slope, of_scale,
+        rows, *upstream, ids, logits, loss.target, loss.logit_scale, loss.inverse_temperature, out, slope, of_scale,
         tokens, ids_per_token, loss.softcap, block_rows, block_ids,
     )  # fmt: skip
     if chosen is not None:
         launch(pull_back_entries)[(tokens, cdiv(ids_per_token, block_ids))](
-            rows, *upstream, ids, logits, gaps, loss.logit_scale, entries,
+            rows, *upstream, ids, logits, gaps, loss.logit_scale, loss.inverse_temperature, entries,
             tokens, ids_per_token, loss.ignore_index, loss.softcap, block_ids, num_warps=1,
         )  # fmt: skip

@@ -79,7 +79,7 @@ def _softmax_partials(negatives: Tensor) -> tuple[Tensor, int]:
     _, tokens, strides, layout, tiling, blocks, _, splits = row_plan(negatives, width)
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
-        negatives, None, None, None, None, partials, None, tokens, tokens, *strides, width, width, 0, None, None,
+        negatives, None, None, None, None, None, partials, None, tokens, tokens, *strides, width, width, 0, None, None,
         False, False, False, True, layout, tiling.rows, tiling.columns, num_warps=tiling.warps,
     )  # fmt: skip
     return partials, plans.most_row_splits(width, tiling)

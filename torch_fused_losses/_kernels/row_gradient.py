@@ -13,7 +13,7 @@ from .tiles import (
 
 @triton.jit(do_not_specialize=["inner", "tokens", "outer_stride", "out_outer_stride"])
 def row_gradient(
-    logits, ids, probabilities, weight, scale, rows, upstream, divisor, slopes,
+    logits, ids, probabilities, weight, scale, inverses, rows, upstream, divisor, slopes,
     out, probability_gradient, scale_partials,
     inner, tokens, outer_stride, inner_stride, class_stride, out_outer_stride, out_inner_stride, out_class_stride,
     width, classes, ignore_index, softcap, smoothing,
@@ -36,6 +36,7 @@ def row_gradient(
     factor = (tl.load(upstream + row, present, other=0.0) if PER_ROW else tl.load(upstream)) / tl.load(divisor)
     coefficients = load_coefficients(rows, slopes, tokens, row, present, target, factor)
     at = (row * width)[:, None]
+    inverse = None if inverses is None else tl.load(inverses + row, present, other=1.0)[:, None]
     if ALIKE:
         out_base, out_start = base, start
     else:
@@ -47,7 +48,7 @@ def row_gradient(
     columns = head[:, None] + lane
     gradient, of_scale = logit_gradient(
         coefficients, raw.to(tl.float32), columns, inside & live[:, None] & (columns < classes), probabilities, at,
-        weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, slopes is not None, EXACT,
+        weight, scale, probability_gradient, classes, softcap, inverse, smoothing, SPREAD, slopes is not None, EXACT,
     )  # fmt: skip
     tl.store(out + out_start[:, None] + lane.to(tl.int64) * out_class_stride, gradient, inside)
     if LAYOUT == "ragged":
@@ -57,7 +58,8 @@ def row_gradient(
             at_ends = tl.load(logits + base[:, None] + ends, exist, other=0.0).to(tl.float32)
             end_gradient, ends_of_scale = logit_gradient(
                 coefficients, at_ends, ends, exist & live[:, None] & (ends < classes), probabilities, at,
-                weight, scale, probability_gradient, classes, softcap, smoothing, SPREAD, slopes is not None, EXACT,
+                weight, scale, probability_gradient, classes, softcap, inverse, smoothing,
+                SPREAD, slopes is not None, EXACT,
             )  # fmt: skip
             # Several threads may read one element of so small a tile, and one of them is about to overwrite it.
             tl.debug_barrier()

@@ -32,17 +32,17 @@ def body_tile(logits, start, head, body, live, first, class_stride, COLUMNS: tl.
 
 
 @triton.jit
-def without_target(tile, target, scale, softcap, EXACT: tl.constexpr):
+def without_target(tile, target, scale, softcap, inverse, EXACT: tl.constexpr):
     raw, offset, lanes, mask = tile
-    z = transform(raw.to(tl.float32), scale, softcap, EXACT)
+    z = transform(raw.to(tl.float32), scale, softcap, inverse, EXACT)
     return z, tl.where(mask & (lanes != (target - offset)[:, None]), z, -float("inf"))
 
 
 @triton.jit
-def search(found, tile, target, scale, softcap, EXACT: tl.constexpr):
+def search(found, tile, target, scale, softcap, inverse, EXACT: tl.constexpr):
     """Add a tile to the largest key `found` so far and its lowest column."""
     key, best = found
-    keys = argmax_key(without_target(tile, target, scale, softcap, EXACT)[1])
+    keys = argmax_key(without_target(tile, target, scale, softcap, inverse, EXACT)[1])
     tile_key = tl.max(keys, 1)
     column = tile[1] + first_column(keys, tile_key, tile[2])
     return tl.maximum(key, tile_key), tl.where((tile_key > key) | ((tile_key == key) & (column < best)), column, best)
@@ -50,13 +50,13 @@ def search(found, tile, target, scale, softcap, EXACT: tl.constexpr):
 
 @triton.jit
 def absorb(
-    state, tile, target, probabilities, at, weight, scale, classes, softcap, smoothing,
+    state, tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
     SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     """Add a tile to the running statistics."""
     total, peak, moment, mass, dot = state
     _, offset, lanes, mask = tile
-    z, others = without_target(tile, target, scale, softcap, EXACT)
+    z, others = without_target(tile, target, scale, softcap, inverse, EXACT)
     new_peak = tl.maximum(peak, tl.max(others, 1))
     shift = shift_for(new_peak)
     centred = others - shift[:, None]
@@ -73,7 +73,7 @@ def absorb(
 
 @triton.jit(do_not_specialize=["inner", "tokens", "outer_stride"])
 def row_statistics(
-    logits, ids, probabilities, weight, scale, partials, target_logits,
+    logits, ids, probabilities, weight, scale, inverses, partials, target_logits,
     inner, tokens, outer_stride, inner_stride, class_stride, width, classes, ignore_index, softcap, smoothing,
     SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
     LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -86,6 +86,7 @@ def row_statistics(
     base = outer * outer_stride + index * inner_stride
     start, head, body = row_body(base, classes, LAYOUT)
     at = (row * width)[:, None]
+    inverse = None if inverses is None else tl.load(inverses + row, present, other=1.0)[:, None]
 
     zeros = tl.zeros((ROWS,), tl.float32)
     state = (zeros, zeros - float("inf"), zeros, zeros, zeros)
@@ -95,21 +96,21 @@ def row_statistics(
         exist = exist & live[:, None] & (split == 0)
         end_tile = (tl.load(logits + base[:, None] + ends, exist, other=0.0), 0 * head, ends, exist)
         state = absorb(
-            state, end_tile, target, probabilities, at, weight, scale, classes, softcap, smoothing,
+            state, end_tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
             SPREAD, WITH_ENTROPY, EXACT,
         )  # fmt: skip
         if WITH_ARGMAX:
-            found = search(found, end_tile, target, scale, softcap, EXACT)
+            found = search(found, end_tile, target, scale, softcap, inverse, EXACT)
     record, record_peak = 0 * head + split, zeros - float("inf")
     for number in range(split, tile_count(classes, LAYOUT, COLUMNS), splits):
         tile, total = body_tile(logits, start, head, body, live, number * COLUMNS, class_stride, COLUMNS), state[0]
         state = absorb(
-            state, tile, target, probabilities, at, weight, scale, classes, softcap, smoothing,
+            state, tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
             SPREAD, WITH_ENTROPY, EXACT,
         )  # fmt: skip
         if WITH_ARGMAX:
             # Only note which tile has the peak or the first NaN: reading it again costs less than searching them all.
-            tile_peak = tl.max(without_target(tile, target, scale, softcap, EXACT)[1], 1)
+            tile_peak = tl.max(without_target(tile, target, scale, softcap, inverse, EXACT)[1], 1)
             record = tl.where((total == total) & ((tile_peak > record_peak) | (state[0] != state[0])), number, record)
             record_peak = tl.maximum(record_peak, tile_peak)
     if WITH_ARGMAX:
@@ -117,7 +118,7 @@ def row_statistics(
         PIECE: tl.constexpr = min(COLUMNS, 256)
         for first in tl.range(0, COLUMNS, PIECE):
             piece = body_tile(logits, start, head, body, live, record * COLUMNS + first, class_stride, PIECE)
-            found = search(found, piece, target, scale, softcap, EXACT)
+            found = search(found, piece, target, scale, softcap, inverse, EXACT)
 
     total, peak, moment, mass, dot = state
     key, best = found
@@ -135,4 +136,5 @@ def row_statistics(
     if target_logits is not None:
         if split == 0:
             chosen = tl.load(logits + base + target.to(tl.int64) * class_stride, target >= 0, other=0.0)
-            tl.store(target_logits + row, transform(chosen.to(tl.float32), scale, softcap, EXACT), present)
+            own_inverse = None if inverses is None else tl.reshape(inverse, (ROWS,))
+            tl.store(target_logits + row, transform(chosen.to(tl.float32), scale, softcap, own_inverse, EXACT), present)

@@ -28,8 +28,8 @@ def tanh(x, EXACT: tl.constexpr):
 
 
 @triton.jit
-def transform(raw, scale, softcap, EXACT: tl.constexpr):
-    """Scale and soft-cap fp32 logits."""
+def transform(raw, scale, softcap, inverse, EXACT: tl.constexpr):
+    """Scale and soft-cap fp32 logits, and multiply them by any `inverse` temperatures, which broadcast to them."""
     z = raw
     if scale is not None:
         # A plain product would be contracted into a later `z - max`, which then misses zero by |z| / 2**24.
@@ -37,15 +37,35 @@ def transform(raw, scale, softcap, EXACT: tl.constexpr):
     if softcap is not None:
         cap = tl.cast(softcap, tl.float32)
         z = cap * tanh(z * (1.0 / cap), EXACT)
+    if inverse is not None:
+        z = tl.fma(z, inverse, 0.0)
     return z
 
 
 @triton.jit
-def through_cap(gradient, z, softcap):
-    """Carry a gradient back through the soft cap whose output was `z`."""
+def tempered_cap(softcap, inverse):
+    """The bound of what `transform` gives."""
+    cap = tl.cast(softcap, tl.float32)
+    if inverse is not None:
+        cap *= inverse
+    return cap
+
+
+@triton.jit
+def times_cap_slope(gradient, z, softcap, inverse):
+    """Times the slope of the soft cap where `transform` gave `z`."""
     if softcap is not None:
-        unit = z * (1.0 / tl.cast(softcap, tl.float32))
+        unit = z * (1.0 / tempered_cap(softcap, inverse))
         gradient *= 1.0 - unit * unit
+    return gradient
+
+
+@triton.jit
+def through_cap(gradient, z, softcap, inverse):
+    """From the gradient of `z`, the result of `transform`, to that of the scaled logits."""
+    gradient = times_cap_slope(gradient, z, softcap, inverse)
+    if inverse is not None:
+        gradient *= inverse
     return gradient
 
 
@@ -99,7 +119,7 @@ def load_ids(ids, row, present, ignore_index, classes):
 @triton.jit
 def scaled_logit_gradient(
     coefficients, z, columns, mask, probabilities, at, weight, probability_gradient,
-    classes, softcap, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr,
+    classes, softcap, inverse, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr,
 ):  # fmt: skip
     """The gradient of the scaled logits that the cap turned into the tile `z`, zero outside any `mask`."""
     target, shift, rate, slope, target_gradient, share, log_sum = coefficients
@@ -114,7 +134,7 @@ def scaled_logit_gradient(
         surprise = (share * (1.0 - tl.cast(smoothing, tl.float32)))[:, None] * (log_sum[:, None] - centred)
         tl.store(probability_gradient + at + columns, by_class(surprise, weight, columns, classes), mask)
     gradient = tl.where(columns == target[:, None], target_gradient[:, None], gradient)
-    gradient = through_cap(gradient, z, softcap)
+    gradient = through_cap(gradient, z, softcap, inverse)
     if mask is not None:
         gradient = tl.where(mask, gradient, 0.0)
     return gradient
@@ -123,12 +143,12 @@ def scaled_logit_gradient(
 @triton.jit
 def logit_gradient(
     coefficients, raw, columns, mask, probabilities, at, weight, scale, probability_gradient,
-    classes, softcap, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr, EXACT: tl.constexpr,
+    classes, softcap, inverse, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
     """The gradient of a tile of fp32 logits, zero outside any `mask`, and each row's share of the scale's."""
     gradient = scaled_logit_gradient(
-        coefficients, transform(raw, scale, softcap, EXACT), columns, mask, probabilities, at, weight,
-        probability_gradient, classes, softcap, smoothing, SPREAD, SLOPED,
+        coefficients, transform(raw, scale, softcap, inverse, EXACT), columns, mask, probabilities, at, weight,
+        probability_gradient, classes, softcap, inverse, smoothing, SPREAD, SLOPED,
     )  # fmt: skip
     of_scale = tl.sum(tl.where(gradient == 0.0, 0.0, gradient * raw), 1)  # a masked logit would give 0 * -inf
     if scale is not None:

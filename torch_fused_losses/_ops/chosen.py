@@ -57,3 +57,5 @@ def choose(passes: ModuleType, logits: Tensor, *options: Any) -> tuple[Tensor, .
 
 
 choose.register_fake(_empty_choice)
+choose.register_constant()
+chosen_logits.register_constant()

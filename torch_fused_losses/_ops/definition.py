@@ -76,9 +76,12 @@ class Op:
     ) -> None:  # fmt: skip
         self._body, self._passes, self._sizes, self._check = body, passes, sizes, check
         self._apply: Callable[..., Any] = self._run_named
-        self._name, self._gate = f"fused_losses::{name}", Gate(name, schema, strided)
+        declarations = schema[1 : schema.index(") ->")].split(", ")
+        self.names = [declaration.split()[-1] for declaration in declarations]
+        self._name, self._gate = f"fused_losses::{name}", Gate(name, declarations, strided)
         written = [parameter.name for parameter in self._gate.written]
         self.definition = torch.library.custom_op(self._name, self._run, mutates_args=written, schema=schema)
+        self.packet = getattr(torch.ops.fused_losses, name)
         if inline:
             inline_when_compiled(self.definition, self._traced, runs_kernels, sizes or (lambda *_: ()), tiled)
 
@@ -129,6 +132,15 @@ class Op:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(self._body.__name__, (torch.autograd.Function,), methods)
         self._apply = function.apply
+
+    def register_constant(self) -> None:
+        """Say that the outputs have no gradient. A decomposed export forgets that the inputs were detached."""
+        self.definition.register_autograd(
+            lambda ctx, *_: (None,) * len(ctx.needs_input_grad),
+            setup_context=lambda ctx, inputs, output: ctx.mark_non_differentiable(
+                *(output if isinstance(output, tuple) else [output])
+            ),
+        )
 
     def __call__(self, *args: Any) -> Any:
         refuse_transforms(args)

@@ -44,12 +44,12 @@ def _has_its_memory(tensor: Tensor) -> bool:
 
 
 class Gate:
-    """For the tensors of the op with this `schema`, of which it takes the `strided` ones in any layout."""
+    """For an op whose schema has these `declarations`, and which takes the `strided` tensors in any layout."""
 
-    def __init__(self, op: str, schema: str, strided: Collection[str]) -> None:
+    def __init__(self, op: str, declarations: Sequence[str], strided: Collection[str]) -> None:
         self._op, self._parameters = op, []
-        for position, argument in enumerate(schema[1 : schema.index(") ->")].split(", ")):
-            if found := re.fullmatch(r"Tensor(\(\w!\))?\?? (\w+)", argument):
+        for position, declaration in enumerate(declarations):
+            if found := re.fullmatch(r"Tensor(\(\w!\))?\?? (\w+)", declaration):
                 self._parameters.append(_Parameter(position, found[2], found[2] in strided, bool(found[1])))
         assert set(strided) <= {parameter.name for parameter in self._parameters}
         self.written = [parameter for parameter in self._parameters if parameter.is_written]
@@ -88,7 +88,7 @@ class Gate:
             )
         if not has_storage(tensor):
             if tensor.layout == torch.strided or parameter.is_written:
-                raise self._refuse(parameter, "has no memory of its own, as in a batch of gradients; pass a plain one")
+                raise self._refuse(parameter, "has no dense memory of its own; pass a plain tensor")
             tensor = tensor.to_dense()
         elif is_zero_tensor(tensor):
             tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=device)

@@ -76,14 +76,14 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     strided=HEAD_STRIDED,
     sizes=classes_of,
 )
-def _backward(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
+def backward(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     call = _Call.of(arguments)
     head, (pullback, loss), out = call.head, unflatten(call.rest), call.buffers()
     passes.backward(head, loss, pullback, None, call.workspace_bytes, Gradients(*out), call.wanted[0], call.sampled)
     return or_empty(head.input, *out)
 
 
-@_backward.register_fake
+@backward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     return or_empty(arguments[0], *_Call.of(arguments).buffers())
 
@@ -116,7 +116,7 @@ def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor 
         factor = divisor.new_ones(())
         divisor = _boost(of_positives) if ctx.dtypes[0] == torch.float16 else factor
         pullback = Pullback(saved.rows, upstream * divisor, saved.divisor)
-        unscaled = _backward(*unscaled, ctx.workspace_bytes, wanted, learns_scale, *sampled, *pullback, *saved.loss)
+        unscaled = backward(*unscaled, ctx.workspace_bytes, wanted, learns_scale, *sampled, *pullback, *saved.loss)
     scaled = factor if scale is None else factor * scale
     of_head = (
         rescale(gradient, by, divisor, dtype) if need else None

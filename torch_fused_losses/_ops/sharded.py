@@ -95,10 +95,13 @@ class _Sharded(torch.autograd.Function):
             summary, kept = Summary(*outputs[:2]), outputs[2:] if keep else kept
 
         chosen: Sequence[Tensor | None] = [None] * 3
+        hidden = input if weight is not None and request.token_shards is None else None  # gathered ones agree
         if choice is None:
-            partials, target_logits = exchange(summary, [summary.target_logits], shard, loss, *extras)
+            partials, target_logits = exchange(summary, [summary.target_logits], shard, loss, hidden, *extras)
         else:
-            partials, target_logits, loss, chosen = sharded_ids.join(summary, choice, local, shard, loss, *extras)
+            partials, target_logits, loss, chosen = sharded_ids.join(
+                summary, choice, local, shard, loss, hidden, *extras
+            )
             local = local_loss(loss, shard)
         value, divisor, rows, best = merge(partials, target_logits, request.strays, *extras, *loss)
 

@@ -32,12 +32,13 @@ def choose_locally(
 
 
 def join(
-    summary: Summary, raw: Tensor, local: Loss, shard: Shard, loss: Loss, entropy: bool, argmax: bool
-) -> tuple[Tensor, Tensor, Loss, Sequence[Tensor]]:
+    summary: Summary, raw: Tensor, local: Loss, shard: Shard, loss: Loss, hidden: Tensor | None, entropy: bool,
+    argmax: bool,
+) -> tuple[Tensor, Tensor, Loss, Sequence[Tensor]]:  # fmt: skip
     """The `Partial` table, the targets' z, the request with one id a token, and the `Chosen`."""
     left_out = (local.target + shard.start).where(local.target >= 0, ELSEWHERE)
     owned = own_slot(summary.target_logits, shard), own_slot(left_out, shard), raw
-    partials, logits, ids, raw = exchange(summary, owned, shard, loss, entropy, argmax)
+    partials, logits, ids, raw = exchange(summary, owned, shard, loss, hidden, entropy, argmax)
     target, *chosen = choose(raw, *loss)
     is_target = ids == target
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._loss import Loss, Pullback, statistics_dtype
 from .._objective import sample_weight_gradient
 
+_TENSORS = Loss._fields.index("softcap")  # the tensors of a `Loss` come first
 _CLASSES = Loss._fields.index("classes") - len(Loss._fields)
 
 
@@ -46,7 +47,7 @@ def _kind(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
 
 
-def save_tensors(ctx: Any, *tensors: Tensor | None) -> None:
+def save_tensors(ctx: Any, *tensors: Any) -> None:
     ctx.save_for_backward(*tensors)
     ctx.kinds = [*map(_kind, tensors)]
 
@@ -70,8 +71,8 @@ def save(ctx: Any, loss: Loss, constants: Sequence[Tensor], *tensors: Tensor | N
 
     The other outputs are not saved, so callers may go on to change them in place.
     """
-    save_tensors(ctx, *constants[:2], *loss[:4], *tensors)
-    ctx.options = loss[4:]
+    save_tensors(ctx, *constants[:2], *loss[:_TENSORS], *tensors)
+    ctx.options = loss[_TENSORS:]
     ctx.mark_non_differentiable(*constants)
     ctx.set_materialize_grads(False)
 
@@ -89,8 +90,8 @@ class Saved:
 
     def __init__(self, ctx: Any) -> None:
         self.divisor, self.rows, *tensors = saved_tensors(ctx)
-        self.loss = Loss(*tensors[:4], *ctx.options)
-        self.tensors = tensors[4:]
+        self.loss = Loss(*tensors[:_TENSORS], *ctx.options)
+        self.tensors = tensors[_TENSORS:]
         needs = ctx.needs_input_grad[-len(Loss._fields) :]
         self.of_target, _, self.of_sample_weight, self.of_scale = needs[:4]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._loss import LEAST_EXPONENT, Gradients, Loss, Partial, Pullback, Row, Summary, as_integers, statistics_dtype
-from .._objective import Statistics, describe_rows, has_target, live_rows, shift_for, transform
+from .._objective import Statistics, describe_rows, has_target, live_rows, shift_for, through_cap, transform
 from .._torch_internals import assert_on_device
 
 WORKSPACE_BYTES = 2**26  # for logits that are in memory already
@@ -38,7 +38,8 @@ def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Ten
     for first in range(0, len(tokens), size):
         index = tokens[first : first + size]
         sample_weight = None if loss.sample_weight is None else loss.sample_weight.flatten()[index]
-        yield index, loss._replace(target=target[index], sample_weight=sample_weight)
+        inverse = None if loss.inverse_temperature is None else loss.inverse_temperature[index]
+        yield index, loss._replace(target=target[index], sample_weight=sample_weight, inverse_temperature=inverse)
 
 
 def spread(loss: Loss, like: Tensor) -> Tensor:
@@ -132,8 +133,8 @@ def gradient(raw: Tensor, loss: Loss, pullback: Pullback, index: Tensor, out: Gr
         result.addcmul_(spread(loss, result), share, value=-1)
     if loss.ids is not None:
         _put(result, loss.ids.long()[:, None], at_target)
-    if loss.softcap is not None:
-        result *= z.div_(loss.softcap).square_().neg_().add_(1)
+    result = through_cap(result, z, loss)
+    del z
     if not raw.is_cpu:
         result.masked_fill_(~live_rows(loss)[:, None], 0)
     if out.logit_scale is not None:

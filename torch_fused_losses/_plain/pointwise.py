@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._loss import Loss, Pullback, Row
-from .._objective import live_rows, transform
+from .._objective import live_rows, through_cap, transform
 from .chunks import spread
 
 
@@ -28,8 +28,7 @@ def gradient(logits: Tensor, loss: Loss, pullback: Pullback) -> Tensor:
     if loss.ids is not None:
         is_target = torch.arange(loss.classes, dtype=torch.int32, device=z.device) == loss.ids.int()[..., None]
         result = by_row(rows[Row.TARGET_GRADIENT] * factors).where(is_target, result)
-    if loss.softcap is not None:
-        result = result * (1 - (z / loss.softcap).square())
+    result = through_cap(result, z, loss)
     if loss.logit_scale is not None:
         result = result * loss.logit_scale
     result = result.where(live_rows(loss)[..., None], 0).to(logits.dtype)

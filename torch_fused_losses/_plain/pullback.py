@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._loss import LEAST_EXPONENT, Chosen, Loss, Row, Upstream
-from .._objective import live_rows, transform
+from .._objective import live_rows, through_cap, transform
 
 
 def _sum_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -25,10 +25,6 @@ def _at_ids(rows: Tensor, upstream: Upstream, log_prob: Tensor, own: Tensor, res
     return factor * log_prob.exp() - own * log_prob.expm1()
 
 
-def _through_cap(gradient: Tensor, chosen: Chosen, loss: Loss) -> Tensor:
-    return gradient if loss.softcap is None else gradient * (1 - (transform(chosen.logits, loss) / loss.softcap) ** 2)
-
-
 def pull_back(
     rows: Tensor, upstream: Upstream, chosen: Chosen | None, loss: Loss, out: Tensor, slope: Tensor | None,
     entries: Tensor | None, of_scale: Tensor | None,
@@ -41,11 +37,12 @@ def pull_back(
         is_target = chosen.ids == loss.target.reshape(-1, 1)
         own, rest = (upstream.log_prob.where(kept, 0).sum(1, keepdim=True) for kept in (is_target, ~is_target))
         of_z = _at_ids(rows, upstream, log_prob + chosen.gaps, *_sum_repeats(chosen.ids, upstream.log_prob))
-        of_raw = _through_cap(of_z, chosen, loss) * (1 if loss.logit_scale is None else loss.logit_scale)
+        z = transform(chosen.logits, loss)
+        of_raw = through_cap(of_z, z, loss) * (1 if loss.logit_scale is None else loss.logit_scale)
         assert entries is not None
         entries.copy_(of_raw.where(live_rows(loss).reshape(-1, 1), 0))
         if of_scale is not None:
-            terms = _through_cap(upstream.log_prob, chosen, loss) * chosen.logits
+            terms = through_cap(upstream.log_prob, z, loss) * chosen.logits
             of_scale.copy_(terms.masked_fill(is_target | (upstream.log_prob == 0), 0).sum(1))
 
     factor = -(own + rest)[:, 0] if upstream.lse is None else upstream.lse - (own + rest)[:, 0]

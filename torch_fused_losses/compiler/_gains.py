@@ -129,7 +129,7 @@ def _takes_fewest_products(chain: Chain, product: Product, request: Request) -> 
     factors = (value(step.factor) for step in chain.steps if isinstance(step, Scale))
     learned = next((factor for factor in factors if isinstance(factor, Tensor) and factor.requires_grad), None)
     loss = Loss(
-        request.target, None, None, learned, 1.0 if chain.has(Tanh) else None, -100, _size(chain.classes),
+        request.target, None, None, learned, None, 1.0 if chain.has(Tanh) else None, -100, _size(chain.classes),
         request.label_smoothing, 0.0, request.reduction,
     )  # fmt: skip
     head = Head(stand_in(product.input), stand_in(product.weight), stand_in(product.bias))

@@ -28,9 +28,10 @@ def cross_entropy(
     sample_weight: Tensor | None = None,
     z_loss: float = 0.0,
     normalizer: float | Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     group: Group | None = None,
     vocab_start: int | None = None,
@@ -51,6 +52,7 @@ def cross_entropy(
         ignore_index: Rows with this target give zero and no gradient.
         logit_scale: Multiplies the logits. A 0-d tensor may be learned.
         softcap: Turns the scaled logits `z` into `softcap * tanh(z / softcap)`.
+        temperature: Divides the logits last. A number, or a tensor of one element or of the tokens' shape.
         vocab_size: The true number of classes. Later columns are padding.
         group: The process group or 1-D mesh over which the classes are sharded. A `DTensor` needs none.
         vocab_start: The id of this rank's first class, if the shards are not equal. Needs `vocab_size`.
@@ -59,7 +61,7 @@ def cross_entropy(
         weight=weight, dim=dim, overwrite_input=overwrite_input,
         reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
         normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        vocab_size=vocab_size, group=group, vocab_start=vocab_start,
+        temperature=temperature, vocab_size=vocab_size, group=group, vocab_start=vocab_start,
     )  # fmt: skip
     input, target = local_logits(("input", "target"), input, target, options)
     if torch.compiler.is_compiling():
@@ -116,7 +118,7 @@ def _cross_entropy(
 _options.public_op(
     "cross_entropy",
     "(Tensor input, Tensor target, Tensor? weight=None, *, int dim=1, bool overwrite_input=False, "
-    f"{_options.OPTIONS_SCHEMA}) -> Tensor",
+    f"{_options.OPTIONS_SCHEMA}, {_options.TEMPERATURE_SCHEMA}) -> Tensor",
     _cross_entropy,
 )
 # What the compiler backends call.

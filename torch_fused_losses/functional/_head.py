@@ -1,6 +1,7 @@
 """Checking the output layer that the linear functions take."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from . import _options
 
 WORKSPACE_BYTES = 2**30
 SEQUENCE_SCHEMA = "int? sequence_dim=None, SymInt? sequence_length=None"
+_LAYOUT_CHANGES = "View", "Reshape", "UnsafeView", "Transpose", "Permute", "Slice", "Clone", "ToCopy"
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -30,6 +32,18 @@ def in_one_dtype(**operands: Tensor | None) -> list[Any]:
         if tensor is not None and tensor.dtype != dtype:
             raise TypeError(f"{name} is {tensor.dtype} and {first} is {dtype}; cast one, or use torch.autocast")
     return cast
+
+
+def dequantized(weight: Any) -> Any:
+    """The plain tensor that a weight quantized by torchao stands for. Any other weight is returned as it is."""
+    if not type(weight).__module__.startswith("torchao."):
+        return weight
+    if weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError("a quantized linear_weight gets no gradient here: freeze it, or train a plain weight")
+    plain = weight.get_original_weight() if type(weight).__name__ == "NF4Tensor" else weight.dequantize()
+    # AWQ and SmoothQuant scale each hidden feature first, which is the same as scaling the weight's columns.
+    factors = getattr(weight, "act_pre_scale", None)
+    return plain if factors is None else (plain * factors).to(plain.dtype)
 
 
 def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
@@ -60,12 +74,26 @@ def checked_workspace(workspace_bytes: int) -> int:
     return workspace_bytes
 
 
+def _refuse_copy_to_region(input: Tensor) -> None:
+    """Megatron's identity, whose backward sums over the ranks. A sharded head does too, and twice is too much."""
+    node = input.grad_fn
+    while node is not None and node.name().startswith(_LAYOUT_CHANGES):
+        node = node.next_functions[0][0]
+    if node is not None and re.search("CopyTo(Model|Tensor)ParallelRegion", node.name()):
+        raise ValueError(
+            "input comes from a copy to the tensor-parallel region, but the sharded head sums its gradient over the "
+            "ranks itself: pass the hidden states from before that copy"
+        )
+
+
 def take_tokens(
     options: dict[str, Any], input: Tensor, shard: Shard | None
 ) -> tuple[tuple[int, ...], TokenShards | None]:
     """Remove the options of sequence parallelism. Returns the shape of all ranks' tokens, and how they are sharded."""
     dim, length = options.pop("sequence_dim", None), options.pop("sequence_length", None)
     shape = tuple(input.shape[:-1])
+    if shard is not None and shard.ranks > 1:
+        _refuse_copy_to_region(input)
     if dim is None and length is None:
         return shape, None
     if dim is None or length is None or shard is None:

@@ -12,7 +12,7 @@ from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_ent
 from .._ops.sharded import Request, sharded
 from . import _options
 from ._dtensor import local_head
-from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, take_tokens
+from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, dequantized, take_tokens
 from ._shards import Group, flat_loss, local_probabilities, take_shard
 from ._token_stats import TokenStats, named, shaped_by_token
 
@@ -30,12 +30,14 @@ def linear_cross_entropy(
     sample_weight: Tensor | None = None,
     z_loss: float = 0.0,
     normalizer: float | Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     group: Group | None = None,
     vocab_start: int | None = None,
+    options: None = None,
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target, dim=-1)` without holding the logits.
 
@@ -48,17 +50,22 @@ def linear_cross_entropy(
         linear_bias: `(V,)`.
         weight: One weight per class.
         workspace_bytes: How much memory may stand in for the logits. Less is slower.
+        options: Only None, so that a call of PyTorch's function with its defaults carries over.
     """
-    options: dict[str, Any] = dict(
+    if options is not None:
+        raise TypeError(
+            "options sets how PyTorch's own function chunks the logits: leave it out, and set workspace_bytes"
+        )
+    given: dict[str, Any] = dict(
         linear_bias=linear_bias, weight=weight, workspace_bytes=workspace_bytes,
         reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
         normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        vocab_size=vocab_size, group=group, vocab_start=vocab_start,
+        temperature=temperature, vocab_size=vocab_size, group=group, vocab_start=vocab_start,
     )  # fmt: skip
-    input, linear_weight, target = local_head("target", input, linear_weight, target, options)
+    input, linear_weight, target = local_head("target", input, dequantized(linear_weight), target, given)
     if torch.compiler.is_compiling():
-        return torch.ops.fused_losses.linear_cross_entropy(input, linear_weight, target, **_options.op_options(options))
-    return _loss_alone(input, linear_weight, target, **options)
+        return torch.ops.fused_losses.linear_cross_entropy(input, linear_weight, target, **_options.op_options(given))
+    return _loss_alone(input, linear_weight, target, **given)
 
 
 def linear_cross_entropy_with_stats(
@@ -76,9 +83,10 @@ def linear_cross_entropy_with_stats(
     sample_weight: Tensor | None = None,
     z_loss: float = 0.0,
     normalizer: float | Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     group: Group | None = None,
     vocab_start: int | None = None,
@@ -93,9 +101,9 @@ def linear_cross_entropy_with_stats(
         linear_bias=linear_bias, weight=weight, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes,
         reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
         normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        vocab_size=vocab_size, group=group, vocab_start=vocab_start,
+        temperature=temperature, vocab_size=vocab_size, group=group, vocab_start=vocab_start,
     )  # fmt: skip
-    input, linear_weight, target = local_head("target", input, linear_weight, target, options)
+    input, linear_weight, target = local_head("target", input, dequantized(linear_weight), target, options)
     if torch.compiler.is_compiling():
         op = torch.ops.fused_losses.linear_cross_entropy_with_stats
         outputs = op(input, linear_weight, target, **_options.op_options(options))
@@ -153,7 +161,10 @@ def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **opt
 
 
 _HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None"
-_LAST_SCHEMA = f"int workspace_bytes={WORKSPACE_BYTES}, {_options.OPTIONS_SCHEMA}, {SEQUENCE_SCHEMA}"
+_LAST_SCHEMA = (
+    f"int workspace_bytes={WORKSPACE_BYTES}, {_options.OPTIONS_SCHEMA}, {SEQUENCE_SCHEMA}, "
+    f"{_options.TEMPERATURE_SCHEMA}"
+)
 _options.public_op("linear_cross_entropy", f"({_HEAD_SCHEMA}, {_LAST_SCHEMA}) -> Tensor", _loss_alone)
 _options.public_op(
     "linear_cross_entropy_with_stats",

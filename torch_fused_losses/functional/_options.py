@@ -1,7 +1,6 @@
 """Checking the options that the functions share, and passing them through the public ops."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,24 +10,26 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._loss import Loss, statistics_dtype
 from .._torch_internals import reshape_as_new
+from ._checks import FLOATS, IDS, as_scalar, check_integer, check_number, check_shape, check_tensor, warn_if_rounded
+from ._checks import check_scalar as check_scalar
+from ._logit_options import checked_logit_options
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-IDS = (torch.int64, torch.int32, torch.uint8)
 NO_ID = -(2**31)  # as `ignore_index`, it ignores nothing
 
 GROUP_SCHEMA = "str? group_name=None, int group_rank=0, int group_size=1"
 _SHARD_SCHEMA = f"SymInt? vocab_start=None, {GROUP_SCHEMA}"
-# An op's argument has one type, so the two options that take a number or a tensor have a name for each.
+# An op's argument has one type, so the options that take a number or a tensor have a name for each.
 OPTIONS_SCHEMA = (
     "str reduction='mean', float label_smoothing=0.0, Tensor? sample_weight=None, float z_loss=0.0, "
     "Scalar? normalizer=None, int ignore_index=-100, float logit_scale=1.0, float? softcap=None, "
     f"SymInt? vocab_size=None, Tensor? normalizer_tensor=None, Tensor? logit_scale_tensor=None, {_SHARD_SCHEMA}"
 )
+TEMPERATURE_SCHEMA = "float temperature=1.0, Tensor? temperature_tensor=None"  # last, after the released arguments
 LOGIT_OPTIONS_SCHEMA = (
     "int ignore_index=-100, float logit_scale=1.0, float? softcap=None, SymInt? vocab_size=None, "
     f"Tensor? logit_scale_tensor=None, {_SHARD_SCHEMA}"
 )
-_EITHER = ("normalizer", "logit_scale")
+_EITHER = ("normalizer", "logit_scale", "temperature")
 
 _library = torch.library.Library("fused_losses", "FRAGMENT")
 
@@ -50,19 +51,9 @@ def public_op(name: str, schema: str, function: Callable[..., Any]) -> None:
 
 
 def op_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {f"{k}_tensor" if k in _EITHER and isinstance(v, Tensor) else k: v for k, v in options.items()}
-
-
-def check_tensor(name: str, value: object, like: Tensor | None = None, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.dtype not in dtypes:
-        names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-        raise TypeError(f"{name} has dtype {value.dtype}; convert it to one of {names}")
-    if like is not None and value.device != like.device:
-        raise ValueError(
-            f"{name} is on {value.device} and the first argument on {like.device}; move them to one device"
-        )
+    """As a public op takes them."""
+    given = {name: value for name, value in options.items() if value is not None or name != "ignore_index"}
+    return {f"{k}_tensor" if k in _EITHER and isinstance(v, Tensor) else k: v for k, v in given.items()}
 
 
 def check_target(target: Tensor, like: Tensor) -> None:
@@ -78,14 +69,6 @@ def check_index(index: Tensor, like: Tensor, row_shape: tuple[int, ...]) -> None
         )
     if index.dim() == like.dim() and index.shape[-1] == 0:
         raise ValueError(f"index must hold at least one id a token, got shape {tuple(index.shape)}")
-
-
-def check_integer(name: str, value: Any) -> int:
-    if type(value) in (int, torch.SymInt):
-        return value
-    if isinstance(value, bool | Tensor) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    return operator.index(value)
 
 
 def class_dimension(name: str, tensor: Tensor, dim: int) -> int:
@@ -108,14 +91,6 @@ def checked_classes(vocab_size: int | None, width: int) -> int:
     return classes
 
 
-def check_number(name: str, value: Any) -> float:
-    if type(value) is not float and (isinstance(value, Tensor) or not hasattr(value, "__float__")):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
-
-
 def check_smoothing(label_smoothing: float) -> float:
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, got {label_smoothing}")
@@ -135,25 +110,6 @@ def checked_row_weight(name: str, weight: Tensor | None, like: Tensor, row_shape
     return weight if weight.is_floating_point() else weight.to(statistics_dtype(like))
 
 
-def check_shape(name: str, tensor: Tensor, shape: Sequence[int], each: str) -> None:
-    if tensor.shape != tuple(shape):
-        raise ValueError(f"{name} must hold one value per {each}, shape {tuple(shape)}, got {tuple(tensor.shape)}")
-
-
-def check_scalar(name: str, value: Tensor) -> None:
-    if value.dim() != 0:
-        raise ValueError(f"{name} must be a number or a 0-d tensor, got shape {tuple(value.shape)}")
-
-
-def checked_scale(scale: float | Tensor, like: Tensor) -> Tensor | None:
-    if isinstance(scale, Tensor):
-        check_tensor("logit_scale", scale, like)
-        check_scalar("logit_scale", scale)
-        return scale
-    scale = check_number("logit_scale", scale)
-    return None if scale == 1 else like.new_full((), scale, dtype=statistics_dtype(like))
-
-
 def _check_class_weight(weight: Tensor, like: Tensor, classes: int, width: int) -> None:
     check_tensor("weight", weight, like)
     if weight.shape != (classes,) and weight.shape != (width,):
@@ -166,8 +122,10 @@ def _check_normalizer(normalizer: float | Tensor, like: Tensor, reduction: str) 
     if reduction != "mean":
         raise ValueError(f"normalizer replaces the mean's divisor, so reduction must be 'mean', got {reduction!r}")
     if isinstance(normalizer, Tensor):
-        check_scalar("normalizer", normalizer)
-        check_tensor("normalizer", normalizer, None if normalizer.is_cpu else like, IDS + FLOATS)
+        check_tensor(
+            "normalizer", as_scalar("normalizer", normalizer), None if normalizer.is_cpu else like, IDS + FLOATS
+        )
+        warn_if_rounded("normalizer", normalizer, "a number or an integer tensor")
     elif not isinstance(normalizer, torch.SymInt | torch.SymFloat):  # reading one would compile a graph for each value
         check_number("normalizer", normalizer)
 
@@ -184,9 +142,10 @@ def checked_loss(
     sample_weight: Tensor | None = None,
     z_loss: float = 0.0,
     normalizer: float | Tensor | None = None,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
 ) -> Loss:
     """The request for rows of `width` logits, on all ranks. The caller has checked the target, and calls `finish`."""
@@ -196,9 +155,7 @@ def checked_loss(
     check_smoothing(label_smoothing)
     if z_loss < 0:
         raise ValueError(f"z_loss must not be negative, got {z_loss}")
-    if softcap is not None and (softcap := check_number("softcap", softcap)) <= 0:
-        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
-    ignore_index = check_integer("ignore_index", ignore_index)
+    ignore_index = -100 if ignore_index is None else check_integer("ignore_index", ignore_index)
     if target.is_floating_point() and ignore_index >= 0:
         raise ValueError("ignore_index needs class ids as the target; with probabilities, use sample_weight")
     if weight is not None:
@@ -207,9 +164,9 @@ def checked_loss(
     if normalizer is not None:
         _check_normalizer(normalizer, like, reduction)
         reduction = "sum"
-    scale = checked_scale(logit_scale, like)
+    logit_options = checked_logit_options(like, row_shape, target, ignore_index, logit_scale, softcap, temperature)
     return Loss(
-        target, weight, sample_weight, scale, softcap, ignore_index, classes, label_smoothing, z_loss, reduction
+        target, weight, sample_weight, *logit_options, ignore_index, classes, label_smoothing, z_loss, reduction
     )
 
 
@@ -231,4 +188,6 @@ def reshape_rows(loss: Loss, shape: Sequence[int]) -> Loss:
 def finish(value: Tensor, loss: Loss, row_shape: Sequence[int], normalizer: float | Tensor | None) -> Tensor:
     if loss.reduction == "none":
         return value if len(row_shape) == 1 else reshape_as_new(value, row_shape)
+    if isinstance(normalizer, Tensor):
+        normalizer = as_scalar("normalizer", normalizer)
     return value if normalizer is None else (value / normalizer).to(value.dtype)

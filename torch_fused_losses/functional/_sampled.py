@@ -10,6 +10,7 @@ from .._ops.early import early_gradients
 from .._ops.sampled import sampled_softmax
 from . import _options
 from ._head import WORKSPACE_BYTES, checked_workspace, in_one_dtype
+from ._logit_options import checked_scale
 
 
 def sampled_softmax_loss(
@@ -85,7 +86,7 @@ def _run(
         raise ValueError("positive_ids and negative_ids must be given together")
     _options.check_reduction(reduction)
     weight = _options.checked_row_weight("weight", weight, query, (rows,))
-    scale, workspace_bytes = _options.checked_scale(logit_scale, query), checked_workspace(workspace_bytes)
+    scale, workspace_bytes = checked_scale(logit_scale, query), checked_workspace(workspace_bytes)
 
     positives = (query.to(wide) * positive).sum(1)
     if scale is not None:
@@ -94,7 +95,7 @@ def _run(
         positives = positives - positive_log_q.to(wide)
     head = Head(query, negatives, None if negative_log_q is None else -negative_log_q.to(wide))
     target = query.new_full((rows,), classes, dtype=torch.int32)
-    loss = Loss(target, None, weight, None, None, _options.NO_ID, classes, 0.0, 0.0, reduction)
+    loss = Loss(target, None, weight, None, None, None, _options.NO_ID, classes, 0.0, 0.0, reduction)
     learns_scale = torch.is_grad_enabled() and scale is not None and scale.requires_grad
     early = early_gradients(head, loss, workspace_bytes, of_input=learns_scale)
     sampled = Sampled(positives, scale, positive_ids, negative_ids)

@@ -16,7 +16,7 @@ from .._ops.token_stats import token_stats as token_stats_op
 from .._torch_internals import reshape_as_new
 from . import _options
 from ._dtensor import local_head, local_logits
-from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, take_tokens
+from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, dequantized, take_tokens
 from ._shards import Group, take_shard
 
 
@@ -35,9 +35,10 @@ def token_stats(
     *,
     entropy: bool = False,
     argmax: bool = False,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     group: Group | None = None,
     vocab_start: int | None = None,
@@ -52,8 +53,9 @@ def token_stats(
         entropy: Also return the entropy of each token's prediction.
         argmax: Also return each token's most likely class; the lowest id wins a tie.
         ignore_index: Such an id gives zero and no gradient. A token with no other id gives zero in every field.
-        logit_scale: Multiplies the logits: the inverse temperature. A 0-d tensor may be learned.
+        logit_scale: Multiplies the logits. A 0-d tensor may be learned.
         softcap: Turns the scaled logits `z` into `softcap * tanh(z / softcap)`.
+        temperature: Divides the logits last. A number, or a tensor of one element or of the tokens' shape.
         vocab_size: The true number of classes. Later columns are padding.
         group: The process group or 1-D mesh over which the classes are sharded. A `DTensor` needs none.
         vocab_start: The id of this rank's first class, if the shards are not equal. Needs `vocab_size`.
@@ -61,7 +63,7 @@ def token_stats(
     options: dict[str, Any] = dict(
         entropy=entropy, argmax=argmax,
         ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, vocab_size=vocab_size,
-        group=group, vocab_start=vocab_start,
+        temperature=temperature, group=group, vocab_start=vocab_start,
     )  # fmt: skip
     logits, index = local_logits(("logits", "index"), logits, index, options)
     if torch.compiler.is_compiling():
@@ -78,9 +80,10 @@ def linear_token_stats(
     entropy: bool = False,
     argmax: bool = False,
     workspace_bytes: int = WORKSPACE_BYTES,
-    ignore_index: int = -100,
+    ignore_index: int | None = -100,
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
+    temperature: float | Tensor = 1.0,
     vocab_size: int | None = None,
     group: Group | None = None,
     vocab_start: int | None = None,
@@ -98,9 +101,9 @@ def linear_token_stats(
     options: dict[str, Any] = dict(
         linear_bias=linear_bias, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes,
         ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, vocab_size=vocab_size,
-        group=group, vocab_start=vocab_start,
+        temperature=temperature, group=group, vocab_start=vocab_start,
     )  # fmt: skip
-    input, linear_weight, index = local_head("index", input, linear_weight, index, options)
+    input, linear_weight, index = local_head("index", input, dequantized(linear_weight), index, options)
     if torch.compiler.is_compiling():
         fields = torch.ops.fused_losses.linear_token_stats(input, linear_weight, index, **_options.op_options(options))
     else:
@@ -211,14 +214,14 @@ def _linear_token_stats(
 _FIELDS_SCHEMA = "(Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)"
 _options.public_op(
     "token_stats",
-    f"(Tensor logits, Tensor index, *, bool entropy=False, bool argmax=False, {_options.LOGIT_OPTIONS_SCHEMA})"
-    f" -> {_FIELDS_SCHEMA}",
+    f"(Tensor logits, Tensor index, *, bool entropy=False, bool argmax=False, {_options.LOGIT_OPTIONS_SCHEMA}, "
+    f"{_options.TEMPERATURE_SCHEMA}) -> {_FIELDS_SCHEMA}",
     _token_stats,
 )
 _options.public_op(
     "linear_token_stats",
     "(Tensor input, Tensor linear_weight, Tensor index, *, Tensor? linear_bias=None, bool entropy=False, "
-    f"bool argmax=False, int workspace_bytes={WORKSPACE_BYTES}, {_options.LOGIT_OPTIONS_SCHEMA}, {SEQUENCE_SCHEMA})"
-    f" -> {_FIELDS_SCHEMA}",
+    f"bool argmax=False, int workspace_bytes={WORKSPACE_BYTES}, {_options.LOGIT_OPTIONS_SCHEMA}, {SEQUENCE_SCHEMA}, "
+    f"{_options.TEMPERATURE_SCHEMA}) -> {_FIELDS_SCHEMA}",
     _linear_token_stats,
 )
