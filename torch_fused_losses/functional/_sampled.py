@@ -94,7 +94,7 @@ def _run(
     if positive_log_q is not None:
         positives = positives - positive_log_q.to(wide)
     head = Head(query, negatives, None if negative_log_q is None else -negative_log_q.to(wide))
-    target = query.new_full((rows,), classes, dtype=torch.int32)
+    target = query.new_full((rows,), classes, dtype=torch.int64)
     loss = Loss(target, None, weight, None, None, None, _options.NO_ID, classes, 0.0, 0.0, reduction)
     learns_scale = torch.is_grad_enabled() and scale is not None and scale.requires_grad
     early = early_gradients(head, loss, workspace_bytes, of_input=learns_scale)
