@@ -1,4 +1,7 @@
-"""Train a small DLRM twice, in eager PyTorch and through the backend. The model knows nothing of this package."""
+"""Train a small DLRM twice, in eager PyTorch and through the backend. The model knows nothing of this package.
+
+The backend rewrites the embedding bags on a GPU. On the CPU it keeps PyTorch's own, which are faster there.
+"""
 
 import argparse
 import statistics

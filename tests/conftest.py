@@ -125,9 +125,21 @@ def graphs(monkeypatch):
 
 @pytest.fixture
 def any_size(monkeypatch):
-    """Has the backends rewrite GPU graphs as they do CPU graphs, so that tests can stay small."""
+    """Has the backends rewrite losses of any size on any device, so that tests can stay small."""
     for name in ("against_product", "against_logits"):
         monkeypatch.setattr(f"torch_fused_losses.compiler._fusion.{name}", lambda *_, **__: None)
+
+
+@pytest.fixture
+def any_bag(monkeypatch):
+    """Has the backends rewrite embedding bags on the CPU too."""
+    monkeypatch.setattr("torch_fused_losses.compiler._embedding_bag.against_bag", lambda _: None)
+
+
+@pytest.fixture
+def any_softmax(monkeypatch):
+    """Has the backends rewrite a softmax of any size on any device."""
+    monkeypatch.setattr("torch_fused_losses.compiler._softmax.against_softmax", lambda *_: None)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -143,6 +144,23 @@ def test_inductor_computes_no_logits_for_their_sizes(where, any_size):
     _, sources = run_and_get_code(assert_same_meaning, program, made, compiled)
     calls = "".join(source[source.index("def call(") :] for source in sources)
     assert "_linear_cross_entropy" in calls and "extern_kernels" not in calls
+
+
+def test_the_compile_cache_is_keyed_on_our_sources_in_any_thread(monkeypatch):
+    seen, config = [], torch._inductor.config
+
+    def compile(module, inputs):
+        seen.extend(config.unsafe_marked_cacheable_functions)
+        return module.forward
+
+    def run():
+        with config.patch(unsafe_marked_cacheable_functions={}):
+            torch.compile(loss_only, backend=KEEP)(**used_by(loss_only, tensors()))
+
+    monkeypatch.setattr("torch_fused_losses.compiler._backend.inductor", lambda *_: (compile, False))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(run).result()
+    assert seen == ["torch_fused_losses"]
 
 
 def test_options_reach_inductor():

@@ -63,7 +63,7 @@ def test_jagged_input(where):
 
 
 @pytest.mark.parametrize("function", [embedding_bag, F.embedding_bag], ids=["ours", "rewritten"])
-def test_max_norm_changes_the_table_once_and_in_order(where, function):
+def test_max_norm_changes_the_table_once_and_in_order(where, any_bag, function):
     def step(input, weight, offsets, function=function):
         before = weight.detach().sum(1)
         return function(input, weight, offsets, max_norm=1.0).sum() + (before * weight.sum(1)).sum()
@@ -119,13 +119,13 @@ def test_export_keeps_the_public_name(where, strict, fused):
 
 
 @each_option
-def test_the_backend_rewrites_the_function(where, graphs, options):
+def test_the_backend_rewrites_the_function(where, graphs, any_bag, options):
     compiled = torch.compile(lambda **made: F.embedding_bag(**made), backend=KEEP, fullgraph=True)
     assert_matches(compiled, arguments(where, **options))
     assert graphs.ops() == ["embedding_bag"]
 
 
-def test_the_backend_rewrites_the_module(graphs):
+def test_the_backend_rewrites_the_module(graphs, any_bag):
     module, ids = torch.nn.EmbeddingBag(11, 4, mode="max", padding_idx=2), torch.randint(11, (5, 3))
     torch.testing.assert_close(torch.compile(module, backend=KEEP, fullgraph=True)(ids), module(ids))
     assert_expected_inline(
@@ -137,7 +137,7 @@ return (embedding_bag,)""",
 
 
 @pytest.mark.parametrize("kind", [torch.nn.EmbeddingBag, tfl.nn.EmbeddingBag], ids=["stock", "ours"])
-def test_a_numpy_padding_index(graphs, kind):
+def test_a_numpy_padding_index(graphs, any_bag, kind):
     module, ids = kind(11, 4, padding_idx=np.int64(2)), torch.tensor([[1, 2], [2, 2]])
     expected = torch.stack([module.weight[1], torch.zeros(4)])
     torch.testing.assert_close(torch.compile(module, backend=KEEP)(ids), expected)

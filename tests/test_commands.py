@@ -47,7 +47,7 @@ def test_the_tensor_parallel_example_follows_the_single_process():
     assert float(parallel[-1]) < float(parallel[0]) / 2
 
 
-def test_the_recommender_is_one_graph_and_follows_eager(graphs):
+def test_the_recommender_is_one_graph_and_follows_eager(graphs, any_bag):
     eager, fused = train_recommender.main(["--steps", "60", "--batch", "256", "--rows", "50"])
     assert len(graphs.modules) == 1 and graphs.ops() == ["embedding_bag"] * len(train_recommender.FEATURES)
     assert fused.losses == pytest.approx(eager.losses, abs=1e-3)

@@ -1,11 +1,16 @@
 """Which devices and sizes the backends leave alone."""
 
+from types import SimpleNamespace
+
+import cpu_costs
 import pytest
 import torch
 import torch.nn.functional as F
-from rewriting import KEEP, loss_only, tensors, used_by
+from expecttest import assert_expected_inline
+from rewriting import DROP, KEEP, loss_only, tensors, used_by
 
 import torch_fused_losses as tfl
+from torch_fused_losses.compiler import _backend, _gains
 
 
 def test_a_device_without_kernels_is_left_alone():
@@ -17,6 +22,32 @@ def test_a_device_without_kernels_is_left_alone():
 def test_float64_on_a_gpu_is_left_alone():
     (finding,) = tfl.explain(loss_only, **used_by(loss_only, tensors("cuda", torch.float64))).findings
     assert (finding.op, finding.reason) == (None, "float64 has no kernels")
+
+
+@pytest.mark.parametrize("why", [None, "Triton cannot be imported"])
+def test_a_gpu_is_judged_as_the_ops_judge_it(monkeypatch, why):
+    monkeypatch.setattr("torch_fused_losses._ops.placement.why_not_on_gpu", lambda index: why)
+    on_gpu = SimpleNamespace(device=torch.device("cuda:0"), is_cuda=True, is_cpu=False, dtype=torch.float32)
+    for obstacle in (_gains.against_device(on_gpu), _gains.against_bag(on_gpu)):
+        assert (obstacle and obstacle.reason) == (
+            why and f"our kernels do not run on this device (cuda:0), since {why}"
+        )
+
+
+@pytest.mark.gpu
+def test_nothing_is_rewritten_on_a_gpu_without_kernels(monkeypatch):
+    def program(x, w, y):
+        return loss_only(x, w, y), F.embedding_bag(y.clamp(min=0), w), x.softmax(-1)
+
+    monkeypatch.setattr("torch_fused_losses._ops.placement.why_not_on_gpu", lambda index: "this is a ROCm build")
+    findings = tfl.explain(program, **used_by(program, tensors("cuda"))).findings
+    assert [finding.op for finding in findings] == [None] * 3
+    assert all("ROCm" in finding.reason for finding in findings[:2])
+
+
+def test_a_bag_on_the_cpu_is_left_alone():
+    (finding,) = tfl.explain(torch.nn.EmbeddingBag(11, 4), torch.randint(11, (5, 3))).findings
+    assert (finding.op, finding.reason) == (None, "PyTorch's own is faster and smaller on the CPU")
 
 
 def log_probs(x, w, ids):
@@ -76,3 +107,65 @@ def test_a_gpu_graph_is_rewritten_only_for_a_gain(monkeypatch, allow_tf32, progr
     (finding,) = tfl.explain(compiled, **used_by(program, made)).findings
     assert finding.op == op, finding
     assert (finding.remedy is None) == (op or "").startswith("linear")
+
+
+def traced_on_the_cpu(program, tokens, hidden, classes, backend=KEEP, dynamic=False):
+    """The finding for a program of this size, which does not run."""
+    found = []
+
+    def stop(findings, graph_break):
+        found.extend(findings)
+        raise InterruptedError
+
+    x, w = torch.empty(2, tokens // 2, hidden, requires_grad=True), torch.empty(classes, hidden, requires_grad=True)
+    token = _backend.observer.set(stop)
+    with pytest.raises(RuntimeError, match="InterruptedError"):
+        torch.compile(program, backend=backend, dynamic=dynamic)(x, w, torch.zeros(x.shape[:2], dtype=torch.int64))
+    _backend.observer.reset(token)
+    (finding,) = found
+    return finding
+
+
+@pytest.mark.parametrize(
+    ("program", "sizes", "changes", "op"),
+    [
+        (loss_only, (32, 64, 1000), {}, "linear_cross_entropy"),
+        (loss_only, (32, 64, 1000), {"dynamic": True}, None),
+        (loss_only, (4, 768, 50257), {}, "cross_entropy"),
+        (loss_only, (4096, 64, 8192), {}, None),
+        (loss_only, (8192, 64, 50257), {}, "linear_cross_entropy"),
+        (log_probs, (4096, 64, 8192), {}, None),
+        (log_probs, (8192, 64, 50257), {}, "linear_token_stats"),
+        (with_z_loss, (32, 64, 1000), {}, "cross_entropy"),
+        (with_z_loss, (8192, 64, 50257), {}, None),
+    ],
+)
+def test_a_cpu_graph_is_rewritten_if_it_is_a_toy_or_for_memory(program, sizes, changes, op):
+    assert traced_on_the_cpu(program, *sizes, **changes).op == op
+
+
+def test_the_largest_toy_needs_a_few_mib(graphs):
+    classes = _gains._TOY_ELEMENTS // 1024
+    for tokens in (768, 704):  # the op's other buffers count too
+        compiled = torch.compile(cpu_costs.loss, backend=KEEP, dynamic=False)
+        compiled(*(made := cpu_costs.inputs(tokens, classes)))
+    assert graphs.ops() == ["cross_entropy", "linear_cross_entropy"]
+    assert 1 < cpu_costs.cost(compiled, *made)[1] < 12
+
+
+def test_what_the_report_says_on_the_cpu():
+    def program(x, w, y):
+        logits = F.linear(x, w)
+        return F.cross_entropy(logits.mT, y), logits
+
+    calls = [(4096, 64, 8192, DROP), (8192, 64, 50257, KEEP), (8192, 64, 50257, DROP)]
+    lines = [str(traced_on_the_cpu(program, *call)).partition(": ")[2] for call in calls]
+    assert_expected_inline(
+        "\n".join(lines).replace(". ", ".\n"),
+        """\
+cross_entropy is left alone: on the CPU, our gain is in fusing an output layer whose logits exceed our workspace.
+Nothing needs to change.
+cross_entropy is left alone: the logits are returned.
+Compile a function that returns only the loss, or use backend="fused_losses_drop_logits".
+cross_entropy becomes linear_cross_entropy, and the returned logits are None.""",
+    )

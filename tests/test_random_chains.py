@@ -1,12 +1,15 @@
 """Seeded random programs between an output layer and its loss, through the backend and eagerly."""
 
 import random
+import re
 import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from rewriting import assert_same_meaning, tensors
+from events import AUTOGRAD_CHANGES, BREAK_THE_GRAPH, EVENTS
+from reference import results
+from rewriting import KEEP, assert_same_meaning, tensors, used_by
 
 pytestmark = pytest.mark.usefixtures("any_size")
 
@@ -77,6 +80,11 @@ def random_program(generator, made):
     return source, not is_miss and source.count("tanh") <= 1 and "cosh" not in source.partition("tanh")[2]
 
 
+def defined(source):
+    exec(source, names := {"torch": torch, "F": F, "EVENTS": EVENTS})
+    return names["program"]
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_random_chains(where, graphs, seed):
     generator = random.Random(seed)
@@ -84,6 +92,61 @@ def test_random_chains(where, graphs, seed):
     made = tensors(where, generator.choice([torch.float32, torch.bfloat16]), rows=(4, 6))
     source, fusible = random_program(generator, made)
     print(source, file=sys.stderr)
-    exec(source, names := {"torch": torch, "F": F})
-    assert_same_meaning(names["program"], made)
+    assert_same_meaning(defined(source), made)
     assert [op.startswith("linear_") for op in graphs.ops()] == [fusible]
+
+
+def autograd_accepts(source, made):
+    """It runs on the CPU, where a target out of range is an ordinary error."""
+    on_cpu = {name: tensor.detach().cpu().requires_grad_(tensor.requires_grad) for name, tensor in made.items()}
+    try:
+        results(defined(source), used_by(defined(source), on_cpu))
+    except (RuntimeError, IndexError, ValueError):
+        return False
+    return True
+
+
+def compiles_as_it_is(source, made):
+    """PyTorch's own tracing gets a few of these programs wrong, such as some with a `transpose_` of a view's base."""
+    try:
+        assert_same_meaning(defined(source), made, torch.compile(defined(source), backend="aot_eager"))
+    except (RuntimeError, AssertionError):
+        return False
+    return True
+
+
+def with_an_event(generator, source, made, event):
+    """The program, with `event` happening to one of its tensors after the product. None if PyTorch fails on that."""
+    first, *lines, last = (line.strip() for line in source.splitlines())
+    call, _, rest = last.removeprefix("return ").partition(" + ")
+    lines = [f"{line}; z{number} = z" if line.startswith("z = ") else line for number, line in enumerate(lines)]
+    lines.append(f"loss = {call}")
+    # After a graph break that follows the loss, Inductor's own backward refuses a write as well.
+    at = generator.randint(2, len(lines) - (event in BREAK_THE_GRAPH))
+    name = generator.choice(["x", "w", "b", *re.findall(r"\b(z\d+|loss) =", " ".join(lines[:at])) * 2])
+
+    def program(line):
+        start = "kept = x.sum() + w.sum() + b.sum(); x, w, b = x * 1, w * 1, b * 1"
+        return "\n    ".join([first, start, *lines[:at], line, *lines[at:], f"return loss + {rest} + 0 * kept"])
+
+    # A write that hides from autograd has no defined meaning where backward reads the tensor.
+    is_defined = event in AUTOGRAD_CHANGES or autograd_accepts(program(f"{name}.mul_(3)"), made)
+    found = program(f"EVENTS[{event!r}]({name})")
+    return found if is_defined and autograd_accepts(found, made) and compiles_as_it_is(found, made) else None
+
+
+def random_program_with_an_event(seed, device):
+    generator, event = random.Random(seed), list(EVENTS)[seed % len(EVENTS)]
+    torch.manual_seed(seed)
+    for _ in range(100):
+        made = tensors(device, rows=(4, 6))
+        if source := with_an_event(generator, random_program(generator, made)[0], made, event):
+            return source, made
+    raise AssertionError(f"PyTorch fails on {event} everywhere")
+
+
+@pytest.mark.parametrize("seed", range(len(EVENTS)))
+def test_random_chains_with_an_event(where, graphs, seed):
+    source, made = random_program_with_an_event(seed, where)
+    print(source, file=sys.stderr)
+    assert_same_meaning(defined(source), made, torch.compile(defined(source), backend=KEEP))

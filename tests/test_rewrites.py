@@ -495,7 +495,7 @@ TRITON_KERNEL_BETWEEN = """
 import torch, torch.nn.functional as F, triton, triton.language as tl
 from torch_fused_losses.compiler import _backend
 
-torch.utils._triton.has_triton = lambda: True  # even without a GPU
+torch.utils._triton.has_triton = lambda **_: True  # even without a GPU
 
 @triton.jit
 def clear(pointer):

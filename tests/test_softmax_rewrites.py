@@ -11,11 +11,6 @@ import torch_fused_losses as tfl
 from torch_fused_losses.compiler import _gains
 
 
-@pytest.fixture
-def any_softmax(monkeypatch):
-    monkeypatch.setattr("torch_fused_losses.compiler._softmax.against_softmax", lambda *_: None)
-
-
 def under_autocast(x, w):
     with torch.autocast(x.device.type, torch.bfloat16):
         return F.linear(x, w).softmax(-1)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
+from .._torch_internals import key_compile_cache_on_sources
 from . import _cross_entropy, _embedding_bag, _log_probs, _softmax
 from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
 from ._findings import Finding, Outcome
 from ._fusion import Context, Ending
-from ._nodes import location, operation, value
-from ._writes import read_in_place_results
+from ._hazards import Hazards
+from ._nodes import location, operation, read_in_place_results, regions_of, value
 
 _log = logging.getLogger("torch_fused_losses")
 
@@ -40,7 +41,7 @@ def _rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, i
     """Yields what became of each loss, and the level at which to log it."""
     ends = [(node, RULES[name]) for node in module.graph.nodes if (name := operation(node)) in RULES]
     if ends:
-        read_in_place_results(list(module.graph.nodes))
+        read_in_place_results(module.graph)
     for node, rule in ends:
         where, trains = location(node), getattr(value(node), "requires_grad", False)
         if outcome := rule.apply(node, context):
@@ -50,9 +51,13 @@ def _rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, i
     if ends:
         module.graph.lint()
         module.recompile()
-    for region in module.children():
-        if isinstance(region, GraphModule):
-            yield from _rewrite(region, context._replace(ending=Ending.REGION))
+    calls: dict[GraphModule, list[Node]] = {}
+    for node in module.graph.nodes:
+        for region in regions_of(node):
+            calls.setdefault(region, []).append(node)
+    for region, (first_call, *_) in calls.items():
+        hazards = context.hazards.in_region(region.graph, first_call)
+        yield from _rewrite(region, context._replace(ending=Ending.REGION, hazards=hazards))
 
 
 def _compile_without_nones(
@@ -88,11 +93,13 @@ class Backend:
         compile, cuda_graphs = inductor(mode, options)
         graph_break = graph_break_after(module)
         ending = Ending.RETURN if graph_break is None else Ending.BREAK
-        context = Context(ending, self._drop_logits, cuda_graphs, differentiates_itself(module.graph))
+        graph = module.graph
+        context = Context(ending, self._drop_logits, cuda_graphs, differentiates_itself(graph), Hazards(graph))
         results = list(_rewrite(module, context))
         if observe := observer.get():
             observe([finding for finding, _ in results], graph_break)
             return module.forward
+        key_compile_cache_on_sources()
         dropped = any(finding.dropped_logits for finding, _ in results)
         compiled = _compile_without_nones(compile, module, inputs) if dropped else compile(module, inputs)
         # Only now, since Inductor may have Dynamo start over.

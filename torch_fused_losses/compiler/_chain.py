@@ -7,9 +7,11 @@ from torch.fx import Node
 
 from ._dynamo_internals import changes_gradient_mode
 from ._findings import Obstacle
+from ._hazards import Hazards, changed_by
 from ._nodes import (
     CASTS,
     COPIES_AND_VIEWS,
+    IN_PLACE,
     METADATA,
     RESHAPES,
     SLICES,
@@ -21,7 +23,6 @@ from ._nodes import (
 )
 from ._products import Product, product_of
 from ._steps import LogSoftmax, Scale, Slice, Step, Tanh, is_constant_factor, step_before
-from ._writes import IN_PLACE, writer_after
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Chain:
     loss: Node
     logits: Node
     dim: int
+    hazards: Hazards
     steps: tuple[Step, ...] = ()
     product: Product | None = None  # what gives the `source`, if the loss is to be fused with it
 
@@ -54,10 +56,22 @@ class Chain:
     def has(self, kind: type[Step]) -> bool:
         return any(isinstance(step, kind) for step in self.steps)
 
-    def writer_after(self, *nodes: Node) -> Node | None:
-        """What may change the operands or the result of one of `nodes` after it ran."""
+    def against_taking_over(self, *nodes: Node) -> Obstacle | None:
+        """Why the fused op, which runs where the loss stands, could not do the work of `nodes`."""
         own = {self.loss, *self.nodes, *nodes}
-        return next(filter(None, (writer_after(node, [node, *node.all_input_nodes], own) for node in nodes)), None)
+        for node in nodes:
+            if change := self.hazards.change_after(node, [node, *node.all_input_nodes], own):
+                return changed_by(change, "the logits or what they are made from")
+            if unknown := self.hazards.setting_between(node, self.loss):
+                return Obstacle(
+                    f"{describe(unknown)} runs between the logits and the loss, and is not known to be harmless",
+                    "Move it before the output layer or after the loss",
+                )
+            if changes_gradient_mode(between(node, self.loss)):
+                return Obstacle(
+                    "gradients are switched on or off before the loss", "Compute the logits and the loss in one mode"
+                )
+        return None
 
     def other_uses(self, node: Node) -> Iterator[tuple[Node, Node]]:
         """Each use of `node` off the chain, looking through whole copies and views: what is used, and by whom."""
@@ -74,10 +88,10 @@ class Chain:
                 yield node, user
 
 
-def follow(loss: Node, logits: Node, dim: int, *, log_probs: bool) -> Chain:
+def follow(loss: Node, logits: Node, dim: int, hazards: Hazards, *, log_probs: bool) -> Chain:
     """The longest chain that one fused op can stand for. With `log_probs`, it may pass one `log_softmax`."""
-    chain = Chain(loss, logits, dim)
-    while chain.writer_after(chain.source) is None:
+    chain = Chain(loss, logits, dim, hazards)
+    while chain.against_taking_over(chain.source) is None:
         step = step_before(chain.source, chain.source_dim)
         if step is None or not _may_extend(chain, step, log_probs):
             break
@@ -86,8 +100,6 @@ def follow(loss: Node, logits: Node, dim: int, *, log_probs: bool) -> Chain:
 
 
 def _may_extend(chain: Chain, step: Step, log_probs: bool) -> bool:
-    if changes_gradient_mode(between(step.node, chain.loss)):
-        return False
     if log_probs and not chain.has(LogSoftmax):
         return not isinstance(step, Scale | Tanh) and not (isinstance(step, Slice) and step.cuts_classes)
     if isinstance(step, Tanh):  # the factors after it make the cap, which is a constant of the kernels
@@ -112,13 +124,8 @@ def with_product(chain: Chain) -> Chain | Obstacle:
             "the logits are computed outside this graph",
             "Compile the output layer and the loss together, with no graph break between them",
         )
-    nodes = product.nodes if product else (source,)
-    if writer := chain.writer_after(*nodes):
-        return changed_in_place(writer)
-    if any(changes_gradient_mode(between(node, chain.loss)) for node in nodes):
-        return Obstacle(
-            "gradients are switched on or off before the loss", "Compute the logits and the loss in one mode"
-        )
+    if obstacle := chain.against_taking_over(*(product.nodes if product else [source])):
+        return obstacle
     if product is None:
         return Obstacle(
             f"the logits come from {describe(source)}, which the fused op cannot take over",
@@ -130,8 +137,3 @@ def with_product(chain: Chain) -> Chain | Obstacle:
             "the classes do not run along the last dimension of the product", "Write the product as `hidden @ weight.T`"
         )
     return replace(chain, product=product)
-
-
-def changed_in_place(writer: Node) -> Obstacle:
-    reason = f"{describe(writer)} may change the logits, or what they are made from, in place"
-    return Obstacle(reason, "Use an operation that returns a new tensor")

@@ -20,18 +20,18 @@ _DEFAULTS = dict(weight=None, size_average=None, ignore_index=-100, reduce=None,
 
 def cross_entropy(node: Node, context: Context) -> Outcome | None:
     given = arguments(node, _SIGNATURE, **_DEFAULTS)
-    return None if given is None else _rewrite(_chain(node, given["input"], log_probs=False), given, context)
+    return None if given is None else _rewrite(_chain(node, given["input"], context, log_probs=False), given, context)
 
 
 def nll_loss(node: Node, context: Context) -> Outcome | None:
     given = arguments(node, _SIGNATURE, **_DEFAULTS)
-    if given is None or not (chain := _chain(node, given["input"], log_probs=True)).has(LogSoftmax):
+    if given is None or not (chain := _chain(node, given["input"], context, log_probs=True)).has(LogSoftmax):
         return None
     return _rewrite(chain, given, context)
 
 
-def _chain(node: Node, input: Node, log_probs: bool) -> Chain:
-    return follow(node, input, min(value(input).dim() - 1, 1), log_probs=log_probs)
+def _chain(node: Node, input: Node, context: Context, log_probs: bool) -> Chain:
+    return follow(node, input, min(value(input).dim() - 1, 1), context.hazards, log_probs=log_probs)
 
 
 def _unsupported(given: dict[str, Any]) -> Obstacle | None:
@@ -73,7 +73,7 @@ def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome:
             loss = torch.ops.fused_losses._cross_entropy_for_inductor(operands.rows, labels, **options)
         if given["reduction"] != "none":
             return loss
-        if value(chain.loss).dim() == 0:
+        if value(chain.logits).dim() == 1:
             return torch.reshape(loss, ())
         return aten.reshape_as(loss, target.select(chain.dim, 0) if has_probabilities else target)
 

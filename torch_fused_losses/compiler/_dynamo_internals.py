@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
 
 
 def inductor(mode: str | None, options: dict[str, Any] | None) -> tuple[Callable[..., Any], bool]:
@@ -55,14 +58,103 @@ def is_plain_tensor(traced: Any) -> bool:
     return type(traced) is FakeTensor and traced.layout == torch.strided and not traced.is_nested
 
 
-def was_written(traced: Any) -> bool:
-    """Whether anything in the graph changed a traced tensor in place."""
-    return is_plain_tensor(traced) and (traced.is_inference() or traced._version > 0)
+def is_view(traced: Tensor) -> bool:
+    return traced._is_view()
 
 
-def may_hide_writes(node: Node) -> bool:
-    """Tracing does not run a user's Triton kernel."""
-    return node.target is torch.ops.higher_order.triton_kernel_wrapper_mutation
+def storages_of(traced: Any) -> set[int] | None:
+    """An id for the memory of each tensor in a traced value. None if some of it cannot be seen."""
+    found: set[int] = set()
+    for leaf in tree_leaves(traced):
+        if is_traceable_wrapper_subclass(leaf):
+            inner = storages_of([getattr(leaf, name) for name in leaf.__tensor_flatten__()[0]])
+            if inner is None:
+                return None
+            found |= inner
+        elif isinstance(leaf, FakeTensor) and leaf.layout == torch.strided:
+            found.add(id(leaf.untyped_storage()))
+        elif not isinstance(leaf, int | float | torch.SymInt | torch.SymFloat | torch.SymBool):
+            return None
+    return found
+
+
+class Schema(NamedTuple):
+    """What one overload of an op declares."""
+
+    positional: tuple[str, ...]
+    written: tuple[str, ...]
+    returns: bool
+
+
+def schemas_of(op: Any) -> tuple[Schema, ...]:
+    """For an op of any library, or a name such as "aten::add". Anything else has none."""
+    if isinstance(op, torch._ops.OpOverload):
+        return (_read_schema(op._schema),)
+    name = op._qualified_op_name if isinstance(op, torch._ops.OpOverloadPacket) else op
+    return _schemas_named(name) if isinstance(name, str) else ()
+
+
+@cache
+def _schemas_named(name: str) -> tuple[Schema, ...]:
+    """Without TorchScript's overloads for lists and numbers, which have no kernel."""
+    schemas = torch._C._jit_get_schemas_for_operator(name)
+    kept = (each for each in schemas if torch._C._dispatch_has_kernel(f"{name}.{each.overload_name}".rstrip(".")))
+    return tuple(map(_read_schema, kept))
+
+
+def _read_schema(schema: Any) -> Schema:
+    return Schema(
+        tuple(argument.name for argument in schema.arguments if not argument.kwarg_only),
+        tuple(argument.name for argument in schema.arguments if argument.alias_info and argument.alias_info.is_write),
+        bool(schema.returns),
+    )
+
+
+_FUNCTION_MODULES = {
+    "torch", "torch.functional", "torch.nn.functional", "torch._tensor",
+    "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft",
+}  # fmt: skip
+
+
+def is_pytorch_function(target: Any) -> bool:
+    """Whether it is one of PyTorch's functions or methods on tensors, which carry the name of their ATen op."""
+    is_method = getattr(target, "__objclass__", None) is torch._C.TensorBase
+    return is_method or getattr(target, "__module__", None) in _FUNCTION_MODULES
+
+
+# By module. They switch gradients or autocast, for which the rules allow, or only check, label or read something.
+_HARMLESS_HELPERS = {
+    "builtins": {"getattr", "len", "min", "max", "abs", "round", "int", "float", "bool"},
+    "torch": {
+        "sym_int", "sym_float", "sym_not", "sym_min", "sym_max", "sym_ite", "sym_sum", "_check", "_check_is_size",
+        "set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled", "clear_autocast_cache",
+        "autocast_increment_nesting", "autocast_decrement_nesting",
+    },
+    "torch._C": {"_set_grad_enabled", "_log_api_usage_once"},
+    "torch._C._autograd": {"_get_data_attr"},
+    "torch.amp.autocast_mode": {"_enter_autocast", "_exit_autocast"},
+    "torch.autograd.grad_mode": {"_enter_inference_mode", "_exit_inference_mode"},
+}  # fmt: skip
+
+
+def is_harmless_helper(target: Any) -> bool:
+    """Whether it is one of the functions without a schema that Dynamo records, and that change no tensor."""
+    module = getattr(target, "__module__", None) or ""
+    is_listed = getattr(target, "__name__", None) in _HARMLESS_HELPERS.get(module, ())
+    return is_listed or module in ("math", "torch._ops.profiler")
+
+
+def _higher_order_name(target: Any) -> str | None:
+    return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
+
+
+def only_runs_its_regions(target: Any) -> bool:
+    return _higher_order_name(target) in ("tag_activation_checkpoint", "cond", "invoke_subgraph", "flex_attention")
+
+
+def reaches_only_its_arguments(target: Any) -> bool:
+    """A user's Triton kernel, `autograd.Function` or hook. Each may do anything to the tensors that it is given."""
+    return _higher_order_name(target) in ("triton_kernel_wrapper_mutation", "autograd_function_apply", "register_hook")
 
 
 def known_number(traced: Any) -> Any:

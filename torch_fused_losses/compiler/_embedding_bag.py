@@ -10,7 +10,8 @@ from ..functional._embedding_bag import MOST_LOOKUPS
 from ._dynamo_internals import is_plain_tensor, known_number
 from ._findings import Obstacle, Outcome
 from ._fusion import Context, against_own_derivatives
-from ._gains import against_device
+from ._gains import against_bag
+from ._hazards import changed_by
 from ._nodes import arguments, value
 
 _DEFAULTS = dict(
@@ -24,8 +25,11 @@ def embedding_bag(node: Node, context: Context) -> Outcome | None:
     if node.target is not F.embedding_bag or given is None:
         return None
     traced = {name: value(argument) for name, argument in given.items()}
-    if obstacle := against_own_derivatives(context) or _against(**traced):
+    if obstacle := against_own_derivatives(context) or _against(**traced) or against_bag(traced["weight"]):
         return Outcome(obstacle=obstacle)
+    # Our backward does not save the same tensors as PyTorch's.
+    if change := context.hazards.change_after(node, node.all_input_nodes):
+        return Outcome(obstacle=changed_by(change, "the table or the lookups"))
     node.target, node.args = torch.ops.fused_losses.embedding_bag, (given["input"], given["weight"])
     node.kwargs = {name: given[name] for name, default in _DEFAULTS.items() if given[name] != default}
     return Outcome("embedding_bag")
@@ -52,4 +56,4 @@ def _against(
     has_a_norm = max_norm is None or ((known_number(max_norm) or 0) > 0 and (known_number(norm_type) or 0) > 0)
     if input.is_floating_point() or not has_a_norm or (known_number(input.numel()) or 0) > MOST_LOOKUPS:
         return Obstacle("`embedding_bag` would refuse its arguments", "Call it yourself to see why")
-    return None if weight.is_cpu else against_device(weight)
+    return None

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from ._chain import Chain, changed_in_place, on_logits, with_product
+from ._chain import Chain, on_logits, with_product
 from ._dynamo_internals import known_number
 from ._findings import Obstacle, Outcome
-from ._gains import Request, against_logits, against_product
+from ._gains import Request, against_logits, against_product, only_the_product_would_gain
+from ._hazards import Hazards, changed_by
 from ._nodes import COPIES_AND_VIEWS, METADATA, describe, operation, value
 from ._operands import Operands, replace_loss
 from ._steps import LogSoftmax, is_supported
-from ._writes import writer_after
 
 
 class Ending(Enum):
@@ -29,6 +29,7 @@ class Context(NamedTuple):
     drop_logits: bool
     cuda_graphs: bool
     differentiates_itself: bool
+    hazards: Hazards
 
 
 def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callable[[Operands], Any]) -> Outcome:
@@ -46,7 +47,7 @@ def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callab
     if isinstance(whole, Chain) and obstacle is None:
         chain, op = whole, f"linear_{op}"
     elif no_gain := against_logits(partial, context.cuda_graphs):
-        return Outcome(obstacle=no_gain)
+        return Outcome(obstacle=obstacle if only_the_product_would_gain(chain) else no_gain)
     else:
         chain = partial
     replace_loss(chain, call)
@@ -67,8 +68,8 @@ def _against_any_fusion(chain: Chain, context: Context) -> Obstacle | None:
         return obstacle
     if not all(is_supported(value(node)) for node in (chain.logits, chain.loss)):
         return Obstacle("the logits are a tensor subclass, or under `torch.func`", "Pass plain tensors")
-    if writer := writer_after(chain.loss, [chain.logits], ()):
-        return changed_in_place(writer)
+    if change := context.hazards.change_after(chain.loss, chain.loss.all_input_nodes):
+        return changed_by(change, "the logits or the targets")
     if known_number(chain.classes) in (None, 0):
         return Obstacle("the number of classes is zero, or depends on data", "Give the logits a fixed width")
     if chain.has(LogSoftmax):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._loss import Head, Loss
 from .._ops.early import early_gradients
+from .._ops.placement import why_no_kernels
 from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain
 from ._dynamo_internals import known_number
@@ -26,6 +27,9 @@ _SHORTEST_SOFTMAX = {2: 2048, 4: 32768}  # by the result's bytes
 _FEWEST_LOGITS = (2**27, 2**24)
 _FEWEST_SCORES = (2**28, 2**24)
 _FEWEST_MULTIPLICATIONS = (2**38, 2**34)
+# The elements of a toy loss on the CPU, which needs a few MiB either way. It is rewritten so that the backends can be
+# tried without a GPU.
+_TOY_ELEMENTS = 2**20
 
 
 class Request(NamedTuple):
@@ -54,18 +58,30 @@ def _no_gain(reason: str, remedy: str = "Nothing needs to change") -> Obstacle:
 
 
 def against_device(tensor: Tensor) -> Obstacle | None:
-    if not tensor.is_cuda or torch.version.hip or torch.cuda.get_device_capability(tensor.device) < (8, 0):
-        return _no_gain(f"our kernels do not run on this device ({tensor.device})", "Use an NVIDIA GPU from Ampere on")
+    if why := why_no_kernels(tensor.device):
+        reason = f"our kernels do not run on this device ({tensor.device})"
+        remedy = "Use an NVIDIA GPU from Ampere on, with Triton"
+        return _no_gain(f"{reason}, since {why}" if tensor.is_cuda else reason, remedy)
     return _no_gain("float64 has no kernels", "Use a narrower dtype") if tensor.dtype == torch.float64 else None
 
 
-def against_logits(chain: Chain, cuda_graphs: bool) -> Obstacle | None:
+def against_bag(table: Tensor) -> Obstacle | None:
+    return _no_gain("PyTorch's own is faster and smaller on the CPU") if table.is_cpu else against_device(table)
+
+
+def only_the_product_would_gain(chain: Chain) -> bool:
+    """On the CPU nothing else saves memory, so a user with large logits needs to hear what stands in its way."""
     logits = value(chain.source)
+    return logits.is_cpu and _tokens(chain) * _size(chain.classes) * logits.itemsize > WORKSPACE_BYTES
+
+
+def against_logits(chain: Chain, cuda_graphs: bool) -> Obstacle | None:
+    logits, tokens, classes = value(chain.source), _tokens(chain), _size(chain.classes)
     if logits.is_cpu:
-        return None
+        reason = "on the CPU, our gain is in fusing an output layer whose logits exceed our workspace"
+        return None if tokens * classes <= _TOY_ELEMENTS else _no_gain(reason)
     if obstacle := against_device(logits):
         return obstacle
-    tokens, classes = _tokens(chain), _size(chain.classes)
     if classes < _FEWEST_CLASSES or tokens * classes < _FEWEST_LOGITS[cuda_graphs]:
         return _no_gain(f"Inductor's own code is as fast on {tokens} x {classes} logits")
     if _size(logits.stride(chain.source_dim)) != 1:
@@ -97,9 +113,7 @@ def against_product(chain: Chain, request: Request, cuda_graphs: bool, recompute
     """`recomputed` says that backward may run the loss again, as under activation checkpointing."""
     assert chain.product is not None
     logits, product = value(chain.source), chain.product
-    if logits.is_cpu:
-        return None
-    if obstacle := against_device(logits):
+    if not logits.is_cpu and (obstacle := against_device(logits)):
         return obstacle
     tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(product.input).shape[-1])
     trains = value(chain.loss).requires_grad
@@ -107,7 +121,11 @@ def against_product(chain: Chain, request: Request, cuda_graphs: bool, recompute
     sums = 2 * classes * hidden * (trains and value(product.weight).requires_grad) + 4 * tokens * hidden
     if (tokens * classes - sums) * product.dtype.itemsize > WORKSPACE_BYTES:
         return None
-    if tokens < hidden or classes < max(7 * hidden, _FEWEST_CLASSES_OF_A_PRODUCT):
+    if logits.is_cpu and tokens * classes + sums <= _TOY_ELEMENTS:
+        return None
+    if logits.is_cpu:
+        slower = "on the CPU only a saving of memory is a gain"
+    elif tokens < hidden or classes < max(7 * hidden, _FEWEST_CLASSES_OF_A_PRODUCT):
         slower = "the weight and the hidden states cost more than the logits"
     elif tokens * classes * hidden < _FEWEST_MULTIPLICATIONS[cuda_graphs]:
         slower = "the gain would not cover the op's launches"

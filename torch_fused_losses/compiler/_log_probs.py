@@ -29,7 +29,7 @@ def gather(node: Node, context: Context) -> Outcome | None:
     ):
         return None
     dim, index = given["dim"] % rank, value(given["index"])
-    chain = follow(node, given["input"], dim, log_probs=True)
+    chain = follow(node, given["input"], dim, context.hazards, log_probs=True)
     if not chain.has(LogSoftmax):
         return None
     shape = value(chain.logits).shape

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 _NAMESPACES = (torch, F, operator, torch.Tensor, torch.special)
+# Dynamo records these properties and methods as ATen ops. For `T` and `mT` it depends on PyTorch's version.
+_ATEN_NAMES = {"aten.sym_size.int": "size", "aten.sym_stride.int": "size", "aten.numpy_T": "T", "aten.mT": "mT"}
 
 METADATA = {
     "size", "shape", "dim", "ndim", "numel", "stride", "storage_offset", "dtype", "device", "is_contiguous",
@@ -20,6 +22,7 @@ RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", 
 PERMUTATIONS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "T", "mT"}
 SLICES = {"getitem", "narrow", "select"}
 COPIES_AND_VIEWS = CASTS | RESHAPES | PERMUTATIONS | SLICES | {"detach"}
+IN_PLACE = {"mul_", "div_", "tanh_", "add_", "imul", "itruediv", "iadd"}  # those that a chain may hold
 
 
 def operation(node: Node) -> str | None:
@@ -28,8 +31,8 @@ def operation(node: Node) -> str | None:
         return str(node.target)
     if node.target is getattr:
         return str(node.args[1])
-    if node.target in (torch.ops.aten.sym_size.int, torch.ops.aten.sym_stride.int):
-        return "size"
+    if name := _ATEN_NAMES.get(str(node.target).removesuffix(".default")):
+        return name
     name = getattr(node.target, "__name__", "").removeprefix("special_")
     return name if any(getattr(namespace, name, None) is node.target for namespace in _NAMESPACES) else None
 
@@ -57,14 +60,26 @@ def between(first: Node, last: Node) -> Iterator[Node]:
         node = node.next
 
 
-def is_fused(node: Node) -> bool:
-    """Whether it is one of our losses, which change none of their arguments."""
-    return str(node.target).startswith("fused_losses.") and "embedding" not in str(node.target)
+def regions_of(node: Node) -> list[GraphModule]:
+    """The graphs that a higher-order op is given, such as the body of a checkpoint."""
+    names = (str(argument.target) for argument in node.all_input_nodes if argument.op == "get_attr")
+    attributes = (operator.attrgetter(name)(node.graph.owning_module) for name in names)
+    return [attribute for attribute in attributes if isinstance(attribute, GraphModule)]
+
+
+def read_in_place_results(graph: Graph) -> None:
+    """After `x.div_(t)`, have later nodes read the call's result. It is the same tensor, but now they form a chain."""
+    for node in graph.nodes:
+        if node.op == "call_method" and node.target in IN_PLACE:
+            changed = node.all_input_nodes[0]
+            for user in [user for user in changed.users if user > node]:
+                user.replace_input_with(changed, node)
 
 
 def describe(node: Node) -> str:
     name = operation(node) or getattr(node.target, "__name__", node.name)
-    return "another loss" if is_fused(node) and not name.endswith("softmax") else f"`{name}`"
+    is_loss = str(node.target).startswith("fused_losses.") and not name.endswith(("softmax", "embedding_bag"))
+    return "another loss" if is_loss else f"`{name}`"
 
 
 def location(node: Node) -> str:

@@ -14,7 +14,7 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from .._loss import statistics_dtype
 from ._chain import Chain
-from ._dynamo_internals import autocast_off_in
+from ._dynamo_internals import autocast_off_in, is_view
 from ._nodes import between, value
 from ._products import Product
 from ._steps import Permute, Reshape, Scale, Slice, Step, Tanh
@@ -140,6 +140,9 @@ def replace_loss(chain: Chain, call: Callable[[Operands], Any]) -> None:
             result = call(operands)
         if value(loss).dtype != statistics_dtype(source):
             result = aten.to(result, value(loss).dtype)
+        if chain.hazards.change_after(loss, [loss]) and not is_view(value(loss)):
+            # Our result may be a view, which refuses `detach_` and loses its hooks when it is written to.
+            result = aten.clone(result)
     for node in between(before, loss):
         node.meta |= {key: loss.meta[key] for key in ("stack_trace", "nn_module_stack", "custom") if key in loss.meta}
     result.node.meta["example_value"] = value(loss)

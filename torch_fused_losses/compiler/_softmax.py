@@ -7,6 +7,7 @@ from torch.fx import Node
 from ._findings import Obstacle, Outcome
 from ._fusion import Context, Ending, against_own_derivatives
 from ._gains import against_softmax
+from ._hazards import changed_by
 from ._nodes import METADATA, RESHAPES, arguments, describe, operation, value
 from ._steps import is_supported
 
@@ -23,6 +24,8 @@ def softmax(node: Node, context: Context) -> Outcome | None:
         return None
     if obstacle := _against_neighbours(node, given["input"], context):
         return None if name == "log_softmax" else Outcome(obstacle=obstacle)  # it may be part of a loss
+    if change := context.hazards.change_after(node, [node, given["input"]]):
+        return Outcome(obstacle=changed_by(change, "the scores or the result"))
     scores, result = value(given["input"]), value(node)
     if obstacle := against_own_derivatives(context) or against_softmax(
         scores, result, given["dim"], context.cuda_graphs

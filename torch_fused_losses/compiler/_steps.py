@@ -11,8 +11,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from ..functional._options import FLOATS
 from ._dynamo_internals import is_plain_tensor, known_number
-from ._nodes import CASTS, PERMUTATIONS, RESHAPES, SLICES, arguments, first_argument, operation, value
-from ._writes import IN_PLACE
+from ._nodes import CASTS, IN_PLACE, PERMUTATIONS, RESHAPES, SLICES, arguments, first_argument, operation, value
 
 _PRODUCTS = {"mul", "multiply", "mul_", "imul"}
 _QUOTIENTS = {"div", "divide", "true_divide", "truediv", "div_", "itruediv"}
@@ -132,7 +131,7 @@ def _permute(node: Node, source: Node, dim: int) -> Step | None:
     # Where the same call takes dimensions of sizes 0, 1, 2... is the permutation.
     probe, name = torch.empty(tuple(range(value(source).dim())), device="meta"), str(operation(node))
     options = {key: option for key, option in node.kwargs.items() if key != "input"}
-    moved = getattr(probe, name) if node.target is getattr else getattr(probe, name)(*node.args[1:], **options)
+    moved = getattr(probe, name) if name in ("T", "mT") else getattr(probe, name)(*node.args[1:], **options)
     old = moved.shape[dim]
     return Permute(node, dim, source, old, [d - (d > old) for d in moved.shape if d != old])
 
