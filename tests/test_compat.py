@@ -16,6 +16,7 @@ from helpers import assert_equals, each_mode, messages_of, traced
 from ranks import fake_world, on_ranks
 from reference import assert_matches, results
 from shards import over
+from torch.distributed.device_mesh import DeviceMesh
 
 from torch_fused_losses.compat import megatron, paddle
 from torch_fused_losses.compat.transformer_engine import parallel_cross_entropy
@@ -190,6 +191,24 @@ def test_paddle_gives_the_softmax_of_ignored_rows(group, device, labels, compile
 def test_paddle_outside_its_group():
     with fake_world(1, 4):
         assert softmax_with_loss(torch.zeros(2, 4), torch.zeros(2).long(), dist.new_group([0, 2])) is None
+
+
+def test_paddles_rank_and_world_size():
+    def place(group=None):
+        criterion = paddle.ParallelCrossEntropy(group)
+        return criterion.rank, criterion.world_size
+
+    assert place() == (0, 1)
+    with fake_world(3, 4):
+        pair = dist.new_group([1, 3])
+        assert place() == (3, 4) and place(pair) == place(DeviceMesh.from_group(pair, "cpu")) == (1, 2)
+        assert place(dist.new_group([0, 2])) == (-1, -1)
+
+
+def test_a_subclass_may_assign_paddles_rank():
+    criterion = paddle.ParallelCrossEntropy()
+    criterion.rank = 5
+    assert criterion.rank == 5
 
 
 def test_without_distributed_the_defaults_are_unsharded():

@@ -120,3 +120,22 @@ def test_the_op_reads_its_config(dtype):
     op = pickle.loads(pickle.dumps(deepspeed.SoftmaxOp(SimpleNamespace(dtype=dtype, mp_size=2))))
     scores = torch.randn(2, 2, 3, 5).to(dtype if dtype.is_floating_point else torch.float16)
     check(call(scores, alibi=torch.randn(8, 1, 5), head_offset=2, mp_size=2), lambda mp_size, **made: op(**made))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_the_fallback_has_the_kernels_semantics_and_leaves_the_scores(device, dtype):
+    op = deepspeed.SoftmaxOp(SimpleNamespace(dtype=torch.float16, mp_size=2))
+    scores, mask, alibi = (torch.randn(shape, device=device).to(dtype) for shape in ((2, 2, 7, 7), (2, 7), (8, 1, 7)))
+    before, band = scores.clone(), dict(triangular=True, local_attention=True, window_size=3)
+    made = call(scores, attn_mask=mask, alibi=alibi, head_offset=2, mp_size=2, layer_scale=0.5, **band)
+    assert list(inspect.signature(op.softmax_fallback).parameters) == list(made)
+    check(made, op.softmax_fallback)
+    assert torch.equal(scores, before)
+
+
+def test_the_op_has_upstreams_attributes(where):
+    op = deepspeed.SoftmaxOp(SimpleNamespace(dtype=torch.float16, mp_size=2, heads=12))
+    assert op.num_attention_heads_per_partition == 6 and op.inference_module.softmax_fp16 is op.softmax_func
+    op.softmax_func = op.softmax_fallback
+    made = call(torch.randn(1, 6, 3, 5, device=where), triangular=True, mp_size=2)
+    check(made, traced(lambda mp_size, **made: op(**made), compiled=True))

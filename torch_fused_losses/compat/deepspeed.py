@@ -1,6 +1,8 @@
 """The attention softmax of DeepSpeed 0.20's inference kernels."""
 
+import sys
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from ..functional._options import check_integer, check_tensor
 from ..functional._softmax import overwrite_with_softmax
+from ._attributes import derived
 
 __all__ = ["SoftmaxOp", "softmax_bf16", "softmax_fp16", "softmax_fp32"]
 
@@ -38,6 +41,28 @@ def _local_alibi(alibi: Tensor | None, scores: Tensor, head_offset: int, mp_size
     return alibi.view(batch, all_heads, 1, keys)[:, first : first + heads]
 
 
+def _softmax(
+    attn_scores: Tensor, attn_mask: Tensor | None, alibi: Tensor | None, triangular: bool, local_attention: bool,
+    window_size: int, layer_scale: float, head_offset: int, mp_size: int, copy: bool = False,
+) -> Tensor:  # fmt: skip
+    if attn_scores.dim() != 4:
+        raise ValueError(f"attn_scores must have shape (batch, heads, queries, keys), got {tuple(attn_scores.shape)}")
+    added = dict(mask=_mask(attn_mask, attn_scores), bias=_local_alibi(alibi, attn_scores, head_offset, mp_size))
+    window = None
+    if local_attention:
+        if check_integer("window_size", window_size) < 1:
+            raise ValueError(f"window_size must be at least 1 with local_attention, got {window_size}")
+        window = window_size - (attn_scores.shape[3] - attn_scores.shape[2])
+    scores = attn_scores.clone(memory_format=torch.contiguous_format) if copy else attn_scores.contiguous()
+    band: dict[str, Any] = dict(causal=bool(triangular), window=window)
+    if window is not None and not triangular:
+        band |= dict(window=window_size, query_offset=window_size - window)
+    elif window is not None and window < 1:  # the window starts after the triangle ends
+        return scores.zero_()
+    overwrite_with_softmax(scores, scale=layer_scale, **added, **band)
+    return scores
+
+
 def _for_dtype(name: str, dtype: torch.dtype) -> Callable[..., Tensor]:
     def softmax(
         attn_scores: Tensor, attn_mask: Tensor | None, alibi: Tensor | None, triangular: bool, recompute: bool,
@@ -54,24 +79,9 @@ def _for_dtype(name: str, dtype: torch.dtype) -> Callable[..., Tensor]:
             async_op: Unused: the kernel runs on the current stream.
         """
         check_tensor("attn_scores", attn_scores, dtypes=(dtype,))
-        if attn_scores.dim() != 4:
-            raise ValueError(
-                f"attn_scores must have shape (batch, heads, queries, keys), got {tuple(attn_scores.shape)}"
-            )
-        added = dict(mask=_mask(attn_mask, attn_scores), bias=_local_alibi(alibi, attn_scores, head_offset, mp_size))
-        window = None
-        if local_attention:
-            if check_integer("window_size", window_size) < 1:
-                raise ValueError(f"window_size must be at least 1 with local_attention, got {window_size}")
-            window = window_size - (attn_scores.shape[3] - attn_scores.shape[2])
-        scores = attn_scores.contiguous()
-        band: dict[str, Any] = dict(causal=bool(triangular), window=window)
-        if window is not None and not triangular:
-            band |= dict(window=window_size, query_offset=window_size - window)
-        elif window is not None and window < 1:  # the window starts after the triangle ends
-            return scores.zero_()
-        overwrite_with_softmax(scores, scale=layer_scale, **added, **band)
-        return scores
+        return _softmax(
+            attn_scores, attn_mask, alibi, triangular, local_attention, window_size, layer_scale, head_offset, mp_size
+        )
 
     softmax.__name__ = softmax.__qualname__ = name
     return softmax
@@ -90,6 +100,27 @@ class SoftmaxOp(torch.nn.Module):
         self.config = config
         narrow = {torch.float16: softmax_fp16, torch.int8: softmax_fp16, torch.bfloat16: softmax_bf16}
         self.softmax_func = narrow.get(config.dtype, softmax_fp32)
+
+    @derived
+    def num_attention_heads_per_partition(self) -> int:
+        """It needs the config's `heads` too."""
+        return self.config.heads // self.config.mp_size
+
+    @derived
+    def inference_module(self) -> ModuleType:
+        """Where `softmax_fp16` and its siblings are. Upstream, that is the extension with all its kernels."""
+        return sys.modules[__name__]
+
+    def softmax_fallback(
+        self, attn_scores: Tensor, attn_mask: Tensor | None, alibi: Tensor | None, triangular: bool, recompute: bool,
+        local_attention: bool, window_size: int, async_op: bool, layer_scale: float, head_offset: int, mp_size: int,
+    ) -> Tensor:  # fmt: skip
+        """What `softmax_func` gives, for scores of any floating dtype, and in a new tensor."""
+        check_tensor("attn_scores", attn_scores)
+        return _softmax(
+            attn_scores, attn_mask, alibi, triangular, local_attention, window_size, layer_scale, head_offset, mp_size,
+            copy=True,
+        )  # fmt: skip
 
     def forward(
         self, attn_scores: Tensor, attn_mask: Tensor | None, alibi: Tensor | None, triangular: bool, recompute: bool,

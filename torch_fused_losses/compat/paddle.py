@@ -5,10 +5,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..functional._options import check_tensor
-from ..functional._shards import Group, group_size, is_outside
+from ..functional._shards import Group, group_size, is_outside, process_group
 from ..functional._unreduced import unreduced
+from ._attributes import derived
 
 __all__ = ["ParallelCrossEntropy", "_c_softmax_with_cross_entropy"]
+
+
+def _or_world(group: Group | None) -> Group | None:
+    return dist.group.WORLD if group is None and dist.is_initialized() else group
 
 
 def _c_softmax_with_cross_entropy(
@@ -24,8 +29,7 @@ def _c_softmax_with_cross_entropy(
     """
     if is_outside(group):
         return None
-    if group is None and dist.is_initialized():
-        group = dist.group.WORLD
+    group = _or_world(group)
     check_tensor("logits", logits)
     check_tensor("label", label, logits, (torch.int64, torch.int32))
     labels = label[..., None] if label.dim() < logits.dim() else label
@@ -49,6 +53,18 @@ class ParallelCrossEntropy(torch.nn.Module):
     def __init__(self, mp_group: Group | None = None, name: str | None = None, ignore_index: int = -100) -> None:
         super().__init__()
         self.model_parallel_group, self.name, self.ignore_index = mp_group, name, ignore_index
+
+    @derived
+    def rank(self) -> int:
+        """This process's place in the group, or -1 outside it."""
+        group = _or_world(self.model_parallel_group)
+        return 0 if group is None else -1 if is_outside(group) else process_group(group).rank()
+
+    @derived
+    def world_size(self) -> int:
+        """The group's size, or -1 outside it."""
+        group = _or_world(self.model_parallel_group)
+        return -1 if is_outside(group) else group_size(group)
 
     def forward(self, input: Tensor, label: Tensor) -> Tensor | tuple[Tensor, Tensor] | None:
         return _c_softmax_with_cross_entropy(input, label, self.model_parallel_group, ignore_index=self.ignore_index)
