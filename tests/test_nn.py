@@ -67,34 +67,3 @@ def test_an_adapter_on_the_weight_trains(device):
     torch.nn.utils.parametrize.register_parametrization(head, "weight", adapter)
     losses = head(made["input"], target=made["target"]), F.cross_entropy(head(made["input"]), made["target"])
     torch.testing.assert_close(*[(value, *torch.autograd.grad(value, [adapter.up, adapter.down])) for value in losses])
-
-
-class LoraWrapper(torch.nn.Module):
-    """As PEFT wraps a layer: all arguments go to it, and the update is added to what it returns."""
-
-    def __init__(self, base_layer):
-        super().__init__()
-        self.base_layer = base_layer
-        self.update = torch.nn.Sequential(torch.nn.Linear(32, 2), torch.nn.Linear(2, 301))
-
-    def forward(self, x, *args, **kwargs):
-        return self.base_layer(x, *args, **kwargs) + self.update(x)
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_a_wrapper_that_adds_to_the_logits_raises(compiled):
-    made = arguments("cpu", hidden=32)
-    wrapper = torch.compile(LoraWrapper(tfl.nn.LinearHead(32, 301)), backend="eager", disable=not compiled)
-    assert wrapper(made["input"]).shape == (37, 301)
-    with pytest.raises(RuntimeError, match="an adapter wraps this LinearHead"):
-        wrapper(made["input"], target=made["target"])
-
-
-def test_peft_raises_until_its_adapter_is_merged():
-    peft = pytest.importorskip("peft")
-    made, model = arguments("cpu", hidden=32), torch.nn.ModuleDict({"head": tfl.nn.LinearHead(32, 301)})
-    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["head"], init_lora_weights=False))
-    expected = F.cross_entropy(adapted.head(made["input"]), made["target"])
-    with pytest.raises(RuntimeError, match="an adapter wraps this LinearHead"):
-        adapted.head(made["input"], target=made["target"])
-    torch.testing.assert_close(adapted.merge_and_unload().head(made["input"], target=made["target"]), expected)

@@ -10,6 +10,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 
 from ..functional import cross_entropy, linear_cross_entropy
 from ..functional._shards import Group
+from ._adapters import ADAPTED, guard_if_adapter, is_guarded
 
 
 class CrossEntropyLoss(torch.nn.Module):
@@ -66,8 +67,20 @@ class LinearHead(torch.nn.Linear):
     Both go through `forward`, so hooks such as FSDP's run. Further keywords are `linear_cross_entropy`'s.
     """
 
-    _adapted = False
+    _adapted = False  # for calls that miss an adapter's hook: of its `forward`, or of one pickled without the hook
     _input_layout: Placement | None = None  # set by `VocabParallel`
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result, target = super().__call__(*args, **kwargs), kwargs.get("target")
+        if target is not None and isinstance(result, Tensor):
+            input = args[0] if args else kwargs["input"]
+            # No loss has as many dimensions as the input. A forward hook or a replaced `forward` made this.
+            if result.dim() == input.dim() and result.shape[-1] == self.out_features > 1:
+                raise RuntimeError(
+                    "a hook or a patch on this LinearHead turned its loss into logits: take the logits with head(x) "
+                    "and pass them to cross_entropy, or adapt the weight with torch.nn.utils.parametrize"
+                )
+        return result
 
     def forward(self, input: Tensor, *, target: Tensor | None = None, **loss_options: Any) -> Tensor:
         weight = self.weight
@@ -83,10 +96,7 @@ class LinearHead(torch.nn.Linear):
             )
         if target is not None:
             if self._adapted:
-                raise RuntimeError(
-                    "an adapter wraps this LinearHead and would add its logits to the loss: take the logits with "
-                    "head(x) and pass them to cross_entropy, or adapt the weight with torch.nn.utils.parametrize"
-                )
+                raise RuntimeError(ADAPTED)
             return linear_cross_entropy(input, weight, target, linear_bias=self.bias, **loss_options)
         if loss_options:
             raise TypeError(
@@ -122,9 +132,10 @@ class VocabParallel(ParallelStyle):
 
 
 def _note_adapter(parent: torch.nn.Module, name: str, child: torch.nn.Module | None) -> None:
-    # A module cannot see who calls it. PEFT's adapters keep the layer that they wrap under this name.
     if isinstance(child, LinearHead):
         child._adapted = name == "base_layer"
+    if isinstance(child, LinearHead) or is_guarded(child):
+        guard_if_adapter(parent, name)
 
 
 torch.nn.modules.module.register_module_module_registration_hook(_note_adapter)
