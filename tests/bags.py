@@ -69,10 +69,11 @@ def upstream_for(made):
 
 def assert_matches(function, made, upstream=None):
     """Within a few roundings of float64, which is no more than eager's error. What should be zero must be zero."""
-    upstream, dtype = upstream_for(made) if upstream is None else upstream, made["weight"].dtype
+    upstream = upstream_for(made) if upstream is None else upstream
     ours, exact = results(function, made, upstream), exact_results(upstream, **made)
     assert ours.keys() == {"output"} | {name for name, value in made.items() if getattr(value, "requires_grad", False)}
     for name, value in ours.items():
+        dtype = made["weight" if name == "output" else name].dtype
         assert value.dtype == dtype and value.is_sparse == (name == "weight" and made.get("sparse", False)), name
         value = value.double().to_dense().cpu()
         assert_as_accurate(name, value, exact[name], exact[name], dtype)

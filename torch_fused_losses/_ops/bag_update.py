@@ -73,7 +73,9 @@ def _update(
     updates.add_(1)
     bags = Bags(*fields)
     gradients = locate(passes, upstream, counts, winners, len(table), bags)
-    weights = passes.weight_gradients(upstream, table, gradients.lookups) if of_weights else None
+    weights = None
+    if of_weights and bags.weights is not None:
+        weights = passes.weight_gradients(upstream, table, gradients.lookups, bags.weights.dtype)
     passes.update_table(gradients, table, Update(lr, state, eps))
     return or_empty(table, weights)[0]
 
@@ -81,7 +83,7 @@ def _update(
 @_update.register_fake
 def _(table: Tensor, *arguments: Any) -> Tensor:
     of_weights, bags = arguments[5], Bags(*arguments[9:])
-    return table.new_empty(bags.lookups if of_weights else 0)
+    return bags.weights.new_empty(bags.lookups) if of_weights and bags.weights is not None else table.new_empty(0)
 
 
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

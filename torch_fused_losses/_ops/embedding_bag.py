@@ -66,8 +66,9 @@ def _backward(
     """The table's gradient in a `layout`, a sparse one's rows, and given `table` the per-sample weights' gradient."""
     bags = Bags(*fields)
     gradients = locate(passes, upstream, counts, winners, table_rows, bags)
-    of_weights = None if table is None else passes.weight_gradients(upstream, table, gradients.lookups)
-    of_table = keys = None
+    of_table = keys = of_weights = None
+    if table is not None and bags.weights is not None:
+        of_weights = passes.weight_gradients(upstream, table, gradients.lookups, bags.weights.dtype)
     if layout == "dense":
         of_table = passes.table_gradient(gradients, table_rows)
     elif layout == "sparse":
@@ -78,14 +79,14 @@ def _backward(
 @_backward.register_fake
 def _(
     upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, layout: str | None, table: Tensor | None,
-    ids: Tensor, *_: Any,
+    ids: Tensor, offsets: Tensor, weights: Tensor | None, *_: Any,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     rows = ids.shape[0] if layout == "sparse" else table_rows
     return or_empty(
         upstream,
         None if layout is None else upstream.new_empty((rows, upstream.shape[1])),
         ids.new_empty(ids.shape, dtype=key_dtype(table_rows)) if layout == "sparse" else None,
-        None if table is None else table.new_empty(ids.shape),
+        None if table is None or weights is None else weights.new_empty(ids.shape),
     )
 
 

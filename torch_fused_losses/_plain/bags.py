@@ -100,12 +100,12 @@ def entry_gradients(upstream: Tensor, lookups: Lookups) -> Tensor:
     return (values if lookups.factors is None else values.mul_(lookups.factors[:, None])).to(upstream.dtype)
 
 
-def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups) -> Tensor:
+def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
     padded, picks = _padded(upstream), lookups.keys.long().clamp(min=0)
     total = padded.new_zeros(len(picks))
     for columns in _column_chunks(len(picks), table.shape[1] if len(table) else 0):
         total += (padded[lookups.owners, columns] * table[picks, columns]).sum(1)
-    return total.where(lookups.keys != NO_ROW, 0).to(table.dtype)
+    return total.where(lookups.keys != NO_ROW, 0).to(dtype)
 
 
 def _row_sums(gradients: RowGradients, table_rows: int) -> tuple[Tensor, Tensor]:

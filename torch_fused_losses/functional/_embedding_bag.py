@@ -39,7 +39,8 @@ def embedding_bag(
         scale_grad_by_freq: Divide each row's gradient by how often it is looked up.
         mode: "sum", "mean" or "max". An empty bag gives zeros.
         sparse: Give the table a sparse gradient. That breaks a compiled graph.
-        per_sample_weights: Multiplies each lookup of a sum. It has `input`'s shape and `weight`'s dtype.
+        per_sample_weights: Multiplies each lookup of a sum. It has `input`'s shape, and `weight`'s dtype or, with a
+            16-bit table, float32.
         include_last_offset: The last offset ends the last bag. Indices after it are left out.
         padding_idx: Lookups of this row are left out of the result, the mean's divisor and the gradients.
     """
@@ -131,7 +132,8 @@ def checked_bags(
     if mode == "max" and by_frequency:
         raise ValueError("scale_grad_by_freq needs mode 'sum' or 'mean', got 'max'")
     if weights is not None:
-        check_tensor("per_sample_weights", weights, input, (weight.dtype,))
+        dtypes = (weight.dtype, torch.float32) if weight.itemsize == 2 else (weight.dtype,)
+        check_tensor("per_sample_weights", weights, input, dtypes)
         if weights.shape != input.shape:
             raise ValueError(
                 f"per_sample_weights must have input's shape {tuple(input.shape)}, got {tuple(weights.shape)}"

@@ -82,10 +82,10 @@ def lookup_products(
     tl.store(out + position, tl.sum(total, 1), present)
 
 
-def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups) -> Tensor:
+def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
     """Those of the per-sample weights."""
     count, width = lookups.keys.shape[0], table.shape[1]
-    tiling, out = plans.lookup_tiling(upstream, table), table.new_empty(count)
+    tiling, out = plans.lookup_tiling(upstream, table), table.new_empty(count, dtype=dtype)
     launch(lookup_products)[(cdiv(count, tiling.rows),)](
         upstream, table, *lookups[:2], out, count, width, *upstream.stride(), *table.stride(),
         tiling.align, tiling.rows, tiling.columns, num_warps=tiling.warps,
