@@ -90,6 +90,11 @@ def _(
     )
 
 
+def weight_gradients(upstream: Tensor, counts: Tensor, winners: Tensor, table: Tensor, bags: Bags) -> Tensor:
+    """Those of the per-sample weights alone."""
+    return _backward(upstream, counts, winners, len(table), None, table, *bags)[2]
+
+
 def learns_weights(fields: tuple[Any, ...]) -> bool:
     weights = Bags(*fields).weights
     return weights is not None and weights.requires_grad

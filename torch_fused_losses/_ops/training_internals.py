@@ -1,0 +1,71 @@
+"""The private parts of autograd and of data parallelism that tell how a table is being trained.
+
+The tests of `fuse_optimizer`'s misuses pin each.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel import DistributedDataParallel
+
+current_backward: Callable[[], int] = torch._C._current_graph_task_id  # a number for each call of `backward`
+current_node: Callable[[], Any] = torch._C._current_autograd_node
+
+_replicated_parameters: WeakKeyDictionary[DistributedDataParallel, set[int]] = WeakKeyDictionary()
+
+
+def will_run(node: Any) -> bool:
+    """Whether the current backward passes through this node."""
+    return node is current_node() or torch._C._will_engine_execute_node(node)
+
+
+def at_end_of_backward(callback: Callable[[], Any]) -> None:
+    """It is dropped if backward raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_compiled(node: Any) -> bool:
+    return hasattr(node._forward_cls, "_aot_id")
+
+
+def compiled_node_being_built() -> Any | None:
+    """The autograd node of the compiled graph whose forward is calling. Only the Python stack holds it."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
+            if isinstance(node := frame.f_locals["ctx"], BackwardCFunction):
+                return node if is_compiled(node) else None
+        frame = frame.f_back
+    return None
+
+
+def may_have_saved(node: Any, tensor: Tensor) -> bool:
+    """What a hook has packed cannot be looked at, so it may be anything."""
+    return any(saved.unpack_hook is not None or saved.data is tensor for saved in node._raw_saved_tensors)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether `DataParallel` made it for one call."""
+    return getattr(module, "_is_replica", False)
+
+
+def is_replicated_by_ddp(parameter: Tensor, buffer: Tensor | None) -> bool:
+    """Whether the DDP whose forward is running keeps either of them equal on several ranks."""
+    ddp = DistributedDataParallel._active_ddp_module
+    if ddp is None or ddp.process_group.size() == 1:
+        return False
+    if ddp not in _replicated_parameters:
+        _replicated_parameters[ddp] = set(map(id, ddp._module_parameters))
+    if id(parameter) in _replicated_parameters[ddp]:
+        return True
+    return buffer is not None and ddp.will_sync_module_buffers() and id(buffer) in map(id, ddp.modules_buffers)
