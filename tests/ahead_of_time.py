@@ -1,6 +1,6 @@
 """Compiles the kernels that the ops launch for a named chip, on any machine, without running them.
 
-Usage: python tests/ahead_of_time.py CAPABILITY SHARED_KIB [CALL ...]. Prints one JSON line for each compiled kernel.
+Usage: python tests/ahead_of_time.py CAPABILITY [CALL ...]. Prints one JSON line for each compiled kernel.
 With the one argument `writes`, prints which arguments torch.compile takes each inlined kernel to write. With `counts`,
 prints the kernels that a first call's rehearsal would miss, or a later token count would compile. With `threads`,
 prints where a first call's kernels are compiled.
@@ -24,37 +24,23 @@ from unittest import mock
 import bags
 import torch
 import triton
+from absent_gpu import AbsentDriver, pretend
 from cases import OPTIONS, arguments, loss
 from ranks import world
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 from triton._C.libtriton import llvm, nvidia
-from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
 from torch_fused_losses import _launch
-from torch_fused_losses._kernels import plans, ranking, softmax
+from torch_fused_losses._kernels import ranking, softmax
 from torch_fused_losses._kernels.bags import lookups, pooling, runs
-from torch_fused_losses._ops import definition, recording, rehearsal
+from torch_fused_losses._ops import recording, rehearsal
 
 GEMMS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
 OPAQUE = GEMMS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
 OLDEST = 80
-
-
-class AbsentDriver:
-    def __init__(self, capability):
-        self.target = GPUTarget("cuda", capability, 32)
-
-    def get_current_target(self):
-        return self.target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
 
 
 @contextlib.contextmanager
@@ -76,7 +62,7 @@ def drafting():
         yield
 
 
-def compile_instead_of_running(capability, shared_kib=227):
+def compile_instead_of_running(capability):
     """Returns a dict that fills with the kernels compiled."""
     compiled, seen, run = {}, set(), JITFunction.run
 
@@ -91,12 +77,9 @@ def compile_instead_of_running(capability, shared_kib=227):
             kernel = run(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
-    triton.runtime.driver.set_active(AbsentDriver(capability))
+    pretend(AbsentDriver(capability))
     JITFunction.run = compile_only
-    torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel runs, so nothing else would fill an index
-    definition.on_kernel_device = lambda tensor: True
     recording.CALLS_BEFORE_RECORDING = None
-    plans.chip_of = lambda device: plans.Chip(132, shared_kib * 1024, capability >= 90)
     return compiled
 
 
@@ -223,6 +206,7 @@ def describe(kernel):
     return {
         "kernel": kernel.name,
         "shared_bytes": kernel.metadata.shared,
+        "tensor_memory_columns": kernel.metadata.tmem_size,
         "vector_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)", ptx)),
         "narrow_vector_loads": bool(re.search(r"ld\.global\S*\.v2\.b32", ptx)),
         "threads": re.findall(r"sizePerThread = \[1, 1, 4\], threadsPerWarp = \[(\d+), (\d+)", kernel.asm["ttgir"]),
@@ -230,8 +214,8 @@ def describe(kernel):
     }
 
 
-def print_kernels(capability, shared_kib, *names):
-    compiled = compile_instead_of_running(int(capability), int(shared_kib))
+def print_kernels(capability, *names):
+    compiled = compile_instead_of_running(int(capability))
     for name in names or CALLS:
         compiled.clear()
         CALLS[name]()
@@ -310,6 +294,11 @@ def print_later_compiles():
             print(f"{name} after {counts[0]}: {len(first)} kernels, then", *later or ["none"])
 
 
+def _as_far_as_a_launch(kernel, warmup):
+    """A launch reads its kernel, which raises the error of a failed compile that Triton has kept."""
+    return kernel if warmup else kernel.name
+
+
 def print_threads():
     def note(source, **options):
         is_caller = threading.current_thread() is threading.main_thread()
@@ -324,7 +313,7 @@ def print_threads():
     run, compile, filters = JITFunction.run, triton.compiler.compile, warnings.filters.copy()
     compile_instead_of_running(90)
     triton.compiler.compile = note
-    JITFunction.run = lambda *args, warmup, **kwargs: run(*args, warmup=True, **kwargs)
+    JITFunction.run = lambda *args, warmup, **kwargs: _as_far_as_a_launch(run(*args, warmup=True, **kwargs), warmup)
     for trouble in ("none", "compiles fail in the pool", "the pool is closed"):
         places = []
         rehearsal.rehearsed.clear()

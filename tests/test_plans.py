@@ -2,19 +2,16 @@
 
 import itertools
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+from functools import partial
 
+import fit
 import pytest
-import torch
+from absent_gpu import SHARED_KIB, chip, run_script
 from expecttest import assert_expected_inline
 
 from torch_fused_losses._kernels import plans
 
-SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
-CHIPS = [plans.Chip(128, 99 * 1024, False), plans.Chip(108, 163 * 1024, False), plans.Chip(132, 227 * 1024, True)]
+CHIPS = [chip(89)._replace(multiprocessors=128), chip(80)._replace(multiprocessors=108), chip(90), chip(100)]
 TOKENS = [1, 127, 128, 129, 4097, 16384, 2**20]
 CLASSES = [1, 2, 255, 257, 1000, 50257, 262144]
 
@@ -39,13 +36,7 @@ def test_recomputed_blocks_fit_the_workspace(chip):
         assert plan.sum_rows >= plan.tokens
 
 
-def ahead_of_time(*arguments):
-    if torch.cuda.is_available():
-        pytest.skip("a GPU compiles the kernels for itself")
-    pytest.importorskip("triton")
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), *map(str, arguments)]
-    return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout
+ahead_of_time = partial(run_script, "ahead_of_time.py")
 
 
 def test_torch_compile_sees_kernels_write_only_their_outputs():
@@ -95,14 +86,14 @@ def test_a_rehearsal_compiles_all_that_any_token_count_needs():
     assert lines and [line for line in lines if not line.endswith("then none")] == []
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB, ids="sm_{}".format)
+@pytest.mark.parametrize("capability", [80, 89, 90, 100], ids="sm_{}".format)
 def test_the_kernels_compile_and_fit_the_chip(capability):
     pytest.importorskip("triton")
     from torch_fused_losses._kernels.bags.tiles import STRIPE_AXIS
 
     # sm_89 differs from sm_80 only in the GEMMs' tiles.
     calls = ["early gradients", "float32"] if capability == 89 else []
-    kernels = [json.loads(line) for line in ahead_of_time(capability, SHARED_KIB[capability], *calls).splitlines()]
+    kernels = [json.loads(line) for line in ahead_of_time(capability, *calls).splitlines()]
     products = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
     streaming = products | {"row_statistics", "row_gradient", "chosen_products", "kept_gradient"}
     streaming |= {"pool_pieces", "pool_bags", "sum_runs", "lookup_products", "lookup_gradients", "shrink_rows"}
@@ -110,6 +101,7 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     assert {kernel["kernel"] for kernel in kernels} >= (products if calls else streaming)
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
+        assert (kernel["tensor_memory_columns"] or 0) <= fit.TENSOR_MEMORY_COLUMNS, kernel
         assert kernel["tensor_cores"] == (kernel["kernel"] in products), kernel
         if kernel["kernel"] in streaming and kernel["call"] not in ("odd hidden size", "scores of one", "bags of one"):
             is_narrow = kernel["call"] == "weighted bags" and kernel["narrow_vector_loads"]  # four 16-bit elements

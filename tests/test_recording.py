@@ -1,10 +1,13 @@
 """An op's repeated calls, which replay its recorded steps."""
 
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import bags
+import numpy as np
 import pytest
 import torch
 from cases import EVERY_SCHEDULE, OPTIONS, arguments, loss
@@ -12,12 +15,15 @@ from formulas import learned
 from reference import results
 from test_sampled import embeddings
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._pytree import tree_leaves
 
 import torch_fused_losses as tfl
+from torch_fused_losses._launch import launch
 from torch_fused_losses._ops import recording
 from torch_fused_losses._ops.early import rescale
 
 REPLAY = recording.CALLS_BEFORE_RECORDING + 2  # the first call that is one
+WIDENED_BY_AUTOCAST = {"sum"}  # to float32, so they must get no narrower floats
 
 
 def _sampled(device):
@@ -63,6 +69,85 @@ def test_another_layout_is_another_recording(kernel_device):
     for view in views * REPLAY:
         torch.testing.assert_close(tfl.softmax(view), view.softmax(-1))
     assert len(recording.known_calls) == len(views)
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 1.0), (1, True), (0, False), (0.0, -0.0), (0.5, np.float32(0.5))])
+def test_equal_numbers_that_a_kernel_tells_apart_do_not_share_a_replay(kernel_device, first, second):
+    def body(tensor, number):
+        return repr(number)
+
+    tensor = torch.ones(1, device=kernel_device)
+    for number in [first] * REPLAY + [second] * REPLAY:
+        assert recording.run_or_replay(body, [tensor, number]) == repr(number)
+
+
+def test_calls_with_nan_are_alike(kernel_device):
+    for _ in range(REPLAY):
+        recording.run_or_replay(torch.Tensor.fill_, [torch.ones(1, device=kernel_device), float("nan")])
+    assert [*map(callable, recording.known_calls.values())] == [True]
+
+
+def test_a_change_of_float32_precision_is_another_recording(kernel_device, allow_tf32):
+    made = arguments(kernel_device, hidden=32)
+    with torch.no_grad():
+        exact = [loss(**made) for _ in range(REPLAY)][-1]
+        allow_tf32()
+        rounded = loss(**made)
+        recording.known_calls.clear()
+        assert rounded == loss(**made) != exact
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_no_step_depends_on_autocast_or_the_default_dtype(kernel_device, monkeypatch, name):
+    """Neither is part of what makes calls alike. A step that changed its dtype would give a kernel the wrong memory."""
+
+    def check(recorder, op, types, args=(), kwargs=None):
+        tensors = [value for value in tree_leaves(args) if isinstance(value, torch.Tensor)]
+        if op.has_kernel_for_dispatch_key(torch.DispatchKey.AutocastCUDA):
+            assert op.overloadpacket.__name__ in WIDENED_BY_AUTOCAST, op
+            assert all(tensor.itemsize != 2 for tensor in tensors if tensor.is_floating_point()), op
+        result = dispatch(recorder, op, types, args, kwargs)
+        dtypes.update(value.dtype for value in tree_leaves(result) if isinstance(value, torch.Tensor))
+        return result
+
+    function, draw = CALLS[name]
+    made, dispatch, dtypes = draw(kernel_device), recording._Recorder.__torch_dispatch__, set()
+    monkeypatch.setattr(recording._Recorder, "__torch_dispatch__", check)
+    monkeypatch.setattr(recording, "CALLS_BEFORE_RECORDING", 0)
+    torch.set_default_dtype(torch.float64)
+    try:
+        results(function, made)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert torch.float32 in dtypes and torch.float64 not in dtypes
+
+
+def test_threads_share_a_replay(kernel_device):
+    """Each has tensors of its own, and waits in the middle of the replay for the others."""
+
+    def body(tensor):
+        doubled = tensor * 2
+        launch(Meeting())[1,]()
+        return doubled + tensor
+
+    class Meeting:
+        arg_names, function, packed_metadata = (), None, None
+
+        def warmup(self, grid):
+            pass
+
+        def __getitem__(self, grid):
+            return lambda: self
+
+        def run(self, *_):
+            barrier.wait(60)
+
+    barrier, inputs = threading.Barrier(3), torch.arange(12.0, device=kernel_device).view(3, 4)
+    for _ in range(REPLAY - 1):
+        recording.run_or_replay(body, [inputs[0]])
+    with ThreadPoolExecutor(3) as pool:
+        found = [*pool.map(lambda row: recording.run_or_replay(body, [row]), inputs)]
+    assert torch.equal(torch.stack(found), 3 * inputs)
 
 
 def test_arguments_that_were_one_tensor_may_differ_later(kernel_device):

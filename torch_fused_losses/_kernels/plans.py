@@ -22,6 +22,12 @@ class Chip(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # what one program may use
     has_descriptors: bool  # the copy engine behind tensor descriptors, from Hopper on
+    has_tensor_memory: bool = False  # where the products of data-centre Blackwell are summed
+
+
+def describe_chip(major: int, multiprocessors: int, shared_bytes: int) -> Chip:
+    """`major` is that of the compute capability."""
+    return Chip(multiprocessors, shared_bytes, has_descriptors=major >= 9, has_tensor_memory=major in (10, 11))
 
 
 def chip_of(device: torch.device) -> Chip:
@@ -32,7 +38,7 @@ def chip_of(device: torch.device) -> Chip:
 @functools.cache
 def _chip(index: int) -> Chip:
     card = torch.cuda.get_device_properties(index)
-    return Chip(card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)  # type: ignore[attr-defined]
+    return describe_chip(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
 def cdiv(a: int, b: int) -> int:
@@ -120,7 +126,24 @@ class Tilings(NamedTuple):
 Epilogue = Literal["usual", "exponentials", "heavy"]
 
 
+def _tensor_memory_tilings(itemsize: int, hidden: int, epilogue: Epilogue, tf32: bool) -> Tilings:
+    """Chosen to fit, and not tuned.
+
+    Before 3.9, Triton stages all pieces of a tile at once here, so a wide float32 result leaves no room for operands,
+    and a narrow one none for a second program. One program already overlaps its epilogue with the next product, by
+    keeping two tiles in tensor memory.
+    """
+    if itemsize == 4:
+        # Each of float32's six products has a tile of its own, and tensor memory has 512 columns.
+        return Tilings(*[GemmTiling(128 if tf32 else 64, 32, 8, 3, 1, 8, 4)] * 3)
+    narrow = GemmTiling(128, 64, 8, 3, 1, 16, 4)
+    logits = narrow if epilogue == "heavy" or hidden < 512 else GemmTiling(256, 64, 8, 3, 1, 32, 2)
+    return Tilings(logits, narrow._replace(stages=4, group=8), narrow._replace(stages=4, group=2))
+
+
 def gemm_tilings(chip: Chip, itemsize: int, hidden: int, epilogue: Epilogue, tf32: bool = False) -> Tilings:
+    if chip.has_tensor_memory:
+        return _tensor_memory_tilings(itemsize, hidden, epilogue, tf32)
     roomy = chip.shared_bytes >= 200 * 1024
     if tf32 and roomy:
         # One operand passes through registers, and a second program or a wider tile hides that.

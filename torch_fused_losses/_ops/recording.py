@@ -5,6 +5,7 @@ on the host, what it does follows from its arguments' layouts alone. So one call
 """
 
 import dataclasses
+import struct
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,14 +14,15 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._launch import launching_through
+from .._launch import has_launch_hooks, launching_through
 from .._torch_internals import TorchDispatchMode, allocator_of, in_this_thread, stream_getter_of
 from .rehearsal import rehearse
 
 CALLS_BEFORE_RECORDING = 2  # a shape that does not come back is not worth it
 _MOST_KNOWN_CALLS = 1024
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
-_NUMBERS = (int, float, bool)  # quicker to tell than what is no tensor
+_NO_TENSORS = frozenset((float, bool, str, list, torch.dtype))  # `isinstance` is slow to say no
+_bits = struct.Struct("d").pack
 
 known_calls: dict[tuple[Any, ...], Any] = {}  # how often each was made, and then its replay
 
@@ -58,7 +60,7 @@ def _call(run: Maker, new: Sequence[int], slots: Slots, addresses: Addresses, _:
 
 
 def _launch(
-    compiled: Any, values: list[Any], pointers: Sequence[tuple[int, int, int]],
+    run: Callable[..., None], values: list[Any], pointers: Sequence[tuple[int, int, int]],
     nested: Sequence[tuple[int, Callable[[Addresses], Any]]], _: Slots, addresses: Addresses, stream: int,
 ) -> None:  # fmt: skip
     values = values.copy()
@@ -67,7 +69,7 @@ def _launch(
         values[place] = addresses[slot] + offset
     for place, make in nested:
         values[place] = make(addresses)
-    compiled.run(*values)
+    run(*values)
 
 
 def _as_sequence(result: Any) -> Sequence[Any]:
@@ -162,7 +164,9 @@ class _Recorder(TorchDispatchMode):
             elif isinstance(value, tuple) or dataclasses.is_dataclass(value):
                 nested.append((place, self._by_address(value)))
                 values[place] = None
-        self.steps.append(partial(_launch, compiled, values, pointers, nested))
+        step = partial(_launch, compiled.run, values, pointers, nested)
+        vars(step)["kernel"] = compiled  # Triton unloads the code of a kernel that nothing holds
+        self.steps.append(step)
 
 
 class _Noted(NamedTuple):
@@ -203,14 +207,24 @@ def run_or_replay(body: Callable[..., Any], args: Sequence[Any]) -> Any:
     """The first argument is a tensor on the current device."""
     first, slots, addresses = args[0], [], []
     facts = [body, first.get_device(), first.dtype is torch.float32 and torch.backends.cuda.matmul.fp32_precision]
+    # Python takes 1, 1.0 and True for one key, and 0.0 and -0.0 too, but a kernel does not. NaN would match no key.
     for value in args:
-        if value is None or type(value) in _NUMBERS or not isinstance(value, Tensor):
-            facts.append(tuple(value) if type(value) is list else value)
-        else:
+        if value is None or (kind := type(value)) is int:
+            facts.append(value)
+        elif kind is Tensor or (kind not in _NO_TENSORS and isinstance(value, Tensor)):
             slots.append(value)
             addresses.append(address := value.data_ptr())
             facts.append((value.shape, value.stride(), value.dtype, address % 16))
+        elif kind is float:
+            facts.append(_bits(value))
+        elif kind is bool:
+            facts.append(b"true" if value else b"false")
+        else:
+            facts.append((kind, tuple(value) if kind is list else value))
     known = known_calls.get(call := tuple(facts), 0)
+    # Only Triton's own launch calls the hooks. Their owner may also have it instrument kernels, which must not be kept.
+    if known and has_launch_hooks():
+        return body(*args)
     if type(known) is not int:
         return known(slots, addresses)
     if known == CALLS_BEFORE_RECORDING:

@@ -1,9 +1,10 @@
 """Compiling an op's kernels side by side before its first call, which would wait for each in turn."""
 
 import gc
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import Context
 from typing import Any
@@ -11,9 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._launch import CompileOnly, launching_through
+from .._launch import Rehearsal, launching_through
 
 rehearsed: set[tuple[Any, ...]] = set()
+_one_at_a_time = threading.RLock()  # a rehearsal changes settings of the whole process, and then puts them back
+
+
+class _NoThreads(Exception):
+    """A pool takes no work once the main thread has ended, or where no thread can be started."""
+
+
+class _Pool(ThreadPoolExecutor):
+    def submit(self, *args: Any, **kwargs: Any) -> Future[Any]:
+        try:
+            return super().submit(*args, **kwargs)
+        except RuntimeError as error:
+            raise _NoThreads from error
 
 
 def _kind(value: Any) -> Any:
@@ -40,16 +54,34 @@ def _without_collector() -> Iterator[None]:
             gc.enable()
 
 
+@contextmanager
+def _forgetting_failures(rehearsal: Rehearsal) -> Iterator[None]:
+    """Triton 3.8 keeps the future of a failed compile in the kernel's place, and each launch would raise its error."""
+    import triton
+
+    try:
+        yield
+    finally:
+        for kernel in rehearsal.kernels:
+            caches = kernel.device_caches.values() if isinstance(kernel, triton.JITFunction) else ()
+            for variants, *_ in list(caches):
+                for key, variant in list(variants.items()):
+                    if isinstance(variant, triton.FutureKernel):
+                        del variants[key]
+
+
 def _compile(body: Callable[..., Any], args: Sequence[Any]) -> None:
     import triton
 
+    rehearsal = Rehearsal()
     with (
         warnings.catch_warnings(),  # Triton 3.6's threads would leave their filters behind
         _without_collector(),
-        suppress(RuntimeError),  # a pool takes no work once the main thread has ended
-        ThreadPoolExecutor() as threads,
+        _forgetting_failures(rehearsal),
+        suppress(_NoThreads),
+        _Pool() as threads,
         triton.AsyncCompileMode(threads, ignore_errors=True),
-        launching_through(CompileOnly),
+        launching_through(rehearsal),
     ):
         body(*map(_without_data, args))
 
@@ -57,6 +89,7 @@ def _compile(body: Callable[..., Any], args: Sequence[Any]) -> None:
 def rehearse(body: Callable[..., Any], args: Sequence[Any]) -> None:
     """Once for all calls that differ only in sizes and numbers. A launch compiles what this missed, or says why not."""
     kind = body, *map(_kind, args)
-    if kind not in rehearsed:
-        rehearsed.add(kind)
-        Context().run(_compile, body, args)  # Triton's mode does not nest, and 3.6 leaves it on if interrupted
+    with _one_at_a_time:
+        if kind not in rehearsed:
+            rehearsed.add(kind)
+            Context().run(_compile, body, args)  # Triton's mode does not nest, and 3.6 leaves it on if interrupted

@@ -1,0 +1,40 @@
+"""Inductor's code for each inlined op launches our kernels, and they compile from it. See `inductor_code.py`."""
+
+import json
+
+from absent_gpu import run_script
+
+# The kernels of forward, those that backward adds, and the ops that stay opaque.
+EXPECTED = {
+    "logits": ("row_statistics row_objective", "row_gradient", ""),
+    "overwritten logits": ("row_statistics row_objective reduce_blocks", "row_gradient", ""),
+    "statistics": (
+        "choose_targets row_statistics row_objective",
+        "pull_back_rows pull_back_entries row_gradient store_entries",
+        "",
+    ),
+    "head": ("", "scaled_copy", "_linear_cross_entropy"),
+    "statistics of a head": (
+        "chosen_products choose_targets",
+        "pull_back_rows pull_back_entries",
+        "_linear_token_stats _linear_cross_entropy_backward",
+    ),
+    "bags": ("pool_pieces pool_bags", "locate_lookups clear_other_rows sum_runs lookup_products", ""),
+    "maxima of bags": ("pool_pieces pool_bags", "locate_maxima clear_other_rows sum_runs", ""),
+    "softmax": ("softmax_rows", "softmax_gradients", ""),
+    "ranking": ("sum_negatives ranking_objective reduce_blocks", "score_gradients", ""),
+}
+
+
+def test_inductor_generates_code_for_each_inlined_op():
+    found = json.loads(run_script("inductor_code.py"))
+    steps = found["steps"]
+    assert steps.keys() == EXPECTED.keys()
+    assert {op for step in steps.values() for op in step["inlined"]} == set(found["inlinable"])
+    for name, step in steps.items():
+        forward, backward = step["forward"], step["backward"]
+        of_forward, of_backward, opaque = (set(names.split()) for names in EXPECTED[name])
+        # The partitioner may move a kernel that needs no upstream gradient to forward.
+        assert {*forward["launches"], *backward["launches"]} == of_forward | of_backward, name
+        assert of_forward <= set(forward["launches"]) and of_backward & set(backward["launches"]), name
+        assert {*forward["calls"], *backward["calls"]} == opaque, name
