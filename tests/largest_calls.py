@@ -1,6 +1,5 @@
 """Calls that between them launch each kernel's largest tiles, and each GEMM in each of its forms."""
 
-import inspect
 import itertools
 import typing
 from functools import partial
@@ -34,9 +33,7 @@ def _zeros(*shape, dtype=torch.float32):
 
 
 def _with_temperature(made):
-    if "temperature" in inspect.signature(tfl.linear_cross_entropy).parameters:
-        made["temperature"] = torch.ones(made["input"].shape[:-1])
-    return made
+    return made | {"temperature": torch.ones(made["input"].shape[:-1])}
 
 
 def _laid_out(weight, layout):

@@ -1,5 +1,7 @@
 """The modules."""
 
+import copy
+
 import pytest
 import reference
 import torch
@@ -18,6 +20,17 @@ def test_cross_entropy_loss_passes_on_every_option(device):
         return tfl.nn.CrossEntropyLoss(**options)(input, target, sample_weight=sample_weight, normalizer=normalizer)
 
     assert_matches(through_module, made)
+
+
+@pytest.mark.parametrize("own", [0.5, torch.tensor(0.5)], ids=["number", "tensor"])
+def test_a_calls_temperature_replaces_the_modules(device, own):
+    criterion, made = copy.deepcopy(tfl.nn.CrossEntropyLoss(temperature=own)).to(device), arguments(device)
+    logits, target = made["input"], made["target"]
+    by_token = torch.rand(len(target), device=device) + 0.5
+    torch.testing.assert_close(criterion(logits, target), F.cross_entropy(logits * 2, target))
+    expected = F.cross_entropy(logits / by_token[:, None], target)
+    torch.testing.assert_close(criterion(logits, target, temperature=by_token), expected)
+    assert not criterion.state_dict()
 
 
 def test_state_dicts_are_pytorchs():

@@ -14,10 +14,14 @@ from ._adapters import ADAPTED, guard_if_adapter, is_guarded
 
 
 class CrossEntropyLoss(torch.nn.Module):
-    """`cross_entropy` with fixed options. Its state dict is that of `torch.nn.CrossEntropyLoss`."""
+    """`cross_entropy` with fixed options. Its state dict is that of `torch.nn.CrossEntropyLoss`.
+
+    A `temperature` passed to the call, such as one for each token, replaces the module's own.
+    """
 
     weight: Tensor | None
     logit_scale: float | Tensor
+    temperature: float | Tensor
 
     def __init__(
         self,
@@ -31,6 +35,7 @@ class CrossEntropyLoss(torch.nn.Module):
         ignore_index: int = -100,
         logit_scale: float | Tensor = 1.0,
         softcap: float | None = None,
+        temperature: float | Tensor = 1.0,
         vocab_size: int | None = None,
         group: Group | None = None,
         vocab_start: int | None = None,
@@ -41,9 +46,18 @@ class CrossEntropyLoss(torch.nn.Module):
             self.register_buffer("logit_scale", logit_scale)
         else:
             self.logit_scale = logit_scale
+        if isinstance(temperature, Tensor):
+            self.register_buffer("temperature", temperature, persistent=False)
+        else:
+            self.temperature = temperature
         self.dim, self.overwrite_input, self.reduction = dim, overwrite_input, reduction
         self.label_smoothing, self.z_loss, self.ignore_index = label_smoothing, z_loss, ignore_index
         self.softcap, self.vocab_size, self.group, self.vocab_start = softcap, vocab_size, group, vocab_start
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "temperature"):  # it was pickled before the option existed
+            self.temperature = 1.0
 
     def forward(
         self,
@@ -52,11 +66,13 @@ class CrossEntropyLoss(torch.nn.Module):
         *,
         sample_weight: Tensor | None = None,
         normalizer: float | Tensor | None = None,
+        temperature: float | Tensor | None = None,
     ) -> Tensor:
         return cross_entropy(
             input, target, self.weight, dim=self.dim, overwrite_input=self.overwrite_input, reduction=self.reduction,
             label_smoothing=self.label_smoothing, sample_weight=sample_weight, z_loss=self.z_loss,
             normalizer=normalizer, ignore_index=self.ignore_index, logit_scale=self.logit_scale, softcap=self.softcap,
+            temperature=self.temperature if temperature is None else temperature,
             vocab_size=self.vocab_size, group=self.group, vocab_start=self.vocab_start,
         )  # fmt: skip
 
