@@ -9,10 +9,21 @@ READY := $(VENV)/ready-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 export PYTHONDONTWRITEBYTECODE :=
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
-.PHONY: test stress sanitize lint demo benchmark
+VERSIONS ?= 2.11.0 2.13.0 2.14.1 2.16.0
+SELECTION ?= $(patsubst %,tests/test_%.py,release gate placement torch_tools compile backend rewrites hazards bag_misuse launches)
+
+.PHONY: test versions plans stress sanitize lint demo benchmark
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+versions:
+	set -e; for version in $(VERSIONS); do \
+		$(MAKE) test TORCH=torch==$$version VENV=$(VENV)-$$version ARGS="$(SELECTION) $(ARGS)"; \
+	done
+
+plans: $(READY)
+	$(BIN)/python tests/fit.py --triton 3.6.0 3.8.0 3.9.0 $(ARGS)
 
 stress: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --stress tests/test_stress.py $(ARGS)

@@ -2,7 +2,6 @@
 
 from types import SimpleNamespace
 
-import cpu_costs
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +9,7 @@ from expecttest import assert_expected_inline
 from rewriting import DROP, KEEP, loss_only, tensors, used_by
 
 import torch_fused_losses as tfl
+from benchmarks import cpu
 from torch_fused_losses.compiler import _backend, _gains
 
 
@@ -147,10 +147,10 @@ def test_a_cpu_graph_is_rewritten_if_it_is_a_toy_or_for_memory(program, sizes, c
 def test_the_largest_toy_needs_a_few_mib(graphs):
     classes = _gains._TOY_ELEMENTS // 1024
     for tokens in (768, 704):  # the op's other buffers count too
-        compiled = torch.compile(cpu_costs.loss, backend=KEEP, dynamic=False)
-        compiled(*(made := cpu_costs.inputs(tokens, classes)))
+        compiled = torch.compile(cpu.loss, backend=KEEP, dynamic=False)
+        compiled(*(made := cpu.inputs(tokens, classes)))
     assert graphs.ops() == ["cross_entropy", "linear_cross_entropy"]
-    assert 1 < cpu_costs.cost(compiled, *made)[1] < 12
+    assert 1 < cpu.cost(compiled, *made)[1] < 12
 
 
 def test_what_the_report_says_on_the_cpu():

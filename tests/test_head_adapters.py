@@ -109,7 +109,7 @@ def test_the_message():
     hidden, target = batch("cpu")
     assert_expected_inline(
         messages_of([lambda: Adds(tfl.nn.LinearHead(WIDTH, CLASSES))(hidden, target=target)], RuntimeError),
-        """RuntimeError: an adapter wraps this LinearHead and would return logits in place of the loss: take the logits with head(x) and pass them to cross_entropy, or adapt the weight with torch.nn.utils.parametrize""",  # noqa: E501
+        """RuntimeError: an adapter wraps this LinearHead and would return logits in place of the loss: take the logits with head(x) and pass them to cross_entropy, or adapt the weight with torch.nn.utils.parametrize""",
     )
 
 
