@@ -59,6 +59,17 @@ IndexError: class id 4 is out of bounds: a target or index must be in [0, 4) or 
     )
 
 
+def test_nested_tensors():
+    logits, ids = (torch.nested.nested_tensor_from_jagged(each, torch.tensor([0, 1, 3])) for each in (LOGITS, IDS))
+    found = messages(tfl.cross_entropy, {"input": LOGITS, "target": IDS}, {"input": logits}, {"target": ids})
+    assert_expected_inline(
+        found,
+        """\
+TypeError: input is a nested tensor; pass input.values(), which has a row for each token
+TypeError: target is a nested tensor; pass target.values(), which has a row for each token""",
+    )
+
+
 def test_linear_cross_entropy():
     found = messages(
         tfl.linear_cross_entropy,

@@ -16,6 +16,8 @@ IDS = (torch.int64, torch.int32, torch.uint8)
 def check_tensor(name: str, value: object, like: Tensor | None = None, dtypes: Sequence[torch.dtype] = FLOATS) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.is_nested:
+        raise TypeError(f"{name} is a nested tensor; pass {name}.values(), which has a row for each token")
     if value.dtype not in dtypes:
         names = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise TypeError(f"{name} has dtype {value.dtype}; convert it to one of {names}")
