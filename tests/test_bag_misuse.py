@@ -133,6 +133,13 @@ def test_an_expanded_table_raises_and_a_strided_one_trains(device, compiled):
     assert_steps(module, compiled_if(module, compiled), steps=1)
 
 
+def test_a_table_trains_when_dynamo_skips_its_forward(device):
+    """Dynamo then compiles each function that forward calls on its own."""
+    module = fused(device)
+    skipped = torch.compiler.disable(module.forward, recursive=False)
+    assert_steps(module, compiled_if(lambda *args, **kwargs: skipped(*args, **kwargs), True), steps=1)
+
+
 def test_a_tied_table_warns(where):
     module, head = tfl.nn.EmbeddingBag(30, 20, device=where), torch.nn.Linear(20, 30, device=where)
     optimizer = torch.optim.SGD(module.parameters())  # which refers to the table, and is no tie

@@ -117,7 +117,7 @@ ValueError: negative_log_q must hold one value per negative, shape (5,), got (3,
 ValueError: positive_ids and negative_ids must be given together
 ValueError: negative_ids must hold one value per negative, shape (5,), got (3,)
 TypeError: negative_ids has dtype torch.float32; convert it to one of int64, int32, uint8
-ValueError: logit_scale must be a number or a 0-d tensor, got shape (3,)
+ValueError: logit_scale must be a number or a tensor of one element, got shape (3,)
 ValueError: workspace_bytes must be positive, got 0""",
     )
 

@@ -66,25 +66,25 @@ _cross_entropy_backward""",
     assert_expected_inline(
         graphs(hidden=32),
         """\
-_linear_summarise all_reduce(int32[1709]) wait_tensor _merge
+_linear_summarise all_reduce(int32[1837]) wait_tensor _merge
 _kept_gradient _linear_cross_entropy_backward all_reduce(bfloat16[100, 32]) _linear_cross_entropy_backward wait_tensor""",
     )
     assert_expected_inline(
         graphs(hidden=32, workspace_bytes=2**14),
         """\
-_linear_summarise all_reduce(int32[1709]) wait_tensor _merge
+_linear_summarise all_reduce(int32[1837]) wait_tensor _merge
 _linear_cross_entropy_backward all_reduce(bfloat16[100, 32]) _linear_cross_entropy_backward wait_tensor""",
     )
     assert_expected_inline(
         graphs(hidden=32, workspace_bytes=2**12),
         """\
-_linear_summarise all_reduce(int32[1709]) wait_tensor _merge
+_linear_summarise all_reduce(int32[1837]) wait_tensor _merge
 _linear_cross_entropy_backward all_reduce(bfloat16[100, 32]) wait_tensor""",
     )
     assert_expected_inline(
         graphs(ids=(5,), entropy=True, logit_scale="learned"),
         """\
-_choose _summarise all_reduce(int32[4509]) wait_tensor _choose _merge
+_choose _summarise all_reduce(int32[4525]) wait_tensor _choose _merge
 _pull_back _cross_entropy_backward all_reduce(float32[]) wait_tensor""",
     )
 
@@ -126,7 +126,8 @@ def test_all_ranks_trace_the_same_collectives(group, device, form):
     made = shard_of(arguments(device, **FORMS[form]), group, uneven(301, group))
     collectives = [re.findall(r"all_reduce\S+", graph) for graph in collectives_of(loss, made).splitlines()]
     backward = [] if form == "logits" else ["all_reduce(float32[37,"]
-    assert collectives == [[f"all_reduce(int32[{(2 * group.size() + 1) * 37 + 1 + group.size()}])"], backward]
+    checks = 1 + group.size() * (1 if form == "logits" else 1 + 2 * 8)  # with a sketch of 8 hidden features
+    assert collectives == [[f"all_reduce(int32[{(2 * group.size() + 1) * 37 + checks}])"], backward]
 
 
 @pytest.mark.parametrize("form", ["logits", "kept"])

@@ -92,9 +92,8 @@ def _fingerprint(loss: Loss, hidden: Tensor | None) -> Tensor | None:
 def _check_fingerprints(by_rank: Tensor) -> None:
     assert_on_device(
         ~((by_rank - by_rank[0]).abs() > _AGREEMENT * by_rank[0, 1]).any(),
-        "torch_fused_losses: the ranks have different hidden states, weights or scales, but a group that shards the "
-        "vocabulary shares one batch. A weight that FSDP has not gathered looks like such a shard: call the loss "
-        "inside its module's forward, as LinearHead does",
+        "torch_fused_losses: the ranks have different hidden states, weights or scales, but vocabulary shards share "
+        "one batch. A weight that FSDP has not gathered looks like a shard: call the loss inside its module's forward",
     )
 
 

@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import _pop_mode, _push_mode
 
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
 _BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")  # set under `is_grads_batched`
+_LONGEST_DEVICE_MESSAGE = 254  # CUDA's assert refuses more, even if its condition holds
 
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor  # autograd's zeros, which have a null address
@@ -39,6 +40,11 @@ def is_observed(arguments: Sequence[Any]) -> bool:
         or not _ORDINARY.issuperset(map(type, arguments))
         or arguments[0].is_meta
     )
+
+
+def is_exporting() -> bool:
+    """Dynamo in torch 2.11 answers `torch.compiler.is_exporting()` with yes under torch.compile too."""
+    return torch.compiler._is_exporting_flag
 
 
 def is_differentiated_by_transform(arguments: Sequence[Any]) -> bool:
@@ -80,6 +86,7 @@ def stream_getter_of(tensor: Tensor) -> Callable[[], int]:
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
+    assert len(message) <= _LONGEST_DEVICE_MESSAGE  # here, so that a test on the CPU finds it out
     torch._assert_async(condition, message)
 
 
@@ -125,7 +132,7 @@ def inline_when_compiled(
     def _(mode: Any, overload: Any, types: Any, args: Any, kwargs: Any) -> Any:
         first, others = args[0], sizes(*args)
         # A size that depends on data may be zero, which only the opaque op can find out.
-        opaque = torch.compiler.is_exporting() or has_free_unbacked_symbols((*first.shape, *others)) or 0 in others
+        opaque = is_exporting() or has_free_unbacked_symbols((*first.shape, *others)) or 0 in others
         # Inductor fails on a kernel's constant argument that needs 64 bits, such as the stride of a long sequence.
         numbers = (*args, *first.shape, *first.stride(), math.prod(first.shape[1:]))
         opaque = opaque or any(type(number) is int and not -(2**31) <= number < 2**31 for number in numbers)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._loss import Head, Loss, WeightFactors
+from .._torch_internals import is_exporting
 from .definition import op, runs_kernels
 
 
@@ -32,7 +33,7 @@ def early_gradients(head: Head, loss: Loss, workspace_bytes: int, of_input: bool
         and not (loss.reduction == "none" and of_parameters)  # the sum over rows needs their upstream gradients
         and not (loss.logit_scale is not None and loss.logit_scale.requires_grad)
         and not (loss.softcap is not None and loss.label_smoothing > 0)
-        and (statically_known_true(fits) if torch.compiler.is_exporting() else fits)  # a guard would narrow an export
+        and (statically_known_true(fits) if is_exporting() else fits)  # a guard would narrow an export
     )
     return wanted if possible else [False] * 3
 

@@ -14,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from .._loss import Head, Kept, Loss, Pullback, Summary, Upstream
 from .._objective import token_statistics
 from .._sharding import IGNORED, Shard, TokenShards, exchange, local_loss, sum_over_ranks
+from .._torch_internals import is_exporting
 from . import cross_entropy, linear_cross_entropy, sharded_ids
 from .cross_entropy import Backward
 from .definition import refuse_transforms
@@ -88,7 +89,7 @@ class _Sharded(torch.autograd.Function):
             summary = Summary(*summarise(input, *extras, *shaped_like(input, local)))
         else:
             # An exported program must serve every token count.
-            holds = statically_known_true if torch.compiler.is_exporting() else guard_or_false
+            holds = statically_known_true if is_exporting() else guard_or_false
             keep = may_keep and holds(_kept_bytes(input, shard) <= request.workspace_bytes)
             workspace_bytes = _spare_bytes(input, request) if keep else request.workspace_bytes
             outputs = linear_summarise(input, weight, bias, workspace_bytes, keep, *extras, *local)

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._bags import NO_ROW, Bags
 from .._ops import embedding_bag as ops
+from .._torch_internals import is_exporting
 from ._options import check_integer, check_tensor, public_op
 
 _INDICES = (torch.int64, torch.int32)
@@ -58,14 +59,8 @@ def embedding_bag(
     return torch.ops.fused_losses.embedding_bag(*arguments)
 
 
-@torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Dynamo in torch 2.11 would answer yes under torch.compile too."""
-    return torch.compiler.is_exporting()
-
-
 def is_trained(parameter: Tensor) -> bool:
-    return parameter.requires_grad and torch.is_grad_enabled() and not _is_exporting()
+    return parameter.requires_grad and torch.is_grad_enabled() and not is_exporting()
 
 
 def unnest(
@@ -125,7 +120,7 @@ def checked_bags(
         raise ValueError(f"weight must be a table of shape (rows, width), got {tuple(weight.shape)}")
     offsets, has_end = _checked_offsets(input, offsets, has_end)
     # A guard would narrow an exported program's sizes, and that program comes here again when it runs.
-    if not _is_exporting() and any(guard_or_false(each.numel() > MOST_LOOKUPS) for each in (input, offsets)):
+    if not is_exporting() and any(guard_or_false(each.numel() > MOST_LOOKUPS) for each in (input, offsets)):
         raise ValueError(f"one call takes at most {MOST_LOOKUPS} indices and as many bags: split the batch")
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")

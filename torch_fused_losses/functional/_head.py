@@ -34,9 +34,14 @@ def in_one_dtype(**operands: Tensor | None) -> list[Any]:
     return cast
 
 
+@torch.compiler.assume_constant_result  # Dynamo cannot always read a class's module
+def _is_from_torchao(kind: type) -> bool:
+    return kind.__module__.startswith("torchao.")
+
+
 def dequantized(weight: Any) -> Any:
     """The plain tensor that a weight quantized by torchao stands for. Any other weight is returned as it is."""
-    if not type(weight).__module__.startswith("torchao."):
+    if not _is_from_torchao(type(weight)):
         return weight
     if weight.requires_grad and torch.is_grad_enabled():
         raise ValueError("a quantized linear_weight gets no gradient here: freeze it, or train a plain weight")
