@@ -42,9 +42,13 @@ def is_observed(arguments: Sequence[Any]) -> bool:
     )
 
 
+@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Dynamo in torch 2.11 answers `torch.compiler.is_exporting()` with yes under torch.compile too."""
-    return torch.compiler._is_exporting_flag
+    """Dynamo in torch 2.11 traces `torch.compiler.is_exporting()` as yes under torch.compile too.
+
+    So Dynamo must run this function for real. It traces it only when it has given up on the caller, as no export does.
+    """
+    return torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
 
 
 def is_differentiated_by_transform(arguments: Sequence[Any]) -> bool:
