@@ -54,7 +54,8 @@ def row(program: Callable[..., Tensor], fused: str) -> str:
     with ExitStack() as stack:
         for name, answer in answers.items():
             stack.enter_context(patch(f"torch_fused_losses.compiler.{name}", return_value=answer))
-        _, *costs = (cost(compiled, *inputs(*size)) for size in [SIZES[0], *SIZES])
+        cost(compiled, *inputs(*SIZES[0]))  # compiles
+        costs = [min(cost(compiled, *inputs(*size)) for _ in range(3)) for size in SIZES]
     cells = [f"`{program.__name__}`", fused]
     return f"| {' | '.join(cells + [f'{ms:.0f} ({mib:.0f})' for ms, mib in costs])} |"
 
