@@ -169,7 +169,8 @@ def test_no_example_hides_from_the_tests_and_no_link_is_broken():
     for page in PAGES:
         text = page.read_text()
         assert set(re.findall(r"^```(\w+)", text, re.MULTILINE)) <= {"python", "sh", "text", "diff"}, page
-        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        prose = re.sub(r"^```.*?^```", "", text, flags=re.MULTILINE | re.DOTALL)  # code such as a[0](b) is no link
+        for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             if anchor:
