@@ -19,7 +19,7 @@ import bags
 import torch
 import torch.utils._triton
 
-torch.utils._triton.has_triton = lambda: True  # before Inductor imports it
+torch.utils._triton.has_triton = lambda **_: True  # before Inductor imports it
 
 from absent_gpu import AbsentDriver, pretend, stopping_at_allocation  # noqa: E402
 from cases import OPTIONS, arguments, loss  # noqa: E402
@@ -90,7 +90,7 @@ def run(step):
     def note_calls(code):
         found[way]["calls"].update(re.findall(r"= torch\.ops\.fused_losses\.(\w+)\.default\(", code))
 
-    def compile_kernel(_, name, source, device_str):
+    def compile_kernel(_, name, source, **__):
         if "user_autotune" not in source:  # one of Inductor's own
             return SimpleNamespace(run=lambda *_, **__: None)
         tuner = getattr(PyCodeCache.load(source), name)
