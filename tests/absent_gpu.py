@@ -14,15 +14,15 @@ from unittest import mock
 import pytest
 import torch
 
-from torch_fused_losses._kernels import plans
-from torch_fused_losses._ops import definition
+from torch_fused_losses._runtime import chips
+from torch_fused_losses._runtime import op as definition
 
 # What one program may use, by compute capability.
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
 
 def chip(capability):
-    return plans.describe_chip(capability // 10, 132, SHARED_KIB[capability] * 1024)
+    return chips.describe_chip(capability // 10, 132, SHARED_KIB[capability] * 1024)
 
 
 def run_script(name, *arguments):
@@ -63,7 +63,7 @@ def pretend(driver):
     triton.runtime.driver.set_active(driver)
     torch.Tensor.new_empty = _new_filled
     definition.on_kernel_device = lambda tensor: True
-    plans.chip_of = lambda device: chip(driver.capability)
+    chips.chip_of = lambda device: chip(driver.capability)
 
 
 class _Allocated(Exception):

@@ -33,10 +33,11 @@ from triton.backends.nvidia.compiler import CUDABackend
 from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
-from torch_fused_losses import _launch
-from torch_fused_losses._kernels import ranking, softmax
-from torch_fused_losses._kernels.bags import lookups, pooling, runs
-from torch_fused_losses._ops import recording, rehearsal
+from torch_fused_losses._ops.embedding_bag.kernels import lookups, pooling, runs
+from torch_fused_losses._ops.ranking.kernels import passes as ranking
+from torch_fused_losses._ops.softmax.kernels import passes as softmax
+from torch_fused_losses._runtime import launch_cache, precompile
+from torch_fused_losses._runtime.launch import launch
 
 GEMMS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
 OPAQUE = GEMMS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
@@ -79,7 +80,7 @@ def compile_instead_of_running(capability):
 
     pretend(AbsentDriver(capability))
     JITFunction.run = compile_only
-    recording.CALLS_BEFORE_RECORDING = None
+    launch_cache.CALLS_BEFORE_RECORDING = None
     return compiled
 
 
@@ -274,7 +275,7 @@ BY_TOKENS = {
 
 def print_later_compiles():
     def note(*, fn, key, **_):
-        is_rehearsal = _launch.launch(None) is not None
+        is_rehearsal = launch(None) is not None
         (ahead if is_rehearsal else launched).add((fn.name, key))
         return True  # in place of compiling
 
@@ -283,8 +284,8 @@ def print_later_compiles():
     JITFunction.run, triton.knobs.runtime.jit_cache_hook = run, note
     for name, call in BY_TOKENS.items():
         for counts in itertools.permutations((1, 4500)):
-            rehearsal.rehearsed.clear()
-            recording.known_calls.clear()
+            precompile.rehearsed.clear()
+            launch_cache.known_calls.clear()
             ahead, launched = set(), set()
             call(counts[0])
             first = ahead.copy()
@@ -316,8 +317,8 @@ def print_threads():
     JITFunction.run = lambda *args, warmup, **kwargs: _as_far_as_a_launch(run(*args, warmup=True, **kwargs), warmup)
     for trouble in ("none", "compiles fail in the pool", "the pool is closed"):
         places = []
-        rehearsal.rehearsed.clear()
-        recording.known_calls.clear()
+        precompile.rehearsed.clear()
+        launch_cache.known_calls.clear()
         for kernel in (softmax.softmax_rows, softmax.softmax_gradients):
             kernel.device_caches.clear()
         if trouble == "the pool is closed":

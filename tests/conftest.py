@@ -39,7 +39,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def fresh_state():
-    from torch_fused_losses._ops.recording import known_calls
+    from torch_fused_losses._runtime.launch_cache import known_calls
 
     torch.manual_seed(0)
     torch.compiler.reset()

@@ -31,9 +31,9 @@ from torch._inductor.runtime.hints import DeviceProperties  # noqa: E402
 from triton.runtime.jit import JITFunction  # noqa: E402
 
 import torch_fused_losses as tfl  # noqa: E402
-from torch_fused_losses._ops import recording  # noqa: E402
-from torch_fused_losses._ops.definition import Op  # noqa: E402
-from torch_fused_losses._ops.gate import Gate  # noqa: E402
+from torch_fused_losses._runtime import launch_cache  # noqa: E402
+from torch_fused_losses._runtime.gate import Gate  # noqa: E402
+from torch_fused_losses._runtime.op import Op  # noqa: E402
 
 HOPPER = DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, warp_size=32)
 
@@ -113,7 +113,7 @@ def run(step):
 
 if __name__ == "__main__":
     pretend(AbsentDriver(90))
-    JITFunction.run, recording.CALLS_BEFORE_RECORDING = lambda *_, **__: None, None  # for the ops that stay opaque
+    JITFunction.run, launch_cache.CALLS_BEFORE_RECORDING = lambda *_, **__: None, None  # for the ops that stay opaque
     triton_helpers.set_driver_to_gpu = triton_helpers.set_driver_to_cpu = lambda: None
     GraphLowering.is_unspec_arg = lambda *_: False  # only a CPU's 0-d tensor is passed by value
     DeviceProperties.create = lambda device: HOPPER

@@ -12,11 +12,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
-from torch_fused_losses._kernels import plans, tiles
-from torch_fused_losses._ops import definition, recording
+from torch_fused_losses._ops.common.kernels import tiles
+from torch_fused_losses._runtime import chips, launch_cache
+from torch_fused_losses._runtime import op as definition
 
 # Few multiprocessors, so that small inputs already make programs loop over tiles.
-CHIP = plans.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_descriptors=True)
+CHIP = chips.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_descriptors=True)
 
 _patched = set()
 _numpy_dtypes = {}
@@ -137,7 +138,7 @@ def use(monkeypatch):
     monkeypatch.setattr(
         interpreter.InterpretedFunction, "run", _run_as_if_compiled(interpreter.InterpretedFunction.run)
     )
-    monkeypatch.setattr(recording, "stream_getter_of", lambda tensor: int)
+    monkeypatch.setattr(launch_cache, "stream_getter_of", lambda tensor: int)
     monkeypatch.setattr(interpreter, "_patch_lang", _patch_once(interpreter._patch_lang))
     monkeypatch.setattr(interpreter, "_patch_attr", _patch_builtin(interpreter._patch_attr))
     monkeypatch.setattr(interpreter, "_get_np_dtype", _numpy_dtype)
@@ -156,4 +157,4 @@ def use(monkeypatch):
     monkeypatch.setattr(tiles, "tanh", _tanh)
     # An interpreted kernel cannot be traced, so compiled graphs call the ops.
     monkeypatch.setattr(definition, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))
-    monkeypatch.setattr(plans, "chip_of", lambda device: CHIP)
+    monkeypatch.setattr(chips, "chip_of", lambda device: CHIP)

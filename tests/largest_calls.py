@@ -9,7 +9,7 @@ import torch
 from cases import OPTIONS, arguments, loss
 
 import torch_fused_losses as tfl
-from torch_fused_losses._kernels import plans
+from torch_fused_losses._ops.linear.kernels import plans
 
 # A dtype, and how float32 is multiplied.
 PRECISIONS = {

@@ -20,8 +20,9 @@ from cases import arguments, loss
 from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
-from torch_fused_losses._kernels.softmax import softmax_rows
-from torch_fused_losses._ops import definition, recording
+from torch_fused_losses._ops.softmax.kernels.scores import softmax_rows
+from torch_fused_losses._runtime import launch_cache
+from torch_fused_losses._runtime import op as definition
 
 HEADER = "x", "y", "z", "stream", "function", "packed metadata"  # then three places for hooks, and the arguments
 _tensors = []  # a call's arguments, and then those that it makes, in their order
@@ -118,13 +119,13 @@ def _not_by_triton(*_, **__):
 
 def differences(body, args):
     """Each kernel's launches, and the places in which a replay's differ, on another stream than its recording's."""
-    recording.known_calls.clear()
-    for _ in range(recording.CALLS_BEFORE_RECORDING + 1):
-        recording.run_or_replay(body, args)
+    launch_cache.known_calls.clear()
+    for _ in range(launch_cache.CALLS_BEFORE_RECORDING + 1):
+        launch_cache.run_or_replay(body, args)
     Driver.stream += 7
     normal = _launches(lambda args: body(*args), args)
     with mock.patch.object(JITFunction, "run", _not_by_triton):
-        replayed = _launches(partial(recording.run_or_replay, body), args)
+        replayed = _launches(partial(launch_cache.run_or_replay, body), args)
     pairs = zip(normal, replayed, strict=True)
     return normal, sorted({name for ours, theirs in pairs for name in ours if ours[name] != theirs[name]})
 
@@ -158,12 +159,12 @@ STEPS = {
 
 def _scrambled(place, change):
     """Makes a replay pass `change(value)` at this place."""
-    launch = recording._launch
+    launch = launch_cache._launch
 
     def scrambled(run, *rest):
         launch(lambda *values: run(*values[:place], change(values[place]), *values[place + 1 :]), *rest)
 
-    return mock.patch.object(recording, "_launch", scrambled)
+    return mock.patch.object(launch_cache, "_launch", scrambled)
 
 
 def _shifted(value):
@@ -171,7 +172,7 @@ def _shifted(value):
     if isinstance(value, tuple):
         return _shifted(value[0]), *value[1:]
     if dataclasses.is_dataclass(value):
-        vars(value)["base"] = recording._Address(_shifted(value.base))
+        vars(value)["base"] = launch_cache._Address(_shifted(value.base))
         return value
     return value if value is None else value + 2
 
@@ -193,7 +194,7 @@ def hooked_launches(body, args):
     def listen(name, calls=1):
         names.clear()
         for _ in range(calls):
-            recording.run_or_replay(body, args)
+            launch_cache.run_or_replay(body, args)
         heard[name] = [*names]
 
     def hook(facts):
@@ -207,9 +208,9 @@ def hooked_launches(body, args):
         getattr(settings, name).remove(hook)
     with mock.patch.object(settings, "launch_enter_hook", hook):
         listen("assigned")
-        recording.known_calls.clear()
+        launch_cache.known_calls.clear()
         listen("from the first call", calls=5)
-        heard["recorded meanwhile"] = any(map(callable, recording.known_calls.values()))
+        heard["recorded meanwhile"] = any(map(callable, launch_cache.known_calls.values()))
     return heard
 
 
@@ -238,9 +239,9 @@ def report():
 
 if __name__ == "__main__":
     pretend(Driver(90))
-    recording.rehearse = lambda *_: None  # it would only compile more
-    recording.stream_getter_of = lambda tensor: lambda: Driver.stream
-    allocator_of = recording.allocator_of
-    recording.allocator_of = lambda like: lambda *layout: _Keeping.keep(allocator_of(like)(*layout).zero_())
+    launch_cache.rehearse = lambda *_: None  # it would only compile more
+    launch_cache.stream_getter_of = lambda tensor: lambda: Driver.stream
+    allocator_of = launch_cache.allocator_of
+    launch_cache.allocator_of = lambda like: lambda *layout: _Keeping.keep(allocator_of(like)(*layout).zero_())
     with stopping_at_allocation():
         print(json.dumps(report()))

@@ -20,7 +20,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 @pytest.fixture
 def plans():
     pytest.importorskip("triton")
-    from torch_fused_losses._kernels.bags import plans
+    from torch_fused_losses._ops.embedding_bag.kernels import plans
 
     return plans
 

@@ -8,7 +8,7 @@ import fit
 import pytest
 from absent_gpu import SHARED_KIB, chip, run_script
 
-from torch_fused_losses._kernels import plans
+from torch_fused_losses._ops.linear.kernels import plans
 
 # For each chip, the calls that come closest to its limits.
 TIGHTEST = {

@@ -26,7 +26,7 @@ def test_float64_on_a_gpu_is_left_alone():
 
 @pytest.mark.parametrize("why", [None, "Triton cannot be imported"])
 def test_a_gpu_is_judged_as_the_ops_judge_it(monkeypatch, why):
-    monkeypatch.setattr("torch_fused_losses._ops.placement.why_not_on_gpu", lambda index: why)
+    monkeypatch.setattr("torch_fused_losses._runtime.placement.why_not_on_gpu", lambda index: why)
     on_gpu = SimpleNamespace(device=torch.device("cuda:0"), is_cuda=True, is_cpu=False, dtype=torch.float32)
     for obstacle in (_gains.against_device(on_gpu), _gains.against_bag(on_gpu)):
         assert (obstacle and obstacle.reason) == (
@@ -39,7 +39,7 @@ def test_nothing_is_rewritten_on_a_gpu_without_kernels(monkeypatch):
     def program(x, w, y):
         return loss_only(x, w, y), F.embedding_bag(y.clamp(min=0), w), x.softmax(-1)
 
-    monkeypatch.setattr("torch_fused_losses._ops.placement.why_not_on_gpu", lambda index: "this is a ROCm build")
+    monkeypatch.setattr("torch_fused_losses._runtime.placement.why_not_on_gpu", lambda index: "this is a ROCm build")
     findings = tfl.explain(program, **used_by(program, tensors("cuda"))).findings
     assert [finding.op for finding in findings] == [None] * 3
     assert all("ROCm" in finding.reason for finding in findings[:2])

@@ -14,8 +14,8 @@ from reference import results
 from torch.autograd.graph import saved_tensors_hooks
 
 import torch_fused_losses as tfl
-from torch_fused_losses._ops.gate import overlaps_itself
-from torch_fused_losses._ops.recording import CALLS_BEFORE_RECORDING
+from torch_fused_losses._runtime.gate import overlaps_itself
+from torch_fused_losses._runtime.launch_cache import CALLS_BEFORE_RECORDING
 
 each_program = pytest.mark.parametrize("name", PROGRAMS)
 

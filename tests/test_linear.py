@@ -11,8 +11,8 @@ from helpers import Recorder
 from reference import assert_as_accurate, assert_matches, relative_error, results
 
 import torch_fused_losses as tfl
-from torch_fused_losses._ops import definition
-from torch_fused_losses._ops.early import WeightForm
+from torch_fused_losses._ops.linear.schedule import WeightForm
+from torch_fused_losses._runtime import op as definition
 from torch_fused_losses.functional import _linear_cross_entropy as functional
 
 
@@ -55,9 +55,10 @@ def test_few_tokens_that_are_all_ignored(kernel_device):
 @pytest.mark.parametrize(("reduction", "workspace_bytes"), [("mean", 2**30), ("mean", 2**20), ("none", 2**30)])
 @pytest.mark.parametrize("ignored", [0.1, 0.99])
 def test_a_small_weights_gradient_is_split_over_the_tokens(kernel_device, reduction, workspace_bytes, ignored):
-    from torch_fused_losses._kernels import plans
+    from torch_fused_losses._ops.linear.kernels import plans
+    from torch_fused_losses._runtime import chips
 
-    chip = plans.chip_of(torch.device(kernel_device))
+    chip = chips.chip_of(torch.device(kernel_device))
     assert plans.weight_splits(4608 * 2, 16, 3, plans.gemm_tilings(chip, 2, 16, "usual").weight, chip) > 1
     options = {"reduction": reduction, "workspace_bytes": workspace_bytes, "ignored": ignored, "bias": True}
     assert_matches(
@@ -117,9 +118,9 @@ def test_each_tiling(device, hidden, width, reduction):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_chip_without_descriptors(kernel_device, early_in_any_workspace, monkeypatch, reduction):
-    from torch_fused_losses._kernels import plans
+    from torch_fused_losses._runtime import chips
 
-    monkeypatch.setattr(plans, "chip_of", lambda _: plans.Chip(3, 99 * 1024, has_descriptors=False))
+    monkeypatch.setattr(chips, "chip_of", lambda _: chips.Chip(3, 99 * 1024, has_descriptors=False))
     made = arguments(kernel_device, torch.bfloat16, (270,), hidden=48, reduction=reduction, workspace_bytes=90000)
     assert_matches(loss, made)
 
@@ -135,7 +136,7 @@ def test_errors_do_not_grow_with_the_chunk_count(device, early_in_any_workspace,
 
 
 def test_a_wide_sum_is_narrowed_in_place(kernel_device):
-    from torch_fused_losses._kernels.gradient_sums import _WideSum
+    from torch_fused_losses._ops.linear.kernels.gradient_sums import _WideSum
 
     values = torch.randn(20001, 3, device=kernel_device)
     total = _WideSum(torch.empty_like(values, dtype=torch.bfloat16))

@@ -11,7 +11,8 @@ from formulas import assert_matches
 from helpers import traced
 from programs import PROGRAMS
 
-from torch_fused_losses._ops import definition, placement
+from torch_fused_losses._runtime import op as definition
+from torch_fused_losses._runtime import placement
 
 
 @pytest.fixture(autouse=True)

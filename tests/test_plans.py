@@ -9,7 +9,9 @@ import pytest
 from absent_gpu import SHARED_KIB, chip, run_script
 from expecttest import assert_expected_inline
 
-from torch_fused_losses._kernels import plans
+from torch_fused_losses._ops.common.kernels import plans as row_plans
+from torch_fused_losses._ops.common.spec import TILE_ROWS
+from torch_fused_losses._ops.linear.kernels import plans
 
 CHIPS = [chip(89)._replace(multiprocessors=128), chip(80)._replace(multiprocessors=108), chip(90), chip(100)]
 TOKENS = [1, 127, 128, 129, 4097, 16384, 2**20]
@@ -19,10 +21,10 @@ CLASSES = [1, 2, 255, 257, 1000, 50257, 262144]
 @pytest.mark.parametrize("chip", CHIPS)
 def test_row_plans_leave_no_split_without_a_tile(chip):
     for tokens, classes, adjacent in itertools.product(TOKENS, CLASSES, [False, True]):
-        tiling = plans.row_tiling(classes, adjacent)
-        splits = plans.row_splits(plans.cdiv(tokens, tiling.rows), classes, tiling, chip)
-        assert 1 <= splits <= plans.cdiv(classes, tiling.columns)
-        assert plans.TILE_ROWS % plans.objective_tiling(splits)[0] == 0
+        tiling = row_plans.row_tiling(classes, adjacent)
+        splits = row_plans.row_splits(row_plans.cdiv(tokens, tiling.rows), classes, tiling, chip)
+        assert 1 <= splits <= row_plans.cdiv(classes, tiling.columns)
+        assert TILE_ROWS % row_plans.objective_tiling(splits)[0] == 0
 
 
 @pytest.mark.parametrize("chip", CHIPS)
@@ -89,7 +91,7 @@ def test_a_rehearsal_compiles_all_that_any_token_count_needs():
 @pytest.mark.parametrize("capability", [80, 89, 90, 100], ids="sm_{}".format)
 def test_the_kernels_compile_and_fit_the_chip(capability):
     pytest.importorskip("triton")
-    from torch_fused_losses._kernels.bags.tiles import STRIPE_AXIS
+    from torch_fused_losses._ops.embedding_bag.kernels.tiles import STRIPE_AXIS
 
     # sm_89 differs from sm_80 only in the GEMMs' tiles.
     calls = ["early gradients", "float32"] if capability == 89 else []

@@ -25,10 +25,13 @@ LAYERS = [
     {"__init__"},
     {"compat", "compiler", "nn"},
     {"functional"},
-    {"_ops"},
-    {"_kernels", "_plain", "_sharding"},
-    {"_objective", "_bags"},
-    {"_loss", "_softmax", "_ranking", "_launch", "_torch_internals"},
+    {"flops"},
+    {"vocab_parallel", "ranking", "embedding_bag", "softmax"},
+    {"linear"},
+    {"token_stats"},
+    {"cross_entropy"},
+    {"common"},
+    {"_runtime"},
 ]
 
 
@@ -52,12 +55,14 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(graph).prepare()  # raises on a cycle
 
     def part(path):
-        return path.relative_to(package).parts[0].removesuffix(".py")
+        folder, *inside = path.relative_to(package).parts
+        return (inside[0] if folder == "_ops" else folder).removesuffix(".py")
 
     depth = {name: number for number, layer in enumerate(LAYERS) for name in layer}
     pairs = {(part(path), part(other)) for path, others in graph.items() for other in others}
     assert {(user, used) for user, used in pairs if user != used and depth[user] >= depth[used]} == set()
-    assert not {"_kernels", "_plain"} & {used for user, used in pairs if user not in (used, "_ops")}
+    passes = {path for path in graph if {"kernels", "fallback"} & set(path.with_suffix("").parts)}
+    assert [path for path, others in graph.items() if others & passes and "_ops" not in path.parts] == []
 
 
 def _signature(value):

@@ -149,7 +149,7 @@ def test_a_nan_stays_in_its_row(device, name):
 
 @each_loss
 def test_the_plain_path_in_chunks(monkeypatch, name):
-    monkeypatch.setattr("torch_fused_losses._plain.slices._ELEMENTS", 150)
+    monkeypatch.setattr("torch_fused_losses._ops.common.slices._ELEMENTS", 150)
     check(name, **scores("cpu", 19, 50, weighted=True), reduction="mean")
 
 

@@ -18,11 +18,11 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 import torch_fused_losses as tfl
-from torch_fused_losses._launch import launch
-from torch_fused_losses._ops import recording
-from torch_fused_losses._ops.early import rescale
+from torch_fused_losses._ops.linear.schedule import rescale
+from torch_fused_losses._runtime import launch_cache
+from torch_fused_losses._runtime.launch import launch
 
-REPLAY = recording.CALLS_BEFORE_RECORDING + 2  # the first call that is one
+REPLAY = launch_cache.CALLS_BEFORE_RECORDING + 2  # the first call that is one
 WIDENED_BY_AUTOCAST = {"sum"}  # to float32, so they must get no narrower floats
 
 
@@ -52,9 +52,9 @@ def test_a_replay_on_new_data_gives_the_bits_of_a_first_call(kernel_device, name
     function, draw = CALLS[name]
     batches = [draw(kernel_device) for _ in range(REPLAY)]
     first = results(function, batches[-1])
-    recording.known_calls.clear()
+    launch_cache.known_calls.clear()
     found = [results(function, batch) for batch in batches]
-    assert recording.known_calls and all(map(callable, recording.known_calls.values()))
+    assert launch_cache.known_calls and all(map(callable, launch_cache.known_calls.values()))
     torch.testing.assert_close(found[-1], first, rtol=0, atol=0)
 
 
@@ -68,7 +68,7 @@ def test_another_layout_is_another_recording(kernel_device):
     )
     for view in views * REPLAY:
         torch.testing.assert_close(tfl.softmax(view), view.softmax(-1))
-    assert len(recording.known_calls) == len(views)
+    assert len(launch_cache.known_calls) == len(views)
 
 
 @pytest.mark.parametrize(("first", "second"), [(1, 1.0), (1, True), (0, False), (0.0, -0.0), (0.5, np.float32(0.5))])
@@ -78,13 +78,13 @@ def test_equal_numbers_that_a_kernel_tells_apart_do_not_share_a_replay(kernel_de
 
     tensor = torch.ones(1, device=kernel_device)
     for number in [first] * REPLAY + [second] * REPLAY:
-        assert recording.run_or_replay(body, [tensor, number]) == repr(number)
+        assert launch_cache.run_or_replay(body, [tensor, number]) == repr(number)
 
 
 def test_calls_with_nan_are_alike(kernel_device):
     for _ in range(REPLAY):
-        recording.run_or_replay(torch.Tensor.fill_, [torch.ones(1, device=kernel_device), float("nan")])
-    assert [*map(callable, recording.known_calls.values())] == [True]
+        launch_cache.run_or_replay(torch.Tensor.fill_, [torch.ones(1, device=kernel_device), float("nan")])
+    assert [*map(callable, launch_cache.known_calls.values())] == [True]
 
 
 def test_a_change_of_float32_precision_is_another_recording(kernel_device, allow_tf32):
@@ -93,7 +93,7 @@ def test_a_change_of_float32_precision_is_another_recording(kernel_device, allow
         exact = [loss(**made) for _ in range(REPLAY)][-1]
         allow_tf32()
         rounded = loss(**made)
-        recording.known_calls.clear()
+        launch_cache.known_calls.clear()
         assert rounded == loss(**made) != exact
 
 
@@ -111,9 +111,9 @@ def test_no_step_depends_on_autocast_or_the_default_dtype(kernel_device, monkeyp
         return result
 
     function, draw = CALLS[name]
-    made, dispatch, dtypes = draw(kernel_device), recording._Recorder.__torch_dispatch__, set()
-    monkeypatch.setattr(recording._Recorder, "__torch_dispatch__", check)
-    monkeypatch.setattr(recording, "CALLS_BEFORE_RECORDING", 0)
+    made, dispatch, dtypes = draw(kernel_device), launch_cache._Recorder.__torch_dispatch__, set()
+    monkeypatch.setattr(launch_cache._Recorder, "__torch_dispatch__", check)
+    monkeypatch.setattr(launch_cache, "CALLS_BEFORE_RECORDING", 0)
     torch.set_default_dtype(torch.float64)
     try:
         results(function, made)
@@ -144,9 +144,9 @@ def test_threads_share_a_replay(kernel_device):
 
     barrier, inputs = threading.Barrier(3), torch.arange(12.0, device=kernel_device).view(3, 4)
     for _ in range(REPLAY - 1):
-        recording.run_or_replay(body, [inputs[0]])
+        launch_cache.run_or_replay(body, [inputs[0]])
     with ThreadPoolExecutor(3) as pool:
-        found = [*pool.map(lambda row: recording.run_or_replay(body, [row]), inputs)]
+        found = [*pool.map(lambda row: launch_cache.run_or_replay(body, [row]), inputs)]
     assert torch.equal(torch.stack(found), 3 * inputs)
 
 
@@ -178,15 +178,15 @@ def test_a_recording_made_in_inference_mode_serves_training(kernel_device):
 
 
 def test_calls_that_never_come_back_are_forgotten(kernel_device, monkeypatch):
-    monkeypatch.setattr(recording, "_MOST_KNOWN_CALLS", 4)
+    monkeypatch.setattr(launch_cache, "_MOST_KNOWN_CALLS", 4)
     for rows in range(1, 11):
         tfl.softmax(torch.zeros(rows, 8, device=kernel_device))
-    assert list(recording.known_calls.values()) == [1, 1]
+    assert list(launch_cache.known_calls.values()) == [1, 1]
 
 
 def test_recording_is_no_concern_of_other_threads(kernel_device):
     seen = []
-    recording._record(lambda tensor: seen.append(is_in_torch_dispatch_mode()), [torch.ones(1, device=kernel_device)])
+    launch_cache._record(lambda tensor: seen.append(is_in_torch_dispatch_mode()), [torch.ones(1, device=kernel_device)])
     assert seen == [False]
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from torch_fused_losses._ops.rehearsal import rehearse
+from torch_fused_losses._runtime.precompile import rehearse
 
 pytest.importorskip("triton")
 

@@ -274,7 +274,7 @@ def test_empty_and_scalar_inputs(device, name, shape):
 
 
 def test_the_plain_path_in_chunks(monkeypatch):
-    monkeypatch.setattr("torch_fused_losses._plain.slices._ELEMENTS", 150)
+    monkeypatch.setattr("torch_fused_losses._ops.common.slices._ELEMENTS", 150)
     check("softmax", **attention("cpu", torch.float32, (2, 3, 5, 72), **with_keys(OPTIONS["everything"], 72)))
     check("log_softmax", input=learned(200, 3, device="cpu"), dim=0)
 

@@ -7,9 +7,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from torch_fused_losses._kernels.plans import Chip, cdiv
-from torch_fused_losses._kernels.softmax.layout import layout_of
-from torch_fused_losses._kernels.softmax.plans import MOST_SPLITS, schedule, shares
+from torch_fused_losses._ops.common.kernels.plans import cdiv
+from torch_fused_losses._ops.softmax.kernels.layout import layout_of
+from torch_fused_losses._ops.softmax.kernels.plans import MOST_SPLITS, schedule, shares
+from torch_fused_losses._runtime.chips import Chip
 
 CHIP = Chip(132, 227 * 1024, True)
 ROWS = [(0, 1), (1, 1), (8, 1), (133, 1), (2**20, 1), (2, 1000), (33, 7), (4096, 3)]  # in a run, and runs

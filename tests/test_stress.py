@@ -13,7 +13,7 @@ from reference import results
 from torch._dynamo.utils import counters
 
 import torch_fused_losses as tfl
-from torch_fused_losses._ops.recording import CALLS_BEFORE_RECORDING
+from torch_fused_losses._runtime.launch_cache import CALLS_BEFORE_RECORDING
 
 # A draw of options compiles its kernels, and then serves several cases.
 FULL_DRAWS, FULL_CASES = 20, 12

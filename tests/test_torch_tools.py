@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fused_losses as tfl
-from torch_fused_losses._ops.recording import CALLS_BEFORE_RECORDING
+from torch_fused_losses._runtime.launch_cache import CALLS_BEFORE_RECORDING
 
 REFUSAL = "has no forward-mode derivatives, and torch.func cannot differentiate it"
 

@@ -4,7 +4,7 @@ Importing the package registers `torch.ops.fused_losses.*`.
 """
 
 from . import compat, nn
-from ._torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
+from ._runtime.torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
 from .compiler import explain
 from .functional import (
     TokenStats,

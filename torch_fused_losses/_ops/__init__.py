@@ -1,1 +1,1 @@
-"""The internal custom ops: schema, fake implementation, autograd, and the choice of kernels or plain PyTorch."""
+"""The internal ops, in a folder for each family."""

@@ -9,10 +9,11 @@ from typing import Any
 
 from torch.utils.flop_counter import register_flop_formula
 
-from . import linear_cross_entropy, sampled
-from .definition import Op
-from .linear_token_stats import linear_token_stats
-from .summary import linear_summarise
+from .._runtime.op import Op
+from .linear import ops as linear_cross_entropy
+from .linear.token_stats_ops import linear_token_stats
+from .ranking import sampled_ops as sampled
+from .vocab_parallel.ops import linear_summarise
 
 
 def _register(op: Op, flops: Callable[[dict[str, Any]], int]) -> None:

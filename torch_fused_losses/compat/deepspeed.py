@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional._options import check_integer, check_tensor
+from .._runtime.checks import check_integer, check_tensor
 from ..functional._softmax import overwrite_with_softmax
 from ._attributes import derived
 

@@ -5,7 +5,7 @@ import sys
 import torch.distributed as dist
 from torch import Tensor
 
-from ..functional._options import IDS, check_tensor
+from .._runtime.checks import IDS, check_tensor
 from ..functional._shards import Group, group_size
 from ..functional._unreduced import unreduced
 

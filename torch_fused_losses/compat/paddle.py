@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..functional._options import check_tensor
+from .._runtime.checks import check_tensor
 from ..functional._shards import Group, group_size, is_outside, process_group
 from ..functional._unreduced import unreduced
 from ._attributes import derived

@@ -5,7 +5,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from ..functional._options import check_smoothing, check_tensor
+from .._runtime.checks import check_tensor
+from ..functional._options import check_smoothing
 from ..functional._shards import Group, group_size
 from ..functional._unreduced import unreduced
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from .._torch_internals import key_compile_cache_on_sources
+from .._runtime.torch_internals import key_compile_cache_on_sources
 from . import _cross_entropy, _embedding_bag, _log_probs, _softmax
 from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
 from ._findings import Finding, Outcome

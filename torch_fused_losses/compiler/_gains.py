@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._loss import Head, Loss
-from .._ops.early import early_gradients
-from .._ops.placement import why_no_kernels
+from .._ops.common.options import Loss
+from .._ops.linear.schedule import early_gradients
+from .._ops.linear.spec import Head
+from .._runtime.placement import why_no_kernels
 from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain
 from ._dynamo_internals import known_number

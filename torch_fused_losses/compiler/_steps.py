@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from ..functional._options import FLOATS
+from .._runtime.checks import FLOATS
 from ._dynamo_internals import is_plain_tensor, known_number
 from ._nodes import CASTS, IN_PLACE, PERMUTATIONS, RESHAPES, SLICES, arguments, first_argument, operation, value
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.cross_entropy import Backward
-from .._ops.cross_entropy import cross_entropy as cross_entropy_op
-from .._ops.gate import overlaps_itself
-from .._ops.sharded import Request, sharded
+from .._ops.cross_entropy.ops import Backward
+from .._ops.cross_entropy.ops import cross_entropy as cross_entropy_op
+from .._ops.vocab_parallel.function import Request, sharded
+from .._runtime.gate import overlaps_itself
 from . import _options
 from ._dtensor import local_logits
 from ._shards import Group, flat_loss, local_probabilities, take_shard

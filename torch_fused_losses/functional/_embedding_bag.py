@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._bags import NO_ROW, Bags
-from .._ops import embedding_bag as ops
-from .._torch_internals import is_exporting
-from ._options import check_integer, check_tensor, public_op
+from .._ops.embedding_bag import ops
+from .._ops.embedding_bag.spec import NO_ROW, Bags
+from .._runtime.checks import check_integer, check_tensor
+from .._runtime.torch_internals import is_exporting
+from ._options import public_op
 
 _INDICES = (torch.int64, torch.int32)
 MOST_LOOKUPS = 2**30  # the kernels number them in 32 bits

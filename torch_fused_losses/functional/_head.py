@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._loss import Head
-from .._sharding import Shard, TokenShards
+from .._ops.linear.spec import Head
+from .._ops.vocab_parallel.sequence_parallel import TokenShards
+from .._ops.vocab_parallel.shards import Shard
 from . import _options
 
 WORKSPACE_BYTES = 2**30

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._objective import token_statistics
-from .._ops.early import early_gradients, weight_form
-from .._ops.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy_op
-from .._ops.sharded import Request, sharded
+from .._ops.common.objective import token_statistics
+from .._ops.linear.ops import linear_cross_entropy as linear_cross_entropy_op
+from .._ops.linear.schedule import early_gradients, weight_form
+from .._ops.vocab_parallel.function import Request, sharded
 from . import _options
 from ._dtensor import local_head
 from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, dequantized, take_tokens

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._loss import statistics_dtype
-from .._torch_internals import assert_on_device, is_observed
-from ._checks import FLOATS, IDS, as_scalar, check_number, check_tensor, warn_if_rounded
+from .._ops.common.spec import statistics_dtype
+from .._runtime.checks import FLOATS, IDS, as_scalar, check_number, check_tensor, warn_if_rounded
+from .._runtime.torch_internals import assert_on_device, is_observed
 
 # The kernels multiply by a cap's reciprocal, which float32 must hold with room to spare.
 _WIDEST_CAP = 2.0**100

@@ -8,10 +8,20 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._loss import Loss, statistics_dtype
-from .._torch_internals import reshape_as_new
-from ._checks import FLOATS, IDS, as_scalar, check_integer, check_number, check_shape, check_tensor, warn_if_rounded
-from ._checks import check_scalar as check_scalar
+from .._ops.common.options import Loss
+from .._ops.common.spec import statistics_dtype
+from .._runtime.checks import (
+    FLOATS,
+    IDS,
+    as_scalar,
+    check_integer,
+    check_number,
+    check_shape,
+    check_tensor,
+    warn_if_rounded,
+)
+from .._runtime.checks import check_scalar as check_scalar
+from .._runtime.torch_internals import reshape_as_new
 from ._logit_options import checked_logit_options
 
 NO_ID = -(2**31)  # as `ignore_index`, it ignores nothing

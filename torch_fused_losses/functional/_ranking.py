@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._ops.ranking import ranking
+from .._ops.ranking.ops import ranking
 from . import _options
 
 

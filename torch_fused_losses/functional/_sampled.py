@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._loss import Head, Loss, Sampled, statistics_dtype
-from .._ops.early import early_gradients
-from .._ops.sampled import sampled_softmax
+from .._ops.common.options import Loss
+from .._ops.common.spec import statistics_dtype
+from .._ops.linear.schedule import early_gradients
+from .._ops.linear.spec import Head, Sampled
+from .._ops.ranking.sampled_ops import sampled_softmax
 from . import _options
 from ._head import WORKSPACE_BYTES, checked_workspace, in_one_dtype
 from ._logit_options import checked_scale

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.distributed import GroupMember, ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._loss import Loss, statistics_dtype
-from .._sharding import Shard, local_smoothing
+from .._ops.common.options import Loss
+from .._ops.common.spec import statistics_dtype
+from .._ops.vocab_parallel.shards import Shard, local_smoothing
 from . import _options
 
 Group: TypeAlias = ProcessGroup | DeviceMesh

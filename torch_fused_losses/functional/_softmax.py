@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.softmax import softmax as softmax_op
-from .._ops.softmax import softmax_ as softmax_in_place
-from .._softmax import Softmax
+from .._ops.softmax.ops import softmax as softmax_op
+from .._ops.softmax.ops import softmax_ as softmax_in_place
+from .._ops.softmax.spec import Softmax
 from . import _options
 
 _NARROW = (torch.bfloat16, torch.float16)

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._loss import Loss
-from .._ops.chosen import choose, chosen_logits
-from .._ops.early import early_gradients
-from .._ops.linear_token_stats import linear_token_stats as linear_token_stats_op
-from .._ops.sharded import Request, sharded
-from .._ops.token_stats import token_stats as token_stats_op
-from .._torch_internals import reshape_as_new
+from .._ops.common.options import Loss
+from .._ops.linear.schedule import early_gradients
+from .._ops.linear.token_stats_ops import chosen_logits
+from .._ops.linear.token_stats_ops import linear_token_stats as linear_token_stats_op
+from .._ops.token_stats.gather_ops import choose
+from .._ops.token_stats.ops import token_stats as token_stats_op
+from .._ops.vocab_parallel.function import Request, sharded
+from .._runtime.torch_internals import reshape_as_new
 from . import _options
 from ._dtensor import local_head, local_logits
 from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, dequantized, take_tokens

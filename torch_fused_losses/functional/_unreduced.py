@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._loss import Loss, Pullback
-from .._ops import cross_entropy
-from .._ops.cross_entropy import Backward
-from .._ops.sharded import Request, shaped_like, sharded
-from .._sharding import ELSEWHERE, Shard, local_loss
-from .._torch_internals import reshape_as_new
+from .._ops.common.options import Loss
+from .._ops.common.spec import Pullback
+from .._ops.cross_entropy import ops as cross_entropy
+from .._ops.cross_entropy.ops import Backward
+from .._ops.vocab_parallel.function import Request, shaped_like, sharded
+from .._ops.vocab_parallel.shards import ELSEWHERE, Shard, local_loss
+from .._runtime.torch_internals import reshape_as_new
 from . import _options
 from ._shards import Group, group_options, take_shard
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._loss import statistics_dtype
-from .._ops.bag_update import check_optimizer, embedding_bag_to_update
-from .._ops.gate import overlaps_itself
-from .._ops.training_internals import is_replica
+from .._ops.common.spec import statistics_dtype
+from .._ops.embedding_bag.update_ops import check_optimizer, embedding_bag_to_update
+from .._runtime.checks import check_integer, check_number, check_tensor
+from .._runtime.gate import overlaps_itself
+from .._runtime.training_internals import is_replica
 from ..functional._embedding_bag import checked_bags, embedding_bag, is_trained, unnest
-from ..functional._options import check_integer, check_number, check_scalar, check_tensor
+from ..functional._options import check_scalar
 
 _SHARDED = (
     "fuse_optimizer cannot update a table that is a DTensor, or that FSDP gathers into a copy: "

@@ -1,1 +1,0 @@
-"""Triton kernels and their launch plans. No autograd and no validation."""

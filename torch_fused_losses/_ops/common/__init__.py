@@ -1,0 +1,1 @@
+"""What every loss shares: its options, the row table, and the objective."""

@@ -1,0 +1,148 @@
+"""The loss and its gradient on a chunk of rows of logits."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..._runtime.torch_internals import assert_on_device
+from .objective import Statistics, describe_rows, has_target, live_rows, shift_for, through_cap, transform
+from .options import Loss
+from .spec import LEAST_EXPONENT, Gradients, Partial, Pullback, Row, Summary, as_integers, statistics_dtype
+
+WORKSPACE_BYTES = 2**26  # for logits that are in memory already
+_TEMPORARIES = 6  # the most copies of a chunk that are alive at once
+
+
+def check_ids(loss: Loss) -> None:
+    if loss.ids is None:
+        return
+    ids = loss.ids.long()
+    invalid = ~has_target(loss) & live_rows(loss)
+    if not ids.is_cpu:
+        assert_on_device(~invalid.any(), "torch_fused_losses: a target or index is neither a class id nor ignore_index")
+    elif invalid.any():
+        raise IndexError(
+            f"class id {ids[invalid][0].item()} is out of bounds: a target or index must be in [0, {loss.classes}) "
+            f"or equal ignore_index ({loss.ignore_index})"
+        )
+
+
+def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Tensor, Loss]]:
+    """Flat row numbers and the loss on those rows. Ignored rows are skipped where that needs no wait for a device."""
+    if loss.classes == 0:  # an empty shard
+        return
+    live = live_rows(loss).flatten()
+    tokens = live.nonzero()[:, 0] if live.is_cpu else torch.arange(len(live), device=live.device)
+    target = loss.target.flatten(0, -1 if loss.probabilities is None else -2)
+    size = max(1, workspace_bytes // (_TEMPORARIES * loss.classes * statistics_dtype(like).itemsize))
+    for first in range(0, len(tokens), size):
+        index = tokens[first : first + size]
+        sample_weight = None if loss.sample_weight is None else loss.sample_weight.flatten()[index]
+        inverse = None if loss.inverse_temperature is None else loss.inverse_temperature[index]
+        yield index, loss._replace(target=target[index], sample_weight=sample_weight, inverse_temperature=inverse)
+
+
+def spread(loss: Loss, like: Tensor) -> Tensor:
+    """The class-weighted share of the label that smoothing and probability targets put on each class."""
+    q = torch.full_like(like, loss.label_smoothing / loss.classes)
+    if loss.probabilities is not None:
+        q.add_(loss.probabilities[..., : loss.classes], alpha=1 - loss.label_smoothing)
+    return q if loss.weight is None else q.mul_(loss.weight[: loss.classes])
+
+
+def _put(matrix: Tensor, columns: Tensor, values: Tensor) -> None:
+    """Scatter along the rows, but for the columns that another shard has. Repeated columns must bring equal values."""
+    inside = (columns >= 0) & (columns < matrix.shape[1])
+    # A place outside repeats its row's first place inside, or else rewrites what is there.
+    place = torch.arange(columns.shape[1], device=columns.device).where(inside, inside.byte().argmax(1, keepdim=True))
+    columns = columns.gather(1, place).clamp(0, matrix.shape[1] - 1)
+    matrix.scatter_(1, columns, values.gather(1, place).where(inside.gather(1, place), matrix.gather(1, columns)))
+
+
+def _statistics(raw: Tensor, loss: Loss, entropy: bool) -> Statistics:
+    z = transform(raw, loss)
+    peak = z.amax(1)
+    centred = z - shift_for(peak)[:, None]
+    chosen = nothing = torch.full_like(peak, -torch.inf)
+    if loss.ids is not None:
+        chosen = z.gather(1, loss.ids.long().clamp(0, loss.classes - 1)[:, None])[:, 0].where(has_target(loss), nothing)
+    del z
+    mass = dot = torch.zeros_like(peak)
+    if loss.is_spread:
+        q = spread(loss, centred)
+        mass = q.sum(1)
+        dot = q.mul_(centred).sum(1)
+        del q
+    if loss.ids is not None:
+        _put(centred, loss.ids.long()[:, None], nothing[:, None])
+    e = centred.exp() if entropy else centred.exp_()
+    moment = centred.clamp_(min=LEAST_EXPONENT).mul_(e).sum(1) if entropy else None
+    return Statistics(peak, chosen, e.sum(1), moment, mass, dot)
+
+
+def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
+    """The `Row` table of logits without padding."""
+    return describe_rows(_statistics(raw, loss, entropy), loss)
+
+
+def clear(out: Summary) -> None:
+    """The summary of no classes."""
+    out.target_logits.zero_()
+    out.partials.zero_()[Partial.PEAK].fill_(-torch.inf)
+
+
+def summarise(raw: Tensor, loss: Loss, entropy: bool, with_argmax: bool, index: Tensor, out: Summary) -> None:
+    """Fill these rows of a cleared `Summary`. Unlike the kernels', its peak and argmax take in the target."""
+    peak, chosen, others, moment, mass, dot = _statistics(raw, loss, entropy)
+    fields = {Partial.TOTAL: others, Partial.PEAK: peak, Partial.MOMENT: moment, Partial.MASS: mass, Partial.DOT: dot}
+    for field, values in fields.items():
+        if field < len(out.partials) and values is not None:
+            out.partials[field, index] = values
+    if with_argmax:
+        as_integers(out.partials)[Partial.ARGMAX, index] = argmax(raw, loss).to(as_integers(peak).dtype)
+    out.target_logits[index] = chosen.where(has_target(loss), 0)
+
+
+def argmax(raw: Tensor, loss: Loss) -> Tensor:
+    return transform(raw, loss).argmax(1).where(live_rows(loss), 0)
+
+
+def of_tokens(pullback: Pullback, index: Tensor) -> Pullback:
+    rows, upstream, divisor, *per_token = pullback
+    upstream = upstream.expand(rows.shape[1])[index]
+    return Pullback(rows[:, index], upstream, divisor, *(None if t is None else t[index] for t in per_token))
+
+
+def gradient(raw: Tensor, loss: Loss, pullback: Pullback, index: Tensor, out: Gradients) -> Tensor:
+    """The gradient of logits without padding. Also adds this chunk to the target's and the scale's in `out`."""
+    rows, factors = pullback.rows, pullback.upstream / pullback.divisor
+    rate, at_target, share = ((rows[f] * factors)[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT))
+    z = transform(raw, loss)
+    result = z - rows[Row.SHIFT, :, None]
+    if out.target is not None:
+        surprise = (rows[Row.LOG_SUM, :, None] - result).mul_(share * (1 - loss.label_smoothing))
+        if loss.weight is not None:
+            surprise *= loss.weight[: loss.classes]
+        out.target.flatten(0, -2)[index, : loss.classes] = surprise.to(out.target.dtype)
+        del surprise
+    if pullback.slope is not None:
+        rate = result.clamp(min=LEAST_EXPONENT).mul_(pullback.slope[:, None]).add_(rate)
+    result.exp_().mul_(rate)
+    del rate
+    if loss.is_spread:
+        result.addcmul_(spread(loss, result), share, value=-1)
+    if loss.ids is not None:
+        _put(result, loss.ids.long()[:, None], at_target)
+    result = through_cap(result, z, loss)
+    del z
+    if not raw.is_cpu:
+        result.masked_fill_(~live_rows(loss)[:, None], 0)
+    if out.logit_scale is not None:
+        # A masked logit would give 0 * -inf.
+        out.logit_scale.add_((result * raw).masked_fill_(result == 0, 0).sum())
+    if loss.logit_scale is not None:
+        result *= loss.logit_scale
+    if pullback.ids is not None and pullback.entries is not None:
+        _put(result, pullback.ids, pullback.entries)
+    return result

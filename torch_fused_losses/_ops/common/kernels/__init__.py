@@ -1,0 +1,1 @@
+"""The Triton code and launch plans that several families share."""

@@ -1,0 +1,179 @@
+"""The loss's arithmetic on one (rows, classes) tile, shared by the row kernels and the GEMM epilogues."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from .constants import LEAST_EXPONENT, LOG_SUM, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
+
+
+@triton.jit
+def exp(x):
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def finite(exponent):
+    return tl.maximum(exponent, LEAST_EXPONENT)
+
+
+@triton.jit
+def tanh(x, EXACT: tl.constexpr):
+    # The hardware's tanh is one instruction, with an error far below a 16-bit logit's rounding.
+    if EXACT:
+        y = libdevice.tanh(x)
+    else:
+        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return y
+
+
+@triton.jit
+def transform(raw, scale, softcap, inverse, EXACT: tl.constexpr):
+    """Scale and soft-cap fp32 logits, and multiply them by any `inverse` temperatures, which broadcast to them."""
+    z = raw
+    if scale is not None:
+        # A plain product would be contracted into a later `z - max`, which then misses zero by |z| / 2**24.
+        z = tl.fma(z, tl.load(scale).to(tl.float32), 0.0)
+    if softcap is not None:
+        cap = tl.cast(softcap, tl.float32)
+        z = cap * tanh(z * (1.0 / cap), EXACT)
+    if inverse is not None:
+        z = tl.fma(z, inverse, 0.0)
+    return z
+
+
+@triton.jit
+def tempered_cap(softcap, inverse):
+    """The bound of what `transform` gives."""
+    cap = tl.cast(softcap, tl.float32)
+    if inverse is not None:
+        cap *= inverse
+    return cap
+
+
+@triton.jit
+def times_cap_slope(gradient, z, softcap, inverse):
+    """Times the slope of the soft cap where `transform` gave `z`."""
+    if softcap is not None:
+        unit = z * (1.0 / tempered_cap(softcap, inverse))
+        gradient *= 1.0 - unit * unit
+    return gradient
+
+
+@triton.jit
+def through_cap(gradient, z, softcap, inverse):
+    """From the gradient of `z`, the result of `transform`, to that of the scaled logits."""
+    gradient = times_cap_slope(gradient, z, softcap, inverse)
+    if inverse is not None:
+        gradient *= inverse
+    return gradient
+
+
+@triton.jit
+def by_class(values, weight, columns, classes):
+    if weight is not None:
+        values *= tl.load(weight + columns, (columns >= 0) & (columns < classes), other=0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def spread(probabilities, at, weight, columns, mask, classes, smoothing):
+    """The class-weighted share of the label that smoothing and probability targets put on each class."""
+    amount = tl.cast(smoothing, tl.float32)
+    q = tl.zeros(columns.shape, tl.float32) + amount / classes
+    if probabilities is not None:
+        q += (1.0 - amount) * tl.load(probabilities + at + columns, mask, other=0.0).to(tl.float32)
+    return tl.where(mask, by_class(q, weight, columns, classes), 0.0)
+
+
+@triton.jit
+def shift_for(peak):
+    """What to subtract before exponentiating: the maximum, unless there is none."""
+    return tl.where(peak == -float("inf"), 0.0, peak)
+
+
+@triton.jit
+def argmax_key(z):
+    """Ranks NaN first, as `torch.argmax` does. An infinite logit makes the other statistics NaN all the same."""
+    return tl.where(z != z, float("inf"), z)
+
+
+@triton.jit
+def first_column(key, peak, columns):
+    """The lowest column at which each row has its `peak`."""
+    return tl.min(tl.where(key == peak[:, None], columns, 2**31 - 1), 1)
+
+
+@triton.jit
+def load_ids(ids, row, present, ignore_index, classes):
+    """Each row's target column (-1 if it has none), and whether the row counts."""
+    column = tl.full(row.shape, -1, tl.int32)
+    live = present
+    if ids is not None:
+        wide = tl.load(ids + row, present, other=0).to(tl.int64)
+        live = present & (wide != ignore_index)
+        column = tl.where(live & (wide >= 0) & (wide < classes), wide, -1).to(tl.int32)
+    return column, live
+
+
+@triton.jit
+def scaled_logit_gradient(
+    coefficients, z, columns, mask, probabilities, at, weight, probability_gradient,
+    classes, softcap, inverse, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr,
+):  # fmt: skip
+    """The gradient of the scaled logits that the cap turned into the tile `z`, zero outside any `mask`."""
+    target, shift, rate, slope, target_gradient, share, log_sum = coefficients
+    centred = z - shift[:, None]
+    if SLOPED:
+        gradient = (rate[:, None] + slope[:, None] * finite(centred)) * exp(centred)
+    else:
+        gradient = rate[:, None] * exp(centred)
+    if SPREAD:
+        gradient -= share[:, None] * spread(probabilities, at, weight, columns, mask, classes, smoothing)
+    if probability_gradient is not None:
+        surprise = (share * (1.0 - tl.cast(smoothing, tl.float32)))[:, None] * (log_sum[:, None] - centred)
+        tl.store(probability_gradient + at + columns, by_class(surprise, weight, columns, classes), mask)
+    gradient = tl.where(columns == target[:, None], target_gradient[:, None], gradient)
+    gradient = through_cap(gradient, z, softcap, inverse)
+    if mask is not None:
+        gradient = tl.where(mask, gradient, 0.0)
+    return gradient
+
+
+@triton.jit
+def logit_gradient(
+    coefficients, raw, columns, mask, probabilities, at, weight, scale, probability_gradient,
+    classes, softcap, inverse, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr, EXACT: tl.constexpr,
+):  # fmt: skip
+    """The gradient of a tile of fp32 logits, zero outside any `mask`, and each row's share of the scale's."""
+    gradient = scaled_logit_gradient(
+        coefficients, transform(raw, scale, softcap, inverse, EXACT), columns, mask, probabilities, at, weight,
+        probability_gradient, classes, softcap, inverse, smoothing, SPREAD, SLOPED,
+    )  # fmt: skip
+    of_scale = tl.sum(tl.where(gradient == 0.0, 0.0, gradient * raw), 1)  # a masked logit would give 0 * -inf
+    if scale is not None:
+        gradient *= tl.load(scale).to(tl.float32)
+    return gradient, of_scale
+
+
+@triton.jit
+def load_coefficients(rows, slopes, tokens, row, live, target, factor):
+    """What `logit_gradient` needs of each row, given its upstream gradient `factor`. Other rows come out zero."""
+    field = tl.cast(tokens, tl.int64)
+    return (
+        target,
+        tl.load(rows + SHIFT * field + row, live, other=float("inf")),
+        tl.load(rows + RATE * field + row, live, other=0.0) * factor,
+        0.0 if slopes is None else tl.load(slopes + row, live, other=0.0),
+        tl.load(rows + TARGET_GRADIENT * field + row, live, other=0.0) * factor,
+        tl.load(rows + SAMPLE_WEIGHT * field + row, live, other=0.0) * factor,
+        tl.load(rows + LOG_SUM * field + row, live, other=0.0),
+    )
+
+
+@triton.jit
+def as_operand(x, PRECISION: tl.constexpr):
+    """Rounded to TF32, if the products are. Tensor cores would truncate, which biases every sum."""
+    if PRECISION == "tf32":
+        x = tl.where(x != x, x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True))
+    return x

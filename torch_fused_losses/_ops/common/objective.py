@@ -1,0 +1,129 @@
+"""Row statistics to loss, in PyTorch. `_kernels/objective.py` holds the same formulas for the GPU."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .options import Loss
+from .spec import LEAST_EXPONENT, Forward, Row, statistics_dtype
+
+
+class Statistics(NamedTuple):
+    """Sums over a row's classes of ``c = z - shift_for(peak)``, with ``q`` the label's spread part."""
+
+    peak: Tensor
+    chosen: Tensor  # z at the target id; -inf where there is none
+    others: Tensor  # sum of exp(c), the target id left out
+    moment: Tensor | None  # sum of c * exp(c) likewise, if the entropy is wanted
+    mass: Tensor  # sum of q
+    dot: Tensor  # sum of q * c
+
+
+def transform(raw: Tensor, loss: Loss) -> Tensor:
+    """Scale, soft-cap and temper logits, which have a row for each token."""
+    z = raw.to(statistics_dtype(raw))
+    if loss.logit_scale is not None:
+        z = z * loss.logit_scale
+    if loss.softcap is not None:
+        z = (z / loss.softcap).tanh_().mul_(loss.softcap)
+    if loss.inverse_temperature is not None:
+        z = z * loss.inverse_temperature.view(*z.shape[:-1], 1)
+    return z
+
+
+def through_cap(gradient: Tensor, z: Tensor, loss: Loss) -> Tensor:
+    """From the gradient of `z`, the result of `transform`, to that of the scaled logits."""
+    inverse = 1 if loss.inverse_temperature is None else loss.inverse_temperature.view(*z.shape[:-1], 1)
+    if loss.softcap is not None:
+        gradient = (z / (loss.softcap * inverse)).square_().neg_().add_(1).mul_(gradient)
+    return gradient if loss.inverse_temperature is None else gradient * inverse
+
+
+def shift_for(peak: Tensor) -> Tensor:
+    """What to subtract before exponentiating: the maximum, unless there is none."""
+    return peak.where(peak != -torch.inf, 0)
+
+
+def has_target(loss: Loss) -> Tensor:
+    """Which rows' target is one of these classes. Another shard may have it."""
+    if loss.ids is None:
+        return ~live_rows(loss)
+    ids = loss.ids.long()
+    return (ids >= 0) & (ids < loss.classes)
+
+
+def describe_rows(statistics: Statistics, loss: Loss) -> Tensor:
+    """The `Row` table, for a `loss` whose target and sample weights are those of these rows."""
+    peak, chosen, others, moment, mass, dot = statistics
+    shift = shift_for(peak)
+    chosen = chosen - shift
+    own = chosen.exp()
+    total = others + own
+    log_sum = torch.where(chosen == 0, others.log1p(), total.log())
+    zeros, ones = torch.zeros_like(shift), torch.ones_like(shift)
+
+    value, class_weight, hard, log_prob = zeros, ones, zeros, zeros
+    if loss.ids is not None:
+        if loss.weight is not None:
+            class_weight = loss.weight[loss.ids.long().clamp(0, loss.classes - 1)].to(shift.dtype)
+        hard = class_weight * (1 - loss.label_smoothing)
+        log_prob = chosen.where(has_target(loss), 0) - log_sum
+        value = value - hard * log_prob
+    if loss.is_spread:
+        value = value + (mass * log_sum - dot)
+    soft = mass
+    if loss.z_loss:
+        lse = shift + log_sum
+        value = value + loss.z_loss * lse * lse
+        soft = soft + 2 * loss.z_loss * lse
+
+    own_spread = class_weight * (loss.label_smoothing / loss.classes)
+    share = ones if loss.sample_weight is None else loss.sample_weight.to(shift.dtype)
+    fields = {
+        Row.SHIFT: shift,
+        Row.RATE: share * (hard + soft) / total,
+        Row.TARGET_GRADIENT: share * ((soft * own - hard * others) / total - own_spread),
+        Row.SAMPLE_WEIGHT: share,
+        Row.LOG_SUM: log_sum,
+        Row.LOSS: value,
+        Row.CLASS_WEIGHT: class_weight,
+        Row.LOG_PROB: log_prob,
+        Row.ENTROPY: zeros if moment is None else log_sum - (moment + own * chosen.clamp(min=LEAST_EXPONENT)) / total,
+    }
+    return torch.stack([fields[field] for field in Row]).where(live_rows(loss), 0)
+
+
+def live_rows(loss: Loss) -> Tensor:
+    if loss.ids is None:
+        return loss.target.new_ones(loss.target.shape[:-1], dtype=torch.bool)
+    return loss.ids.long() != loss.ignore_index
+
+
+def reduce_rows(rows: Tensor, reduction: str) -> Forward:
+    losses = rows[Row.SAMPLE_WEIGHT] * rows[Row.LOSS]
+    divisor = (rows[Row.SAMPLE_WEIGHT] * rows[Row.CLASS_WEIGHT]).sum() if reduction == "mean" else rows.new_ones(())
+    return Forward(losses if reduction == "none" else losses.sum() / divisor, divisor, rows)
+
+
+def token_statistics(rows: Tensor, gaps: Tensor | None, entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probs, the log-sum-exp, and the entropy or an empty tensor. None is a view, as backward reads `rows`."""
+    return (
+        rows[Row.LOG_PROB].clone() if gaps is None else rows[Row.LOG_PROB, :, None] + gaps,
+        rows[Row.SHIFT] + rows[Row.LOG_SUM],
+        rows[Row.ENTROPY].clone() if entropy else rows.new_empty(0),
+    )
+
+
+def share_gradient(rows: Tensor, upstream: Tensor, divisor: Tensor, reduction: str) -> Tensor:
+    """That of each row's `SAMPLE_WEIGHT`."""
+    gradient = rows[Row.LOSS]
+    if reduction == "mean":
+        gradient = (gradient - reduce_rows(rows, "mean").value * rows[Row.CLASS_WEIGHT]) / divisor
+    return upstream * gradient
+
+
+def sample_weight_gradient(rows: Tensor, upstream: Tensor, divisor: Tensor, loss: Loss) -> Tensor:
+    assert loss.sample_weight is not None
+    gradient = share_gradient(rows, upstream, divisor, loss.reduction).view(loss.sample_weight.shape)
+    return gradient.where(live_rows(loss), 0).to(loss.sample_weight.dtype)

@@ -1,0 +1,115 @@
+"""What the layers hand one another: the loss that was asked for, and what forward keeps of each row."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .options import Loss
+
+
+class Partial(IntEnum):
+    """The fields of the ``(fields, splits, N)`` table of partial statistics.
+
+    A split covers some of a row's classes, with ``c = z - shift``. The first four fields leave out the target id,
+    so that a confident row's ``1 - p`` is a sum and not a difference.
+    """
+
+    TOTAL = 0  # sum of exp(c)
+    PEAK = 1  # maximum of z
+    MOMENT = 2  # sum of c * exp(c)
+    ARGMAX = 3  # where PEAK is, as the bits of an integer
+    MASS = 4  # sum of q, the label's spread part
+    DOT = 5  # sum of q * c
+
+
+def partial_fields(loss: Loss, extras: bool = False) -> int:
+    return 1 + (Partial.DOT if loss.is_spread else Partial.ARGMAX if extras else Partial.PEAK).value
+
+
+class Row(IntEnum):
+    """The fields of the ``(len(Row), N)`` table that forward fills. An ignored row is all zeros.
+
+    With ``q`` the label's spread part, a row's gradient is ``RATE * exp(z - SHIFT) - SAMPLE_WEIGHT * q`` at every
+    class but the target id, and ``TARGET_GRADIENT`` there.
+    """
+
+    SHIFT = 0
+    RATE = 1
+    TARGET_GRADIENT = 2
+    SAMPLE_WEIGHT = 3
+    LOG_SUM = 4  # log-sum-exp less SHIFT: adding the two early would lose the loss of huge logits
+    LOSS = 5  # before the sample weight
+    CLASS_WEIGHT = 6
+    LOG_PROB = 7
+    ENTROPY = 8
+
+
+class Forward(NamedTuple):
+    """What a forward pass returns."""
+
+    value: Tensor  # the loss: 0-d, or (N,) when unreduced
+    divisor: Tensor  # what the sum was divided by; 1 unless the reduction is the mean
+    rows: Tensor
+
+    @staticmethod
+    def empty(like: Tensor, tokens: int, reduction: str) -> "Forward":
+        dtype = statistics_dtype(like)
+        return Forward(
+            like.new_empty((tokens,) if reduction == "none" else (), dtype=dtype),
+            like.new_empty((), dtype=dtype),
+            like.new_empty((len(Row), tokens), dtype=dtype),
+        )
+
+
+class Pullback(NamedTuple):
+    """What backward rebuilds the logits' gradient from: each row's as in `Row`, times ``upstream / divisor``.
+
+    The other fields serve the per-token statistics, and already include their upstream gradients.
+    """
+
+    rows: Tensor  # the fields up to LOG_SUM are enough
+    upstream: Tensor  # 0-d or (N,)
+    divisor: Tensor
+    slope: Tensor | None = None  # (N,): adds `slope * (z - SHIFT)` to the rate, for the entropy
+    ids: Tensor | None = None  # (N, K): the columns at which the finished gradient is `entries`
+    entries: Tensor | None = None
+
+
+PULLBACK_SCHEMA = "Tensor rows, Tensor upstream, Tensor divisor, Tensor? slope, Tensor? ids, Tensor? entries"
+
+# The exponential of less is zero even in float64. Stopping here keeps `c * exp(c)` from becoming `-inf * 0`.
+LEAST_EXPONENT = -1000.0
+TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
+
+
+class Gradients(NamedTuple):
+    """Buffers for a pass to fill; ``None`` where the gradient is not wanted."""
+
+    input: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    target: Tensor | None = None
+    logit_scale: Tensor | None = None
+
+
+class Summary(NamedTuple):
+    """What one shard tells the others about each row."""
+
+    partials: Tensor  # (fields, N): a `Partial` table with one split
+    target_logits: Tensor  # z at the target id; zero where another shard has it
+
+    @staticmethod
+    def empty(like: Tensor, tokens: int, loss: Loss, extras: bool) -> "Summary":
+        partials = like.new_empty((partial_fields(loss, extras), tokens), dtype=statistics_dtype(like))
+        return Summary(partials, partials.new_empty(tokens))
+
+
+def as_integers(statistics: Tensor) -> Tensor:
+    """The same bits."""
+    return statistics.view(torch.int64 if statistics.dtype == torch.float64 else torch.int32)
+
+
+def statistics_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32

@@ -1,0 +1,97 @@
+"""The statistics and the gradient of logits in memory. Nothing here loops, so torch.compile can trace the launches."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._runtime import chips
+from ...._runtime.launch import launch
+from ...common.kernels import plans
+from ...common.kernels.entries import write_entries
+from ...common.kernels.objective import Objective
+from ...common.kernels.plans import VECTOR, cdiv, most_row_splits, row_splits, row_tiling, three_strides
+from ...common.kernels.splits import write_summary
+from ...common.options import Loss
+from ...common.spec import Forward, Gradients, Pullback, Summary, partial_fields
+from .row_gradient import row_gradient
+from .row_statistics import row_statistics
+
+
+class RowPlan(NamedTuple):
+    inner: int
+    tokens: int
+    strides: tuple[int, ...]  # of the outer, inner and class dimensions
+    layout: str
+    tiling: plans.RowTiling
+    row_blocks: int
+    column_blocks: int
+    splits: int
+
+
+def row_plan(logits: Tensor, length: int) -> RowPlan:
+    """For reading the first `length` columns of each row."""
+    (outer, inner), strides = (1, *logits.shape)[-3:-1], three_strides(logits.stride())
+    layout = "strided"
+    if strides[2] == 1:
+        layout = "ragged" if any(size % VECTOR for size in (*strides[:2], length)) else "aligned"
+    if layout == "ragged":  # the ends of a row need no room in a tile
+        length = torch.sym_max(1, length // VECTOR * VECTOR)
+    tiling = row_tiling(length, layout != "strided", layout == "ragged")
+    blocks = outer * cdiv(inner, tiling.rows)
+    splits = row_splits(blocks, length, tiling, chips.chip_of(logits.device))
+    return RowPlan(inner, outer * inner, strides, layout, tiling, blocks, cdiv(length, tiling.columns), splits)
+
+
+def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
+    """Whether a row's own result, or a float32 gradient, could show the hardware tanh's error."""
+    wide_gradient = logits.dtype == torch.float32 or loss.logit_scale is not None or loss.target.is_floating_point()
+    is_by_token = loss.reduction == "none" or loss.sample_weight is not None or loss.inverse_temperature is not None
+    return wide_gradient or is_by_token
+
+
+def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool) -> tuple[Tensor, Tensor, int]:
+    """The `Partial` table, the targets' z, and the most splits that any number of such rows would get."""
+    inner, tokens, strides, layout, tiling, blocks, _, splits = row_plan(logits, loss.classes)
+    partials = logits.new_empty((partial_fields(loss, entropy or argmax), splits, tokens), dtype=torch.float32)
+    target_logits = logits.new_empty(tokens, dtype=torch.float32)
+    launch(row_statistics)[(blocks, splits)](
+        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, loss.inverse_temperature,
+        partials, target_logits,
+        inner, tokens, *strides, logits.shape[-1], loss.classes, loss.ignore_index, loss.softcap, loss.label_smoothing,
+        loss.is_spread, entropy, argmax, _exact_tanh(logits, loss), layout, tiling.rows, tiling.columns,
+        num_warps=tiling.warps,
+    )  # fmt: skip
+    return partials, target_logits, most_row_splits(loss.classes, tiling)
+
+
+def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None) -> Forward:
+    partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax is not None)
+    tokens = target_logits.shape[0]
+    objective = Objective(loss, logits, tokens, most_splits=most_splits, entropy=entropy, argmax=argmax)
+    objective.add(partials, target_logits)
+    return objective.finish()
+
+
+def summarise(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: Summary) -> None:
+    partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax)
+    write_summary(partials, target_logits, loss, entropy, argmax, out, most_splits=most_splits)
+
+
+def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients) -> None:
+    assert out.input is not None
+    rows, upstream, divisor, slope = pullback[:4]
+    width, out_strides = logits.shape[-1], three_strides(out.input.stride())
+    inner, tokens, strides, layout, tiling, blocks, column_blocks, _ = row_plan(logits, width)
+    programs = blocks * column_blocks
+    scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
+    launch(row_gradient)[(programs,)](
+        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, loss.inverse_temperature,
+        rows, upstream, divisor, slope, out.input, out.target, scale_partials,
+        inner, tokens, *strides, *out_strides, width, loss.classes, loss.ignore_index, loss.softcap,
+        loss.label_smoothing, loss.is_spread, _exact_tanh(logits, loss), upstream.dim() > 0, layout,
+        bool(strides == out_strides), tiling.rows, tiling.columns, num_warps=tiling.warps,
+    )  # fmt: skip
+    write_entries(pullback, out.input, loss.classes)
+    if out.logit_scale is not None and scale_partials is not None:
+        out.logit_scale.copy_(scale_partials.sum())

@@ -1,0 +1,131 @@
+"""The pass that takes the partial statistics of logits in memory."""
+
+import triton
+import triton.language as tl
+
+from ...common.kernels.constants import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
+from ...common.kernels.rows import locate_rows, row_body, row_ends, tile_count
+from ...common.kernels.tiles import argmax_key, exp, finite, first_column, load_ids, shift_for, spread, transform
+
+
+@triton.jit
+def body_tile(logits, start, head, body, live, first, class_stride, COLUMNS: tl.constexpr):
+    """Raw logits from column `first` of each body on: (values, offset, lanes, mask), with columns `offset + lanes`."""
+    lanes = tl.arange(0, COLUMNS)[None, :]
+    lane = (0 * head + first)[:, None] + lanes
+    mask = (lane < body[:, None]) & live[:, None]
+    return (
+        tl.load(logits + start[:, None] + lane.to(tl.int64) * class_stride, mask, other=0.0),
+        head + first,
+        lanes,
+        mask,
+    )
+
+
+@triton.jit
+def without_target(tile, target, scale, softcap, inverse, EXACT: tl.constexpr):
+    raw, offset, lanes, mask = tile
+    z = transform(raw.to(tl.float32), scale, softcap, inverse, EXACT)
+    return z, tl.where(mask & (lanes != (target - offset)[:, None]), z, -float("inf"))
+
+
+@triton.jit
+def search(found, tile, target, scale, softcap, inverse, EXACT: tl.constexpr):
+    """Add a tile to the largest key `found` so far and its lowest column."""
+    key, best = found
+    keys = argmax_key(without_target(tile, target, scale, softcap, inverse, EXACT)[1])
+    tile_key = tl.max(keys, 1)
+    column = tile[1] + first_column(keys, tile_key, tile[2])
+    return tl.maximum(key, tile_key), tl.where((tile_key > key) | ((tile_key == key) & (column < best)), column, best)
+
+
+@triton.jit
+def absorb(
+    state, tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
+    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, EXACT: tl.constexpr,
+):  # fmt: skip
+    """Add a tile to the running statistics."""
+    total, peak, moment, mass, dot = state
+    _, offset, lanes, mask = tile
+    z, others = without_target(tile, target, scale, softcap, inverse, EXACT)
+    new_peak = tl.maximum(peak, tl.max(others, 1))
+    shift = shift_for(new_peak)
+    centred = others - shift[:, None]
+    e, decay, gap = exp(centred), exp(peak - shift), shift_for(peak) - shift
+    if WITH_ENTROPY:
+        moment = decay * moment + decay * total * gap + tl.sum(e * finite(centred), 1)
+    total = total * decay + tl.sum(e, 1)
+    if SPREAD:
+        q = spread(probabilities, at, weight, offset[:, None] + lanes, mask, classes, smoothing)
+        dot += mass * gap + tl.sum(q * (z - shift[:, None]), 1)
+        mass += tl.sum(q, 1)
+    return total, new_peak, moment, mass, dot
+
+
+@triton.jit(do_not_specialize=["inner", "tokens", "outer_stride"])
+def row_statistics(
+    logits, ids, probabilities, weight, scale, inverses, partials, target_logits,
+    inner, tokens, outer_stride, inner_stride, class_stride, width, classes, ignore_index, softcap, smoothing,
+    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
+    LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Grid: (row blocks, splits). The splits of a row take turns at its tiles."""
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    outer, index, row = locate_rows(tl.program_id(0), inner, ROWS)
+    present = index < inner
+    target, live = load_ids(ids, row, present, ignore_index, classes)
+    base = outer * outer_stride + index * inner_stride
+    start, head, body = row_body(base, classes, LAYOUT)
+    at = (row * width)[:, None]
+    inverse = None if inverses is None else tl.load(inverses + row, present, other=1.0)[:, None]
+
+    zeros = tl.zeros((ROWS,), tl.float32)
+    state = (zeros, zeros - float("inf"), zeros, zeros, zeros)
+    found = (zeros - float("inf"), tl.full((ROWS,), 2**31 - 1, tl.int32))
+    if LAYOUT == "ragged":
+        ends, exist = row_ends(head, body, classes)
+        exist = exist & live[:, None] & (split == 0)
+        end_tile = (tl.load(logits + base[:, None] + ends, exist, other=0.0), 0 * head, ends, exist)
+        state = absorb(
+            state, end_tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
+            SPREAD, WITH_ENTROPY, EXACT,
+        )  # fmt: skip
+        if WITH_ARGMAX:
+            found = search(found, end_tile, target, scale, softcap, inverse, EXACT)
+    record, record_peak = 0 * head + split, zeros - float("inf")
+    for number in range(split, tile_count(classes, LAYOUT, COLUMNS), splits):
+        tile, total = body_tile(logits, start, head, body, live, number * COLUMNS, class_stride, COLUMNS), state[0]
+        state = absorb(
+            state, tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
+            SPREAD, WITH_ENTROPY, EXACT,
+        )  # fmt: skip
+        if WITH_ARGMAX:
+            # Only note which tile has the peak or the first NaN: reading it again costs less than searching them all.
+            tile_peak = tl.max(without_target(tile, target, scale, softcap, inverse, EXACT)[1], 1)
+            record = tl.where((total == total) & ((tile_peak > record_peak) | (state[0] != state[0])), number, record)
+            record_peak = tl.maximum(record_peak, tile_peak)
+    if WITH_ARGMAX:
+        # In pieces, so that the search needs no more registers than the loop.
+        PIECE: tl.constexpr = min(COLUMNS, 256)
+        for first in tl.range(0, COLUMNS, PIECE):
+            piece = body_tile(logits, start, head, body, live, record * COLUMNS + first, class_stride, PIECE)
+            found = search(found, piece, target, scale, softcap, inverse, EXACT)
+
+    total, peak, moment, mass, dot = state
+    key, best = found
+    field = tl.cast(tokens, tl.int64) * splits
+    out = partials + tl.cast(tokens, tl.int64) * split + row
+    tl.store(out + TOTAL * field, total, present)
+    tl.store(out + PEAK * field, key if WITH_ARGMAX else peak, present)
+    if WITH_ENTROPY:
+        tl.store(out + MOMENT * field, moment, present)
+    if WITH_ARGMAX:
+        tl.store(out + ARGMAX * field, best.to(tl.float32, bitcast=True), present)
+    if SPREAD:
+        tl.store(out + MASS * field, mass, present)
+        tl.store(out + DOT * field, dot, present)
+    if target_logits is not None:
+        if split == 0:
+            chosen = tl.load(logits + base + target.to(tl.int64) * class_stride, target >= 0, other=0.0)
+            own_inverse = None if inverses is None else tl.reshape(inverse, (ROWS,))
+            tl.store(target_logits + row, transform(chosen.to(tl.float32), scale, softcap, own_inverse, EXACT), present)

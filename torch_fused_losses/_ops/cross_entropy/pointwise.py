@@ -1,0 +1,36 @@
+"""The logits' gradient as one elementwise expression, for Inductor to compile.
+
+It can then write the gradient over logits that nothing else needs, and add their other gradients in the same pass. A
+kernel of ours needs a buffer of its own, and a further pass for the sum.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..common.fallback import spread
+from ..common.objective import live_rows, through_cap, transform
+from ..common.options import Loss
+from ..common.spec import Pullback, Row
+
+
+def gradient(logits: Tensor, loss: Loss, pullback: Pullback) -> Tensor:
+    def by_row(values: Tensor) -> Tensor:
+        return values.view(*logits.shape[:-1], 1)
+
+    rows, factors = pullback.rows, pullback.upstream / pullback.divisor
+    z = transform(logits[..., : loss.classes], loss)
+    # With `exp`, or with 64-bit ids, arithmetic and not memory would set the kernel's speed.
+    result = by_row(rows[Row.RATE] * factors) * ((z - by_row(rows[Row.SHIFT])) * math.log2(math.e)).exp2()
+    if loss.is_spread:
+        result = result - by_row(rows[Row.SAMPLE_WEIGHT] * factors) * spread(loss, z)
+    if loss.ids is not None:
+        is_target = torch.arange(loss.classes, dtype=torch.int32, device=z.device) == loss.ids.int()[..., None]
+        result = by_row(rows[Row.TARGET_GRADIENT] * factors).where(is_target, result)
+    result = through_cap(result, z, loss)
+    if loss.logit_scale is not None:
+        result = result * loss.logit_scale
+    result = result.where(live_rows(loss)[..., None], 0).to(logits.dtype)
+    return F.pad(result, (0, logits.shape[-1] - loss.classes))

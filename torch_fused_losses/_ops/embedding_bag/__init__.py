@@ -1,0 +1,1 @@
+"""The embedding bag, and its optimizer in backward."""

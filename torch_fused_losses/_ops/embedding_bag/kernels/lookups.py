@@ -1,0 +1,118 @@
+"""The passes of backward that take each lookup on its own."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...._runtime.launch import launch
+from ...common.kernels.plans import cdiv
+from .. import spec as _bags
+from ..spec import Bags, Lookups, RowGradients, key_dtype
+from . import plans
+from .tiles import aligned, element, place, search
+
+NO_ROW = tl.constexpr(_bags.NO_ROW)
+_BLOCK = 512
+
+
+@triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
+def locate_lookups(
+    ids, offsets, weights, counts, keys, owners, factors, lookups, marks, bags, table_rows, padding, BLOCK: tl.constexpr
+):
+    position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    present = position < lookups
+    row, bag = tl.load(ids + position, present, other=0).to(tl.int64), search(offsets, marks, position)
+    counted = present & (bag < bags) & (row >= 0) & (row < table_rows) & (row != padding)
+    tl.store(keys + position, tl.where(counted, row, NO_ROW), present)
+    tl.store(owners + position, bag, present)
+    if weights is not None:
+        tl.store(factors + position, tl.load(weights + position, counted, other=0.0), present)
+    if counts is not None:
+        count = tl.maximum(tl.load(counts + bag, counted, other=1), 1)
+        tl.store(factors + position, tl.div_rn(1.0, count.to(tl.float32)), present)
+
+
+def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> Lookups:
+    out = Lookups.empty(like, table_rows, bags)
+    launch(locate_lookups)[(cdiv(bags.lookups, _BLOCK),)](
+        bags.ids, bags.offsets, bags.weights, counts if bags.mode == "mean" else None, *out,
+        bags.lookups, bags.offsets.shape[0], bags.size, table_rows, bags.padding, _BLOCK,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["maxima", "lookups", "table_rows"])
+def locate_maxima(ids, winners, keys, owners, places, maxima, lookups, table_rows, width, BLOCK: tl.constexpr):
+    maximum = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    present = maximum < maxima
+    position = tl.load(winners + maximum, present, other=-1)
+    row = tl.load(ids + position, (position >= 0) & (position < lookups), other=NO_ROW).to(tl.int64)
+    tl.store(keys + maximum, tl.where((row >= 0) & (row < table_rows), row, NO_ROW), present)
+    tl.store(owners + maximum, maximum // width, present)
+    tl.store(places + maximum, maximum, present)
+
+
+def locate_winners(upstream: Tensor, winners: Tensor, table_rows: int, bags: Bags) -> RowGradients:
+    """Each maximum as a lookup of its own, which wins one column. Long bags have fewer of those to sort."""
+    maxima, places = winners.numel(), torch.empty_like(winners)
+    keys, owners = winners.new_empty(maxima, dtype=key_dtype(table_rows)), winners.new_empty(maxima)
+    launch(locate_maxima)[(cdiv(maxima, _BLOCK),)](
+        bags.ids, winners, keys, owners, places, maxima, bags.lookups, table_rows, winners.shape[1], _BLOCK
+    )
+    return RowGradients(upstream, Lookups(keys, owners, None), places, False)
+
+
+@triton.jit(do_not_specialize=["lookups"])
+def lookup_products(
+    upstream, table, keys, owners, out, lookups, width, upstream_row_stride, upstream_stride, row_stride, stride,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    present = position < lookups
+    row = tl.load(keys + position, present, other=NO_ROW)[:, None]
+    bag = tl.load(owners + position, present, other=0)[:, None]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        mask = (row != NO_ROW) & (columns < aligned(width, ALIGN))
+        left = tl.load(upstream + element(bag, columns, upstream_row_stride, upstream_stride, ALIGN), mask, other=0.0)
+        right = tl.load(table + element(row, columns, row_stride, stride, ALIGN), mask, other=0.0)
+        total += left.to(tl.float32) * right.to(tl.float32)
+    tl.store(out + position, tl.sum(total, 1), present)
+
+
+def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
+    """Those of the per-sample weights."""
+    count, width = lookups.keys.shape[0], table.shape[1]
+    tiling, out = plans.lookup_tiling(upstream, table), table.new_empty(count, dtype=dtype)
+    launch(lookup_products)[(cdiv(count, tiling.rows),)](
+        upstream, table, *lookups[:2], out, count, width, *upstream.stride(), *table.stride(),
+        tiling.align, tiling.rows, tiling.columns, num_warps=tiling.warps,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["lookups"])
+def lookup_gradients(
+    upstream, keys, owners, factors, out, lookups, width, row_stride, stride,
+    ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    position, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
+    present = position < lookups
+    counted = tl.load(keys + position, present, other=NO_ROW) != NO_ROW
+    at = element(tl.load(owners + position, present, other=0), columns, row_stride, stride, ALIGN)
+    values = tl.load(upstream + at, counted & inside, other=0.0).to(tl.float32)
+    if factors is not None:
+        values *= tl.load(factors + position, present, other=0.0)
+    tl.store(out + element(position, columns, width, 1, ALIGN), values, present & inside)
+
+
+def entry_gradients(upstream: Tensor, lookups: Lookups) -> Tensor:
+    """What each lookup adds to its row's gradient."""
+    count, width = lookups.keys.shape[0], upstream.shape[1]
+    tiling, out = plans.lookup_tiling(upstream), upstream.new_empty((count, width))
+    launch(lookup_gradients)[tiling.programs(count, width)](
+        upstream, *lookups, out, count, width, *upstream.stride(), *tiling[:4], num_warps=tiling.warps,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,74 @@
+"""Launch plans of the embedding bag. They put no guard on the number of bags or lookups, which may be symbolic."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ...common.kernels.plans import cdiv, covering_power_of_two, round_up
+
+PIECE = 256  # lookups of a long bag that are pooled apart from the rest
+
+_VECTOR = 4  # elements, also of 16 bits: the float32 sums beside them then need no other layout
+_LINE = 32  # elements
+_SPAN_BYTES = 256
+_LOADS = 8  # vectors that a thread has in flight
+_MOST_STRIPES = 2
+_SHORTEST_SLICE = 16
+# For the lookups, then for the two sums that each slice leaves to the next level.
+_MOST_SLICES = (16384, 512, 32, 1)
+_FEW_LOOKUPS = 2**16
+
+
+class Tiling(NamedTuple):
+    """A tile is stripes x rows x columns, and each of its rows has a bag, slice or lookup of its own.
+
+    The stripes of a row lie side by side in memory, and in the same threads. So a warp takes several rows at once, and
+    works out each address once for several loads. That arithmetic, not memory, would otherwise set the pace.
+    """
+
+    align: int
+    stripes: int
+    rows: int
+    columns: int
+    steps: int  # lookups that each row has in flight
+    warps: int
+
+    def programs(self, rows: int, width: int) -> tuple[int]:
+        return (cdiv(rows, self.rows) * cdiv(width, self.stripes * self.columns),)
+
+
+def _alignment(*matrices: Tensor) -> int:
+    """The widest vector that divides the width and the row strides. Triton itself only notices multiples of 16."""
+    vector = _VECTOR
+    while any(size % vector for matrix in matrices for size in (matrix.shape[1], matrix.stride(0))):
+        vector //= 2
+    return vector
+
+
+def walk_tiling(source: Tensor, *others: Tensor, whole_rows: bool = False, with_winners: bool = False) -> Tiling:
+    span = covering_power_of_two(source.shape[1], 16, 2**20 if whole_rows else _SPAN_BYTES // source.itemsize)
+    align, stripes = _alignment(source, *others), min(_MOST_STRIPES, cdiv(span, _LINE))
+    columns, warp, steps = span // stripes, 32 * align, _LOADS // stripes // (2 if with_winners else 1)
+    return Tiling(align, stripes, cdiv(warp, columns), columns, steps, min(16, cdiv(columns, warp)))
+
+
+def lookup_tiling(*matrices: Tensor) -> Tiling:
+    """For passes in which each row of a tile is one lookup."""
+    columns = covering_power_of_two(matrices[0].shape[1], 16, 256)
+    return Tiling(_alignment(*matrices), 1, 2048 // columns, columns, 1, 4)
+
+
+def clear_tiling(gradient: Tensor) -> Tiling:
+    """Each thread searches for one row."""
+    return Tiling(_alignment(gradient), 1, 128, covering_power_of_two(gradient.shape[1], 16, _LINE), 1, 4)
+
+
+def levels(lookups: int) -> tuple[int, ...]:
+    """The most slices of each level. With few lookups, a launch costs more than it saves."""
+    return (_MOST_SLICES[0], *_MOST_SLICES[2:]) if statically_known_true(lookups <= _FEW_LOOKUPS) else _MOST_SLICES
+
+
+def slice_length(entries: int, most_slices: int) -> int:
+    return torch.sym_max(_SHORTEST_SLICE, round_up(cdiv(entries, most_slices), _LOADS))

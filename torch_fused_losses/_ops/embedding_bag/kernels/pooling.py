@@ -1,0 +1,185 @@
+"""Forward: the sum, mean or maximum of each bag's rows.
+
+The lookups are also cut into pieces of a fixed length. One kernel pools the pieces that lie within a single bag, so
+that the other, which walks through each bag, takes a long one in strides.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...._runtime.launch import launch
+from ...common.kernels.plans import cdiv
+from ..spec import Bags, Pooled
+from . import plans
+from .tiles import element, place, search
+
+PIECE = tl.constexpr(plans.PIECE)
+NOWHERE = tl.constexpr(2**31 - 1)
+BAD_INDEX = tl.constexpr(-1)  # stands for the position of an index out of range, and so comes before all others
+
+
+@triton.jit
+def empty_pool(rows, columns, MAX: tl.constexpr):
+    """The running values, the lookups that gave the maxima, how many lookups counted, and the first of those."""
+    winners, count = tl.zeros_like(rows + columns), tl.zeros_like(rows)
+    return tl.full(winners.shape, -float("inf") if MAX else 0.0, tl.float32), winners, count, count + NOWHERE
+
+
+@triton.jit
+def plus(a, b):
+    """A debug build checks other 32-bit sums for overflow, which is too slow for a loop."""
+    return tl.add(a, b, sanitize_overflow=False)
+
+
+@triton.jit
+def merge(pool, later, MAX: tl.constexpr):
+    """A NaN never wins here, and a tie goes to the earlier lookup."""
+    values, winners, count, first = pool
+    if MAX:
+        wins = later[0] > values
+        values, winners = tl.where(wins, later[0], values), tl.where(wins, later[1], winners)
+    else:
+        values += later[0]
+    return values, winners, plus(count, later[2]), tl.minimum(first, later[3])
+
+
+@triton.jit
+def read_lookup(
+    table, ids, weights, layout, position, present, columns, inside, MAX: tl.constexpr, ALIGN: tl.constexpr
+):
+    """One lookup for each row of the tile, as a pool."""
+    table_rows, row_stride, stride, padding = layout
+    row = tl.load(ids + position, present, other=0).to(tl.int64)
+    valid = row.to(tl.uint64, bitcast=True) < tl.cast(table_rows, tl.uint64)
+    counts = present & valid & (row != padding)
+    at = table + element(row, columns, row_stride, stride, ALIGN)
+    values = tl.load(at, counts & inside, other=-float("inf") if MAX else 0.0).to(tl.float32)
+    if weights is not None:
+        values *= tl.load(weights + position, counts, other=0.0).to(tl.float32)
+    return values, position, counts.to(tl.int32), tl.where(counts, position, tl.where(valid, NOWHERE, BAD_INDEX))
+
+
+@triton.jit
+def add_lookups(
+    pool, table, ids, weights, layout, start, end, columns, inside,
+    MAX: tl.constexpr, ALIGN: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    for step in range(0, tl.max(end - start), STEPS):
+        for i in tl.static_range(STEPS):
+            position = plus(plus(start, step), i)
+            lookup = read_lookup(table, ids, weights, layout, position, position < end, columns, inside, MAX, ALIGN)
+            pool = merge(pool, lookup, MAX)
+    return pool
+
+
+@triton.jit
+def add_pieces(
+    pool, values, winners, facts, width, start, end, columns, inside,
+    MAX: tl.constexpr, ALIGN: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    for step in range(0, tl.max(end - start), STEPS):
+        for i in tl.static_range(STEPS):
+            piece = plus(plus(start, step), i)
+            at, present = element(piece, columns, width, 1, ALIGN), piece < end
+            later = (
+                tl.load(values + at, present & inside, other=-float("inf") if MAX else 0.0),
+                tl.load(winners + at, present & inside, other=0) if MAX else 0,
+                tl.load(facts + piece + piece, present, other=0),
+                tl.load(facts + piece + piece + 1, present, other=NOWHERE),
+            )
+            pool = merge(pool, later, MAX)
+    return pool
+
+
+@triton.jit
+def bag_end(offsets, marks, lookups, bag, present):
+    marked = bag + 1 < marks
+    return tl.where(marked, tl.load(offsets + bag + 1, present & marked, other=0).to(tl.int64), lookups)
+
+
+@triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
+def pool_pieces(
+    table, ids, offsets, weights, piece_values, piece_winners, piece_facts,
+    lookups, marks, bags, table_rows, width, row_stride, stride, padding,
+    MAX: tl.constexpr, ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
+):  # fmt: skip
+    piece, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
+    start = piece * PIECE
+    bag = search(offsets, marks, start)
+    whole = (bag < bags) & (start + PIECE <= tl.minimum(bag_end(offsets, marks, lookups, bag, True), lookups))
+    values, winners, count, first = add_lookups(
+        empty_pool(piece, columns, MAX), table, ids, weights, (table_rows, row_stride, stride, padding),
+        start, tl.where(whole, start + PIECE, start), columns, inside, MAX, ALIGN, STEPS,
+    )  # fmt: skip
+    at = element(piece, columns, width, 1, ALIGN)
+    tl.store(piece_values + at, values, whole & inside)
+    if MAX:
+        tl.store(piece_winners + at, winners, whole & inside)
+    tl.store(piece_facts + 2 * piece, count, whole)
+    tl.store(piece_facts + 2 * piece + 1, first, whole)
+
+
+# Triton keeps a device assert only in a debug build.
+@triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"], debug=True)
+def pool_bags(
+    table, ids, offsets, weights, piece_values, piece_winners, piece_facts, out, counts, out_winners,
+    lookups, marks, bags, table_rows, width, row_stride, stride, padding,
+    MAX: tl.constexpr, ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
+):  # fmt: skip
+    bag, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
+    present, layout = bag < bags, (table_rows, row_stride, stride, padding)
+    start, end = tl.load(offsets + bag, present, other=0).to(tl.int64), bag_end(offsets, marks, lookups, bag, present)
+    ordered = tl.where(bag == 0, start == 0, start >= 0) & (start <= end) & (end <= lookups)
+    start, end = tl.where(present & ordered, start, 0).to(tl.int32), tl.where(present & ordered, end, 0).to(tl.int32)
+
+    # The lookups before the first whole piece and the pieces, then in a second round the lookups after them.
+    first_piece, last_piece = tl.cdiv(start, PIECE), end // PIECE
+    is_long, pool = first_piece < last_piece, empty_pool(bag, columns, MAX)
+    stop = tl.where(is_long, first_piece * PIECE, end)
+    for _ in range(1 + tl.max(is_long.to(tl.int32))):
+        pool = add_lookups(pool, table, ids, weights, layout, start, stop, columns, inside, MAX, ALIGN, STEPS)
+        pool = add_pieces(
+            pool, piece_values, piece_winners, piece_facts, width, first_piece, last_piece, columns, inside,
+            MAX, ALIGN, STEPS,
+        )  # fmt: skip
+        start, stop, first_piece = tl.where(is_long, last_piece * PIECE, end), end, last_piece
+    values, winners, count, first = pool
+    tl.device_assert(ordered, "torch_fused_losses: offsets must start at 0, never decrease, and end within input")
+    tl.device_assert(first != BAD_INDEX, "torch_fused_losses: an index is not a row of the table")
+
+    at = element(bag, columns, width, 1, ALIGN)
+    if MAX:
+        # As in PyTorch, a NaN wins if it comes first. An empty bag reads zeros here.
+        found = (first != BAD_INDEX) & (first != NOWHERE)
+        earliest = read_lookup(table, ids, None, layout, first, found, columns, inside, False, ALIGN)[0]
+        wins = (earliest != earliest) | (values == -float("inf"))
+        values = tl.where(wins, earliest, values)
+        tl.store(out_winners + at, tl.where(wins, first, winners), present & inside)
+    if counts is not None:
+        values /= tl.maximum(count, 1).to(tl.float32)
+        tl.store(counts + bag, count, present)
+    # The NaN is for builds that drop asserts.
+    tl.store(out + at, tl.where(ordered & (first != BAD_INDEX), values, float("nan")), present & inside)
+
+
+def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
+    (table_rows, width), is_max = table.shape, bags.mode == "max"
+    tiling, pieces = plans.walk_tiling(table, with_winners=is_max), cdiv(bags.lookups, plans.PIECE)
+    inputs = (
+        table, bags.ids, bags.offsets, bags.weights, table.new_empty(pieces * width, dtype=torch.float32),
+        table.new_empty(pieces * width, dtype=torch.int32) if is_max else None,
+        table.new_empty(2 * pieces, dtype=torch.int32),
+    )  # fmt: skip
+    numbers = (
+        bags.lookups, bags.offsets.shape[0], bags.size, table_rows, width, *table.stride(), bags.padding,
+        is_max, *tiling[:5],
+    )  # fmt: skip
+    launch(pool_pieces)[tiling.programs(pieces, width)](*inputs, *numbers, num_warps=tiling.warps)
+    launch(pool_bags)[tiling.programs(bags.size, width)](
+        *inputs, out.values, out.counts if bags.mode == "mean" else None, out.winners if is_max else None, *numbers,
+        num_warps=tiling.warps,
+    )  # fmt: skip

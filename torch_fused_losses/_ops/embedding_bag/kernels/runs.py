@@ -1,0 +1,176 @@
+"""Each row's gradient: the sum over its run of the sorted lookups.
+
+The lookups are cut into equal slices, whatever the runs' lengths. A slice finishes the runs inside it, and leaves the
+sums of its first and last run to the next level. Those are sorted too, so the same kernel takes them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...._runtime.launch import launch
+from ...common.kernels.plans import cdiv
+from ..spec import RowGradients, Update
+from . import plans
+from .lookups import NO_ROW
+from .tiles import STRIPE_AXIS, aligned, element, place, search
+
+
+@triton.jit
+def read_entry(
+    source, order, owners, factors, frequencies, winners, layout, entry, counted, columns, inside, ALIGN: tl.constexpr
+):
+    width, row_stride, stride = layout
+    row = entry
+    if order is not None:
+        lookup = tl.load(order + entry, counted, other=0).to(tl.int32)
+        row = tl.load(owners + lookup, counted, other=0)
+    at = source + element(row, columns, row_stride, stride, ALIGN)
+    values = tl.load(at, counted & inside, other=0.0).to(tl.float32)
+    if factors is not None:
+        values *= tl.load(factors + lookup, counted, other=0.0)
+    if frequencies is not None:
+        values /= tl.load(frequencies + entry, counted, other=1).to(tl.float32)
+    if winners is not None:
+        won = tl.load(winners + element(row, columns, width, 1, ALIGN), counted & inside, other=0) == lookup
+        values = tl.where(won, values, 0.0)
+    return values
+
+
+@triton.jit(do_not_specialize=["entries", "length"])
+def sum_runs(
+    source, keys, order, owners, factors, frequencies, winners, edge_sums, edge_keys, out, lr, state,
+    entries, length, width, row_stride, stride, out_row_stride, out_stride, eps,
+    ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
+):  # fmt: skip
+    """Write finished sums to the rows of `out` or, given `lr`, take a step against them. The top level has no edges."""
+    part, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
+    first = part * length
+    last = tl.minimum(first + length, entries) - 1
+    first_key = tl.load(keys + tl.minimum(first, last))
+    if edge_sums is not None:
+        first_sum = edge_sums + element(2 * part, columns, width, 1, ALIGN)
+    if lr is not None:
+        rate = tl.load(lr).to(tl.float32)
+
+    total = tl.zeros((part + columns).shape, tl.float32)
+    for step in range(0, length, STEPS):
+        # All the loads come first, since none may be moved above a store.
+        key, loaded = tl.load(keys + tl.minimum(first + step, last)), ()
+        for i in tl.static_range(STEPS):
+            entry = first + step + i
+            following = tl.load(keys + tl.minimum(entry + 1, last))
+            counted, ends = (entry <= last) & (key != NO_ROW), key != following
+            if edge_sums is None:
+                ends |= entry == last
+                finishes = ends & counted
+            else:
+                finishes = ends & (key != first_key)
+            values = read_entry(
+                source, order, owners, factors, frequencies, winners, (width, row_stride, stride),
+                entry, counted, columns, inside, ALIGN,
+            )  # fmt: skip
+            at = out + element(key, columns, out_row_stride, out_stride, ALIGN)
+            old = 0.0 if lr is None else tl.load(at, finishes & inside, other=0.0)
+            old_state = 0.0 if state is None else tl.load(state + key, finishes, other=0.0)
+            loaded += ((key, ends, finishes, values, old, old_state),)  # type: ignore[assignment]
+            key = following
+
+        for i in tl.static_range(STEPS):
+            key, ends, finishes, values, old, old_state = loaded[i]
+            total += values
+            if edge_sums is not None:
+                tl.store(first_sum, total, ends & ~finishes & inside)
+            result = total
+            if state is not None:
+                squares = tl.sum(tl.where(inside, total * total, 0.0), STRIPE_AXIS, keep_dims=True)
+                squares = old_state + tl.sum(squares, 2, keep_dims=True) / width
+                tl.store(state + key, squares, finishes)
+                result *= 1.0 / (tl.sqrt(squares) + tl.cast(eps, tl.float32))
+            if lr is not None:
+                result = old.to(tl.float32) - rate * result
+            at = out + element(key, columns, out_row_stride, out_stride, ALIGN)
+            tl.store(at, result, finishes & inside, eviction_policy="evict_first")
+            total = tl.where(ends, 0.0, total)
+
+    if edge_sums is not None:
+        present, last_key = first < entries, tl.load(keys + last)
+        tl.store(first_sum, 0.0, present & (first_key == last_key) & inside)
+        tl.store(edge_sums + element(2 * part + 1, columns, width, 1, ALIGN), total, present & inside)
+        tl.store(edge_keys + 2 * part, first_key, present)
+        tl.store(edge_keys + 2 * part + 1, last_key, present)
+
+
+@triton.jit(do_not_specialize=["lookups", "table_rows"])
+def clear_other_rows(
+    out, keys, lookups, table_rows, width,
+    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Write zeros to the rows that are not among the sorted keys."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    absent = (row < table_rows) & (tl.load(keys + search(keys, lookups, row)) != row)
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        at = out + element(row[:, None], columns, width, 1, ALIGN)
+        tl.store(at, 0.0, absent[:, None] & (columns < aligned(width, ALIGN)))
+
+
+class _Entries(NamedTuple):
+    """What one level sums. Above the first, each is a row of `source` as it stands."""
+
+    source: Tensor
+    keys: Tensor
+    order: Tensor | None = None
+    owners: Tensor | None = None
+    factors: Tensor | None = None
+    frequencies: Tensor | None = None
+    winners: Tensor | None = None
+
+
+def _sort(gradients: RowGradients) -> _Entries:
+    keys, order = gradients.lookups.keys.sort(stable=True)
+    frequencies = None
+    if gradients.by_frequency:
+        ends, starts = (torch.searchsorted(keys, keys, side=side, out_int32=True) for side in ("right", "left"))
+        frequencies = ends - starts
+    return _Entries(gradients.upstream, keys, order, *gradients.lookups[1:], frequencies, gradients.winners)
+
+
+def _sum_levels(entries: _Entries, out: Tensor, update: Update | None) -> None:
+    (lr, state, eps), width = update or (None, None, 0.0), out.shape[1]
+    tiling = plans.walk_tiling(
+        entries.source, out, whole_rows=state is not None, with_winners=entries.winners is not None
+    )
+    for most_slices in plans.levels(entries.keys.shape[0]):
+        count = entries.keys.shape[0]
+        length = plans.slice_length(count, most_slices)
+        slices, edges = 1, None
+        if most_slices > 1:
+            slices = cdiv(count, length)
+            sums = out.new_empty((2 * slices, width), dtype=torch.float32)
+            edges = _Entries(sums, out.new_empty(2 * slices, dtype=torch.int64))
+        launch(sum_runs)[tiling.programs(slices, width)](
+            *entries, *(edges or (None, None))[:2], out, lr, state,
+            count, length, width, *entries.source.stride(), *out.stride(), eps,
+            *tiling[:5], num_warps=tiling.warps,
+        )  # fmt: skip
+        entries = edges or entries
+
+
+def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
+    entries = _sort(gradients)  # first, so that the gradient can take the place of the sort's buffers
+    out = gradients.upstream.new_empty((table_rows, gradients.upstream.shape[1]))
+    tiling = plans.clear_tiling(out)
+    launch(clear_other_rows)[(cdiv(table_rows, tiling.rows),)](
+        out, entries.keys, entries.keys.shape[0], *out.shape, tiling.align, tiling.rows, tiling.columns,
+        num_warps=tiling.warps,
+    )  # fmt: skip
+    _sum_levels(entries, out, None)
+    return out
+
+
+def update_table(gradients: RowGradients, table: Tensor, update: Update) -> None:
+    _sum_levels(_sort(gradients), table, update)

@@ -1,0 +1,1 @@
+"""The losses and statistics that are fused with the output layer."""

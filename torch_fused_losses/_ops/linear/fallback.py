@@ -1,0 +1,150 @@
+"""The passes of the fused output layer in PyTorch, a chunk of tokens at a time."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..common import fallback as chunks
+from ..common.objective import live_rows, reduce_rows
+from ..common.options import Loss
+from ..common.spec import Forward, Gradients, Pullback, Row, Summary, statistics_dtype
+from .spec import Head, Kept, Sampled, with_positive
+
+
+def chosen_logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
+    if loss.classes == 0:  # an empty shard
+        out.zero_()
+        return
+    size = max(1, workspace_bytes // max(1, out.shape[1] * head.input.shape[1] * head.input.itemsize))
+    with torch.autocast(head.input.device.type, enabled=False):
+        for first in range(0, len(out), size):
+            tokens = slice(first, first + size)
+            ids = loss.target[tokens].clamp(0, loss.classes - 1)
+            rows, hidden = head.weight[ids], head.input[tokens, :, None]
+            raw = rows.bmm(hidden) if head.bias is None else head.bias[ids, None].baddbmm(rows, hidden)
+            out[tokens] = raw[..., 0]
+            del rows
+
+
+def _sampled_logits(head: Head, sampled: Sampled, index: Tensor, hidden: Tensor) -> Tensor:
+    """With the positives as the last column."""
+    z = F.linear(hidden, head.weight).to(sampled.positives.dtype)
+    if sampled.scale is not None:
+        z *= sampled.scale
+    if head.bias is not None:
+        z += head.bias
+    if sampled.positive_ids is not None and sampled.negative_ids is not None:
+        z.masked_fill_(sampled.positive_ids[index, None] == sampled.negative_ids, -torch.inf)
+    return torch.cat([z, sampled.positives[index, None]], 1)
+
+
+def logit_chunks(
+    head: Head, loss: Loss, workspace_bytes: int, kept: Kept | None = None, sampled: Sampled | None = None
+) -> Iterator[tuple[Tensor, Loss, Tensor, Tensor]]:
+    """Row numbers, the loss on those rows, their hidden states, and their logits or what is `kept` of them."""
+    bias = None if head.bias is None else head.bias[: loss.classes]
+    for index, part in chunks.chunks(loss if sampled is None else with_positive(loss), head.input, workspace_bytes):
+        hidden = head.input[index].where(live_rows(part)[:, None], 0)
+        if sampled is not None:
+            yield index, part, hidden, _sampled_logits(head, sampled, index, hidden)
+        elif kept is None:
+            yield index, part, hidden, F.linear(hidden, head.weight[: loss.classes], bias)
+        else:
+            yield index, part, hidden, kept.values[index, : loss.classes]
+
+
+class Sums:
+    """The head's gradients, summed over chunks in at least fp32."""
+
+    def __init__(self, head: Head, classes: int, out: Gradients) -> None:
+        self.head_weight, self.classes, self.out = head.weight[:classes], classes, out
+        self.weight, self.bias = (
+            None if t is None else t.zero_().to(statistics_dtype(t)) for t in (out.weight, out.bias)
+        )
+        if out.input is not None:
+            self.head_weight = self.head_weight.to(out.input.zero_().dtype)
+
+    def add(self, index: Tensor, hidden: Tensor, gradient: Tensor) -> None:
+        gradient = gradient[:, : self.classes]
+        if self.out.input is not None:
+            self.out.input[index] = gradient.to(self.head_weight.dtype) @ self.head_weight
+        if self.weight is not None:
+            self.weight[: self.classes].addmm_(gradient.T, hidden.to(gradient.dtype))
+        if self.bias is not None:
+            self.bias[: self.classes] += gradient.sum(0)
+
+    def finish(self) -> None:
+        for out, total in ((self.out.weight, self.weight), (self.out.bias, self.bias)):
+            if out is not None and total is not None:
+                out.copy_(total)
+
+
+def forward(
+    head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, sampled: Sampled | None = None
+) -> Forward:
+    return forward_with_gradients(head, loss, entropy, argmax, workspace_bytes, Gradients(), sampled)
+
+
+def forward_with_gradients(
+    head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, out: Gradients,
+    sampled: Sampled | None = None,
+) -> Forward:  # fmt: skip
+    if sampled is None:
+        chunks.check_ids(loss)
+    rows = head.input.new_zeros((len(Row), len(head.input)), dtype=statistics_dtype(head.input))
+    if argmax is not None:
+        argmax.zero_()
+    sums, one = Sums(head, loss.classes, out), rows.new_ones(())
+    with torch.autocast(head.input.device.type, enabled=False):
+        for index, part, hidden, raw in logit_chunks(head, loss, workspace_bytes, sampled=sampled):
+            rows[:, index] = described = chunks.describe(raw, part, entropy)
+            if argmax is not None:
+                argmax[index] = chunks.argmax(raw, part)
+            if any(gradient is not None for gradient in out):
+                sums.add(index, hidden, chunks.gradient(raw, part, Pullback(described, one, one), index, out))
+    sums.finish()
+    return reduce_rows(rows, loss.reduction)
+
+
+def summarise(
+    head: Head, loss: Loss, entropy: bool, argmax: bool, workspace_bytes: int, out: Summary, kept: Kept | None
+) -> None:
+    chunks.clear(out)
+    if kept is not None and kept.peaks is not None:
+        kept.peaks.zero_()
+    with torch.autocast(head.input.device.type, enabled=False):
+        for index, part, _, raw in logit_chunks(head, loss, workspace_bytes):
+            chunks.summarise(raw, part, entropy, argmax, index, out)
+            if kept is not None:
+                kept.values[index, : loss.classes] = raw
+
+
+def backward(
+    head: Head, loss: Loss, pullback: Pullback, kept: Kept | None, workspace_bytes: int, out: Gradients, of_input: bool,
+    sampled: Sampled | None = None,
+) -> Tensor | None:  # fmt: skip
+    if of_input and out.input is None:
+        out = out._replace(input=head.input.new_empty(head.input.shape))
+    sums = Sums(head, loss.classes, out)
+    with torch.autocast(head.input.device.type, enabled=False):
+        for index, part, hidden, values in logit_chunks(head, loss, workspace_bytes, kept, sampled):
+            if kept is None or kept.peaks is not None:
+                values = chunks.gradient(values, part, chunks.of_tokens(pullback, index), index, out)
+            sums.add(index, hidden, values.to(statistics_dtype(values)))
+    sums.finish()
+    return out.input
+
+
+def kept_logits_gradient(head: Head, loss: Loss, pullback: Pullback, kept: Kept, out: Tensor) -> None:
+    for index, part in chunks.chunks(loss, out, chunks.WORKSPACE_BYTES):
+        raw, rows = kept.values[index, : loss.classes], chunks.of_tokens(pullback, index)
+        out[index, : loss.classes] = chunks.gradient(raw, part, rows, index, Gradients()).to(out.dtype)
+
+
+def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
+    factor = upstream / divisor
+    torch.mul(gradient, factor[:, None] if factor.dim() else factor, out=out)
+    # With every token ignored the factor is infinite, and the gradient still zero.
+    out.masked_fill_(gradient == 0, 0)

@@ -1,0 +1,83 @@
+"""Moving the live tokens to the front and their gradients back, with the count known only to the device."""
+
+import triton
+import triton.language as tl
+
+from ...common.kernels.tiles import as_operand, load_ids, transform
+from .matmul import TILE, live_rows
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def partition_tokens(ids, order, count, tokens, ignore_index, BLOCK: tl.constexpr):
+    """`order` lists the live tokens in their order, then the ignored ones. Each program counts all before its own."""
+    share = tl.cdiv(tl.cdiv(tokens, BLOCK), tl.num_programs(0)) * BLOCK
+    start, counts = tl.program_id(0) * share, tl.zeros((BLOCK,), tl.int32)
+    for first in range(0, tl.minimum(start, tokens), BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        counts += load_ids(ids, token, token < tokens, ignore_index, 0)[1].to(tl.int32)
+    live_before = tl.sum(counts)
+    for first in range(start, tl.minimum(start + share, tokens), BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        present = token < tokens
+        _, live = load_ids(ids, token, present, ignore_index, 0)
+        rank = live_before + tl.cumsum(live.to(tl.int32), 0)
+        tl.store(order + tl.where(live, rank - 1, tokens - 1 - (token - rank)), token, present)
+        live_before += tl.sum(live.to(tl.int32))
+    tl.store(count, live_before, tl.program_id(0) == tl.num_programs(0) - 1)
+
+
+@triton.jit
+def gather_tokens(
+    source, head, bias, ids, scale, inverses, order, count, hidden, targets, target_logits,
+    source_row_stride, source_stride, head_row_stride, head_stride, hidden_stride, width, classes, ignore_index,
+    softcap, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Copy the live tokens' hidden states and targets, and take their targets' logits on the way.
+
+    The rest of the last tile becomes zero, with an infinite logit so that its exponentials are zero too.
+    """
+    live_count = tl.load(count)
+    if tl.program_id(0) * ROWS < tl.cdiv(live_count, TILE) * TILE:
+        position = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+        live = position < live_count
+        token = tl.load(order + position, live, other=0).to(tl.int64)
+        target, _ = load_ids(ids, token, live, ignore_index, classes)
+        tl.store(targets + position, target)
+        products = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for first in range(0, width, COLUMNS):
+            columns = first + tl.arange(0, COLUMNS)[None, :]
+            inside, wide = columns < width, columns.to(tl.int64)
+            x = tl.load(
+                source + token[:, None] * source_row_stride + wide * source_stride, inside & live[:, None], other=0.0
+            )
+            tl.store(hidden + position[:, None] * hidden_stride + columns, as_operand(x, PRECISION), inside)
+            if target_logits is not None:
+                at = head + target.to(tl.int64)[:, None] * head_row_stride + wide * head_stride
+                products += x.to(tl.float32) * tl.load(at, inside & (target >= 0)[:, None], other=0.0).to(tl.float32)
+        if target_logits is not None:
+            raw = tl.sum(products, 1)
+            if bias is not None:
+                raw += tl.load(bias + target, target >= 0, other=0.0).to(tl.float32)
+            inverse = None if inverses is None else tl.load(inverses + token, live, other=1.0)
+            z = transform(raw, scale, softcap, inverse, source.dtype.element_ty == tl.float32)
+            tl.store(target_logits + position, tl.where(live, z, float("inf")))
+
+
+@triton.jit(do_not_specialize=["first", "tokens", "sum_row"])
+def scatter_gradient(
+    sums, split_count, factors, order, count, out, first, capacity, tokens, sum_row, sum_stride, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """Add up a chunk's splits, scale each row, and write it to its token; ignored tokens get zeros."""
+    rows = live_rows(count, first, capacity)
+    local = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    live, present, inside = local < rows, first + local < tokens, columns < width
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for split in range(tl.load(split_count)):
+        row = sum_row + split * tl.cdiv(rows, TILE) * TILE + local
+        total += tl.load(sums + row * sum_stride + columns, live & inside, other=0.0)
+    if factors is not None:
+        total *= tl.load(factors + first + local, live, other=0.0)
+    token = tl.load(order + first + local, present, other=0).to(tl.int64)
+    tl.store(out + token * width + columns, total, present & inside)

@@ -1,0 +1,169 @@
+"""Summing the head's gradients over blocks of logit gradients, for both linear schedules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...._runtime.launch import launch, precompile
+from ...common.kernels.plans import cdiv, round_up
+from ...common.spec import TILE_ROWS, Gradients
+from ..spec import WeightFactors
+from .compaction import scatter_gradient
+from .gradient_matmuls import bias_gradient, input_gradient, weight_gradient
+from .head import CompactHead, LiveTokens, Products, padded_matrix
+from .plans import weight_splits
+
+_BIAS_COLUMNS = 64
+
+
+class InputGradient:
+    """Sums the input's gradient in fp32, in `slots` buffers of one chunk of tokens each."""
+
+    def __init__(self, head: LiveTokens, chunk: int, widest_block: int, capacity: int, slots: int) -> None:
+        self.head, self.chunk, self.widest_block, self.capacity, self.slots = head, chunk, widest_block, capacity, slots
+        self.tiling = head.tilings.input
+        self.sums = padded_matrix(head.weight, slots * capacity, head.width, torch.float32)
+        self.split_counts = head.count.new_empty((slots, 4))  # four, so that every slot is aligned alike
+        self.operands = (
+            head.operand(head.weight, self.tiling.depth, self.tiling.columns),
+            head.output(self.sums, self.tiling),
+        )
+
+    def add(self, block: Tensor, first: int, first_class: int) -> None:
+        head, slot = self.head, first // self.chunk % self.slots
+        head.launch_gemm(
+            input_gradient, self.tiling, head.operand(block, TILE_ROWS, self.tiling.depth), *self.operands,
+            head.count, self.split_counts[slot], first, self.chunk, slot * self.capacity, self.capacity,
+            first_class, block.shape[1], self.widest_block, head.width,
+        )  # fmt: skip
+
+    def write(self, out: Tensor, first: int, factors: Tensor | None) -> None:
+        head, slot = self.head, first // self.chunk % self.slots
+        launch(scatter_gradient)[(self.chunk // head.copy_rows, cdiv(head.width, head.copy_columns))](
+            self.sums, self.split_counts[slot], factors, head.order, head.count, out,
+            first, self.chunk, head.tokens, slot * self.capacity, self.sums.stride(0), head.width,
+            head.copy_rows, head.copy_columns,
+        )  # fmt: skip
+
+    def finish(self, out: Tensor | None) -> Tensor:
+        """For slots that hold every chunk."""
+        gradient = self.head.weight.new_empty((self.head.tokens, self.head.width)) if out is None else out
+        for first in range(0, self.head.tokens, self.chunk):
+            self.write(gradient, first, None)
+        return gradient
+
+
+class _WideSum:
+    """An fp32 sum that ends up in a 16-bit matrix, for the price of one more such matrix.
+
+    The upper half of the rows is summed in the matrix's own memory, and the lower half in a buffer of its size.
+    """
+
+    def __init__(self, out: Tensor) -> None:
+        self.out, self.top_rows = out, len(out) // 2 // TILE_ROWS * TILE_ROWS
+        self.top = out[: 2 * self.top_rows].view(-1).view(torch.float32).view(self.top_rows, out.shape[1])
+        self.bottom = out.new_empty((len(out) - self.top_rows, out.shape[1]), dtype=torch.float32)
+
+    def finish(self) -> None:
+        # Rows [n, 2n) land where the sums of rows [n / 2, n) were, which have been read by then.
+        done = min(self.top_rows, 2048)
+        self.out[:done] = self.top[:done].to(self.out.dtype)
+        while done < self.top_rows:
+            end = min(2 * done, self.top_rows)
+            self.out[done:end] = self.top[done:end]
+            done = end
+        self.out[self.top_rows :] = self.bottom
+
+
+class _SplitSums:
+    """fp32 sums over parts of the tokens, one below another, for a weight with too few tiles to fill the chip."""
+
+    def __init__(self, out: Tensor, splits: int) -> None:
+        self.out, self.splits, self.top = out, splits, None
+        self.bottom = padded_matrix(out, splits * round_up(len(out), TILE_ROWS), out.shape[1], torch.float32)
+
+    def finish(self) -> None:
+        self.out.copy_(self.bottom.unflatten(0, (self.splits, -1))[:, : len(self.out)].sum(0))
+
+
+class _WeightGradient:
+    """Sums `block.T @ hidden` into `out`, over chunks of tokens and `splits` parts of each."""
+
+    def __init__(self, products: Products, hidden: Any, count: Tensor, out: Tensor, chunk: int, splits: int) -> None:
+        self.products, self.hidden, self.count, self.out, self.chunk = products, hidden, count, out, chunk
+        self.tiling = products.tilings.weight
+        self.sums: _SplitSums | _WideSum | None = None
+        self.grid: tuple[int, ...] = ()
+        if splits > 1:
+            self.sums = _SplitSums(out, splits)
+            self.grid = cdiv(len(out), TILE_ROWS) * cdiv(products.width, self.tiling.columns), splits
+        elif chunk < products.tokens and out.itemsize == 2:
+            self.sums = _WideSum(out)
+
+    def add(self, block: Tensor, first: int, scaling: tuple[Any, Any] | None = None) -> None:
+        """`scaling` is an upstream gradient and a divisor, for a 16-bit result of one chunk."""
+        products, tiling = self.products, self.tiling
+        top, bottom = (None, self.out) if self.sums is None else (self.sums.top, self.sums.bottom)
+        top_rows = 0 if top is None else len(top)
+        inputs = products.operand(block, tiling.depth, TILE_ROWS), self.hidden
+        numbers = self.count, first, self.chunk, block.shape[1], top_rows, products.width
+
+        def outputs(bottom: Tensor, scaling: tuple[Any, Any] | None) -> tuple[Any, ...]:
+            below = products.output(bottom, tiling)
+            if bottom.itemsize == 2:
+                return None, below, *(scaling or (products.one, products.one))
+            # Where there is no top, the bottom stands in for it, so that one kernel serves all fp32 sums.
+            return products.output(top, tiling) if top is not None and top_rows else below, below, None, None
+
+        products.launch_gemm(weight_gradient, tiling, *inputs, *outputs(bottom, scaling), *numbers, grid=self.grid)
+        if first == 0 and block.itemsize == 2 and (compile_only := precompile(weight_gradient)):
+            other = self.out.to("meta", torch.float32 if bottom.itemsize == 2 else block.dtype)
+            products.call_gemm(compile_only, tiling, *inputs, *outputs(other, (torch.float32,) * 2), *numbers)
+
+    def finish(self) -> None:
+        if self.sums is not None:
+            self.sums.finish()
+
+
+class ParameterGradients:
+    """Sums the gradients of a block of the weight's and the bias's classes over the chunks of tokens."""
+
+    def __init__(self, head: LiveTokens, out: Gradients, classes: slice, chunk: int) -> None:
+        self.head, self.chunk, self.is_first_block = head, chunk, not classes.start
+        self.bias, self.bias_sums, self.weight = None, None, None
+        if out.bias is not None:
+            self.bias = out.bias[classes]
+            splits = min(chunk // TILE_ROWS, cdiv(4 * head.chip.multiprocessors, cdiv(len(self.bias), _BIAS_COLUMNS)))
+            self.bias_sums = self.bias.new_zeros((splits, len(self.bias)), dtype=torch.float32)
+        if out.weight is not None:
+            assert isinstance(head, CompactHead)
+            tiling, weight = head.tilings.weight, out.weight[classes]
+            is_whole = len(weight) == head.loss.classes
+            splits = weight_splits(chunk, head.width, len(weight), tiling, head.chip) if is_whole else 1
+            self.weight = _WeightGradient(head, head.hidden_operand, head.count, weight, chunk, splits)
+
+    def add(self, block: Tensor, first: int, factors: Tensor | None) -> None:
+        head, classes = self.head, block.shape[1]
+        if self.weight is not None:
+            if self.is_first_block:
+                assert isinstance(head, CompactHead)
+                head.finish_hidden(slice(first, first + self.chunk))
+            self.weight.add(block, first)
+        if self.bias_sums is not None:
+            launch(bias_gradient)[(cdiv(classes, _BIAS_COLUMNS), len(self.bias_sums))](
+                block, factors, self.bias_sums, head.count, first, self.chunk, block.stride(0), classes,
+                TILE_ROWS, _BIAS_COLUMNS, num_warps=8,
+            )  # fmt: skip
+
+    def finish(self) -> None:
+        if self.weight is not None:
+            self.weight.finish()
+        if self.bias is not None and self.bias_sums is not None:
+            self.bias.copy_(self.bias_sums.sum(0))
+
+
+def multiply_factors(factors: WeightFactors, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
+    products, block = Products(factors.hidden), factors.block(len(out))
+    hidden = products.operand(factors.hidden, products.tilings.weight.depth, products.tilings.weight.columns)
+    _WeightGradient(products, hidden, factors.live, out, len(block), 1).add(block, 0, (upstream, divisor))

@@ -1,0 +1,1 @@
+"""The losses on scores of positives and negatives."""

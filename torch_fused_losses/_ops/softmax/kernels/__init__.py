@@ -1,0 +1,5 @@
+"""The softmax's passes in Triton."""
+
+from .passes import backward, forward
+
+__all__ = ["backward", "forward"]

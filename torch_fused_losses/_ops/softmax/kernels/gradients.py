@@ -1,0 +1,62 @@
+"""The gradient of the scores, from the softmax's result."""
+
+import triton
+import triton.language as tl
+
+from ...common.kernels.tiles import exp
+from .walk import CHANGING, offsets_in, outer_strides, place_rows, regrouped, row_offsets, walk, within
+
+
+@triton.jit
+def read_results(sources, tile, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
+    """The upstream gradient and the result. Both are zero outside a row's range of keys."""
+    upstream, upstream_rows, upstream_stride, result, rows, stride, band = sources
+    wanted = within(tile, band, 1 if LAYOUT == "strided" else 8)
+    at = upstream + offsets_in(upstream_rows, upstream_stride, tile, LAYOUT != "strided")
+    g = tl.load(at, wanted, other=0.0, eviction_policy=EVICTION)
+    at = result + offsets_in(rows, stride, tile, LAYOUT != "strided")
+    y = tl.load(at, wanted, other=0.0, eviction_policy=EVICTION)
+    if band[1] is not None or band[2] is not None:
+        g = tl.where(within(tile, band, 1), g, tl.zeros_like(g))
+    return g, y
+
+
+@triton.jit
+def add_products(state, values, LOG: tl.constexpr, LAYOUT: tl.constexpr):
+    g = values[0].to(tl.float32)
+    return state[0], state[1] + tl.sum(regrouped(g if LOG else g * values[1].to(tl.float32), state, LAYOUT), 1)
+
+
+@triton.jit
+def write_score_gradients(
+    targets, tile, values, state, LOG: tl.constexpr, LAYOUT: tl.constexpr, EVICTION: tl.constexpr
+):
+    out, unscaled, rows, stride, scale = targets
+    g, y, total = values[0].to(tl.float32), values[1].to(tl.float32), state[1][:, None]
+    gradient = g - exp(y) * total if LOG else y * (g - total)
+    at = offsets_in(rows, stride, tile, LAYOUT != "strided")
+    if unscaled is not None:
+        tl.store(unscaled + at, gradient, tile[2])
+    if scale is not None:
+        gradient *= tl.cast(scale, tl.float32)
+    tl.store(out + at, gradient, tile[2], eviction_policy=EVICTION)
+
+
+@triton.jit(do_not_specialize=[*CHANGING, *outer_strides("upstream", "out")])
+def softmax_gradients(
+    upstream, out, result, unscaled, partials, size1, size2, run, length, query_step, lowest, highest, scale,
+    upstream0, upstream1, upstream2, upstream3, upstream_stride, out0, out1, out2, out3, out_stride,
+    LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, RUN_UNIT: tl.constexpr,
+    KEY_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
+):  # fmt: skip
+    """`result` and `unscaled`, which receives the bias's gradient, have the strides of `out`."""
+    place, present = place_rows(size1, size2, run, ROWS, RUN_UNIT)
+    band = (place[3] * query_step, lowest, highest, length)
+    rows = row_offsets(place, out0, out1, out2, out3, RUN_UNIT, KEY_UNIT)
+    upstream_rows = row_offsets(place, upstream0, upstream1, upstream2, upstream3, RUN_UNIT, KEY_UNIT)
+    sources = (upstream, upstream_rows, upstream_stride, result, rows, out_stride, band)
+    targets = (out, unscaled, rows, out_stride, scale)
+    walk(
+        read_results, add_products, write_score_gradients, sources, targets, partials, rows, present,
+        length // KEY_UNIT * KEY_UNIT, 0.0, LOG, PASS, LAYOUT, COLUMNS, SHARES,
+    )  # fmt: skip

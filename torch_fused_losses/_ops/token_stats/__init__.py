@@ -1,0 +1,1 @@
+"""Per-token log-probs, log-sum-exp and entropy."""

@@ -1,0 +1,1 @@
+"""The losses and statistics over a vocabulary that is sharded across ranks."""

@@ -1,0 +1,29 @@
+"""The facts about a GPU from which launches are planned."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+
+class Chip(NamedTuple):
+    multiprocessors: int
+    shared_bytes: int  # what one program may use
+    has_descriptors: bool  # the copy engine behind tensor descriptors, from Hopper on
+    has_tensor_memory: bool = False  # where the products of data-centre Blackwell are summed
+
+
+def describe_chip(major: int, multiprocessors: int, shared_bytes: int) -> Chip:
+    """`major` is that of the compute capability."""
+    return Chip(multiprocessors, shared_bytes, has_descriptors=major >= 9, has_tensor_memory=major in (10, 11))
+
+
+def chip_of(device: torch.device) -> Chip:
+    """A rehearsal's meta tensors stand for those of the current device."""
+    return _chip(torch.cuda.current_device() if device.index is None else device.index)
+
+
+@functools.cache
+def _chip(index: int) -> Chip:
+    card = torch.cuda.get_device_properties(index)
+    return describe_chip(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)  # type: ignore[attr-defined]
