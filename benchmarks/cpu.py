@@ -48,7 +48,7 @@ def inputs(tokens: int, classes: int) -> tuple[Tensor, Tensor, Tensor]:
 def row(program: Callable[..., Tensor], fused: str) -> str:
     """`fused` is what the rewrite is forced to take over."""
     answers: dict[str, Obstacle | None] = {"_fusion.against_logits": None, "_embedding_bag.against_bag": None}
-    answers["_fusion.against_product"] = Obstacle("", "", costly=False) if fused == "On logits" else None
+    answers["_fusion.against_matmul"] = Obstacle("", "", costly=False) if fused == "On logits" else None
     torch.compiler.reset()
     compiled = torch.compile(program, backend="inductor" if fused == "Nothing" else "fused_losses", dynamic=True)
     with ExitStack() as stack:

@@ -159,7 +159,7 @@ def score_ones():
 
 def pool_ones():
     specialize_ones(pooling.pool_pieces, pooling.pool_bags, lookups.locate_lookups, lookups.locate_maxima)
-    specialize_ones(lookups.lookup_products, runs.clear_other_rows, runs.sum_runs)
+    specialize_ones(lookups.lookup_dots, runs.clear_other_rows, runs.sum_runs)
     pool(torch.float32, "weighted", width=1, lengths=(1,), rows=1)
     pool(torch.float32, "max", width=1, lengths=(2,), rows=1)
 
@@ -284,7 +284,7 @@ def print_later_compiles():
     JITFunction.run, triton.knobs.runtime.jit_cache_hook = run, note
     for name, call in BY_TOKENS.items():
         for counts in itertools.permutations((1, 4500)):
-            precompile.rehearsed.clear()
+            precompile.precompiled.clear()
             launch_cache.known_calls.clear()
             ahead, launched = set(), set()
             call(counts[0])
@@ -317,7 +317,7 @@ def print_threads():
     JITFunction.run = lambda *args, warmup, **kwargs: _as_far_as_a_launch(run(*args, warmup=True, **kwargs), warmup)
     for trouble in ("none", "compiles fail in the pool", "the pool is closed"):
         places = []
-        precompile.rehearsed.clear()
+        precompile.precompiled.clear()
         launch_cache.known_calls.clear()
         for kernel in (softmax.softmax_rows, softmax.softmax_gradients):
             kernel.device_caches.clear()

@@ -126,7 +126,7 @@ def graphs(monkeypatch):
 @pytest.fixture
 def any_size(monkeypatch):
     """Has the backends rewrite losses of any size on any device, so that tests can stay small."""
-    for name in ("against_product", "against_logits"):
+    for name in ("against_matmul", "against_logits"):
         monkeypatch.setattr(f"torch_fused_losses.compiler._fusion.{name}", lambda *_, **__: None)
 
 

@@ -46,7 +46,7 @@ def print_needs(capabilities, pattern, exhaustive):
             print(json.dumps({**where, **needs, "resident": resident, "room": chip.shared_bytes}), flush=True)
 
     run, seen, JITFunction.run = JITFunction.run, set(), measure
-    launch_cache.rehearse, launch_cache.CALLS_BEFORE_RECORDING = lambda *_: None, None
+    launch_cache.precompile_op, launch_cache.CALLS_BEFORE_RECORDING = lambda *_: None, None
     with absent_gpu.stopping_at_allocation(), world("gloo", torch.distributed.HashStore(), 0, 1) as group:
         for capability in capabilities:
             absent_gpu.pretend(absent_gpu.AbsentDriver(capability))

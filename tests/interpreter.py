@@ -17,7 +17,7 @@ from torch_fused_losses._runtime import chips, launch_cache
 from torch_fused_losses._runtime import op as definition
 
 # Few multiprocessors, so that small inputs already make programs loop over tiles.
-CHIP = chips.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_descriptors=True)
+CHIP = chips.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_tma=True)
 
 _patched = set()
 _numpy_dtypes = {}

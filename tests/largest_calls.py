@@ -98,7 +98,7 @@ def _hidden_sizes(chip, itemsize, tf32):
     """The fewest that between them get every tiling of every product."""
     sizes_of = {}
     for hidden, epilogue in itertools.product(range(64, 8193, 64), typing.get_args(plans.Epilogue)):
-        for product, tiling in enumerate(plans.gemm_tilings(chip, itemsize, hidden, epilogue, tf32)):
+        for product, tiling in enumerate(plans.matmul_tilings(chip, itemsize, hidden, epilogue, tf32)):
             sizes_of.setdefault((product, epilogue, tiling), []).append(hidden)
     chosen = set()
     for sizes in sorted(sizes_of.values(), key=len):

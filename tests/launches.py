@@ -239,7 +239,7 @@ def report():
 
 if __name__ == "__main__":
     pretend(Driver(90))
-    launch_cache.rehearse = lambda *_: None  # it would only compile more
+    launch_cache.precompile_op = lambda *_: None  # it would only compile more
     launch_cache.stream_getter_of = lambda tensor: lambda: Driver.stream
     allocator_of = launch_cache.allocator_of
     launch_cache.allocator_of = lambda like: lambda *layout: _Keeping.keep(allocator_of(like)(*layout).zero_())

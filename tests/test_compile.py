@@ -161,10 +161,10 @@ fused_losses._linear_cross_entropy.default
 fused_losses._rescale.default fused_losses._rescale.default fused_losses._rescale.default
 fused_losses._linear_cross_entropy.default
 fused_losses._linear_cross_entropy_backward.default
-fused_losses._choose.default fused_losses._token_stats.default
-fused_losses._pull_back.default fused_losses._cross_entropy_backward.default
-fused_losses._chosen_logits.default fused_losses._choose.default fused_losses._linear_token_stats.default
-fused_losses._pull_back.default fused_losses._linear_cross_entropy_backward.default""",
+fused_losses._pick_targets.default fused_losses._token_stats.default
+fused_losses._grad_coefficients.default fused_losses._cross_entropy_backward.default
+fused_losses._gathered_logits.default fused_losses._pick_targets.default fused_losses._linear_token_stats.default
+fused_losses._grad_coefficients.default fused_losses._linear_cross_entropy_backward.default""",
     )
 
 

@@ -20,7 +20,7 @@ TIGHTEST = {
 
 def _tilings(capability):
     cases = itertools.product([(2, False), (4, False), (4, True)], range(64, 8193, 64), typing.get_args(plans.Epilogue))
-    return [plans.gemm_tilings(chip(capability), size, *rest, tf32) for (size, tf32), *rest in cases]
+    return [plans.matmul_tilings(chip(capability), size, *rest, tf32) for (size, tf32), *rest in cases]
 
 
 @pytest.mark.parametrize("capability", TIGHTEST, ids="sm_{}".format)

@@ -59,7 +59,7 @@ def test_a_small_weights_gradient_is_split_over_the_tokens(kernel_device, reduct
     from torch_fused_losses._runtime import chips
 
     chip = chips.chip_of(torch.device(kernel_device))
-    assert plans.weight_splits(4608 * 2, 16, 3, plans.gemm_tilings(chip, 2, 16, "usual").weight, chip) > 1
+    assert plans.weight_splits(4608 * 2, 16, 3, plans.matmul_tilings(chip, 2, 16, "usual").weight, chip) > 1
     options = {"reduction": reduction, "workspace_bytes": workspace_bytes, "ignored": ignored, "bias": True}
     assert_matches(
         loss, arguments(kernel_device, torch.bfloat16, (16000 if reduction == "mean" else 9000,), 3, 16, **options)
@@ -120,7 +120,7 @@ def test_each_tiling(device, hidden, width, reduction):
 def test_a_chip_without_descriptors(kernel_device, early_in_any_workspace, monkeypatch, reduction):
     from torch_fused_losses._runtime import chips
 
-    monkeypatch.setattr(chips, "chip_of", lambda _: chips.Chip(3, 99 * 1024, has_descriptors=False))
+    monkeypatch.setattr(chips, "chip_of", lambda _: chips.Chip(3, 99 * 1024, has_tma=False))
     made = arguments(kernel_device, torch.bfloat16, (270,), hidden=48, reduction=reduction, workspace_bytes=90000)
     assert_matches(loss, made)
 

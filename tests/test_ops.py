@@ -62,10 +62,19 @@ def test_direct_calls_for_statistics(device, hidden):
         ({"overwrite_input": True}, ["_cross_entropy", "_cross_entropy_backward_"]),
         ({"hidden": 32}, ["_linear_cross_entropy", "_rescale", "_rescale"]),
         ({"hidden": 32, **OPTIONS["everything"]}, ["_linear_cross_entropy", "_linear_cross_entropy_backward"]),
-        (STATS_SCHEDULES["statistics of logits"], ["_choose", "_token_stats", "_pull_back", "_cross_entropy_backward"]),
+        (
+            STATS_SCHEDULES["statistics of logits"],
+            ["_pick_targets", "_token_stats", "_grad_coefficients", "_cross_entropy_backward"],
+        ),
         (
             STATS_SCHEDULES["linear statistics"],
-            ["_chosen_logits", "_choose", "_linear_token_stats", "_pull_back", "_linear_cross_entropy_backward"],
+            [
+                "_gathered_logits",
+                "_pick_targets",
+                "_linear_token_stats",
+                "_grad_coefficients",
+                "_linear_cross_entropy_backward",
+            ],
         ),
     ],
 )

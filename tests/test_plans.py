@@ -31,7 +31,7 @@ def test_row_plans_leave_no_split_without_a_tile(chip):
 def test_recomputed_blocks_fit_the_workspace(chip):
     sizes = itertools.product(TOKENS, CLASSES, [1, 64, 768, 8192], [2, 4], [2**24, 2**27, 2**30])
     for tokens, classes, hidden, itemsize, workspace in sizes:
-        tilings = plans.gemm_tilings(chip, itemsize, hidden, "usual")
+        tilings = plans.matmul_tilings(chip, itemsize, hidden, "usual")
         plan = plans.recompute_plan(tokens, hidden, classes, itemsize, workspace, tilings, chip)
         assert plan.tokens % 128 == 0 and plan.classes % 256 == 0
         assert 0 < plan.tokens * plan.classes * itemsize <= workspace
@@ -46,14 +46,14 @@ def test_torch_compile_sees_kernels_write_only_their_outputs():
     assert_expected_inline(
         ahead_of_time("writes"),
         """\
-choose_targets: chosen_ids chosen_logits gaps targets
+pick_likeliest: chosen_ids chosen_logits gaps targets
 row_statistics: partials target_logits
 row_objective: argmax block_sums losses rows
-pull_back_rows: of_scale out slopes
-pull_back_entries: entries
+grad_coefficient_rows: of_scale out slopes
+grad_coefficient_entries: entries
 row_gradient: out probability_gradient scale_partials
 store_entries: out
-chosen_products: out
+gathered_dots: out
 reduce_blocks: divisor value
 scaled_copy: out
 pool_pieces: piece_facts piece_values piece_winners
@@ -61,7 +61,7 @@ pool_bags: counts out out_winners
 locate_lookups: factors keys owners
 clear_other_rows: out
 sum_runs: edge_keys edge_sums out
-lookup_products: out
+lookup_dots: out
 locate_maxima: keys owners places
 softmax_rows: out partials
 softmax_gradients: out partials unscaled
@@ -97,8 +97,8 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     calls = ["early gradients", "float32"] if capability == 89 else []
     kernels = [json.loads(line) for line in ahead_of_time(capability, *calls).splitlines()]
     products = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
-    streaming = products | {"row_statistics", "row_gradient", "chosen_products", "kept_gradient"}
-    streaming |= {"pool_pieces", "pool_bags", "sum_runs", "lookup_products", "lookup_gradients", "shrink_rows"}
+    streaming = products | {"row_statistics", "row_gradient", "gathered_dots", "saved_logit_gradients"}
+    streaming |= {"pool_pieces", "pool_bags", "sum_runs", "lookup_dots", "lookup_gradients", "shrink_rows"}
     streaming |= {"softmax_rows", "softmax_gradients", "sum_negatives", "score_gradients"}
     assert {kernel["kernel"] for kernel in kernels} >= (products if calls else streaming)
     for kernel in kernels:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from torch_fused_losses._runtime.precompile import rehearse
+from torch_fused_losses._runtime.precompile import precompile_op
 
 pytest.importorskip("triton")
 
@@ -18,7 +18,7 @@ def test_an_error_of_the_body_is_not_hidden():
         raise RuntimeError("of the body")
 
     with pytest.raises(RuntimeError, match="of the body"):
-        rehearse(body, [torch.ones(1)])
+        precompile_op(body, [torch.ones(1)])
     assert gc.isenabled()
 
 
@@ -32,9 +32,9 @@ def test_rehearsals_of_two_threads_do_not_overlap():
         overlapped.append(second_began.wait(0.3))
 
     with ThreadPoolExecutor(1) as pool:
-        other = pool.submit(rehearse, first, [torch.ones(1)])
+        other = pool.submit(precompile_op, first, [torch.ones(1)])
         assert first_began.wait(60)
-        rehearse(lambda tensor: second_began.set(), [torch.ones(1)])
+        precompile_op(lambda tensor: second_began.set(), [torch.ones(1)])
         other.result()
     assert overlapped == [False] and second_began.is_set()
     assert gc.isenabled() and warnings.filters is filters

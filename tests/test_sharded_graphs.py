@@ -60,32 +60,32 @@ def test_the_collectives_of_eight_ranks(eight_ranks):
     assert_expected_inline(
         graphs(),
         """\
-_summarise all_reduce(int32[1709]) wait_tensor _merge
+_shard_stats all_reduce(int32[1709]) wait_tensor _merge
 _cross_entropy_backward""",
     )
     assert_expected_inline(
         graphs(hidden=32),
         """\
-_linear_summarise all_reduce(int32[1837]) wait_tensor _merge
-_kept_gradient _linear_cross_entropy_backward all_reduce(bfloat16[100, 32]) _linear_cross_entropy_backward wait_tensor""",
+_linear_shard_stats all_reduce(int32[1837]) wait_tensor _merge
+_grad_saved_logits _linear_cross_entropy_backward all_reduce(bfloat16[100, 32]) _linear_cross_entropy_backward wait_tensor""",
     )
     assert_expected_inline(
         graphs(hidden=32, workspace_bytes=2**14),
         """\
-_linear_summarise all_reduce(int32[1837]) wait_tensor _merge
+_linear_shard_stats all_reduce(int32[1837]) wait_tensor _merge
 _linear_cross_entropy_backward all_reduce(bfloat16[100, 32]) _linear_cross_entropy_backward wait_tensor""",
     )
     assert_expected_inline(
         graphs(hidden=32, workspace_bytes=2**12),
         """\
-_linear_summarise all_reduce(int32[1837]) wait_tensor _merge
+_linear_shard_stats all_reduce(int32[1837]) wait_tensor _merge
 _linear_cross_entropy_backward all_reduce(bfloat16[100, 32]) wait_tensor""",
     )
     assert_expected_inline(
         graphs(ids=(5,), entropy=True, logit_scale="learned"),
         """\
-_choose _summarise all_reduce(int32[4525]) wait_tensor _choose _merge
-_pull_back _cross_entropy_backward all_reduce(float32[]) wait_tensor""",
+_pick_targets _shard_stats all_reduce(int32[4525]) wait_tensor _pick_targets _merge
+_grad_coefficients _cross_entropy_backward all_reduce(float32[]) wait_tensor""",
     )
 
 
@@ -102,8 +102,8 @@ def test_the_collectives_of_sequence_parallelism(eight_ranks):
     assert_expected_inline(
         collectives_of(step, made),
         """\
-all_gather_into_tensor(bfloat16[1, 2, 5, 1, 32]) wait_tensor _linear_summarise all_reduce(int32[1369]) wait_tensor _merge
-_kept_gradient _linear_cross_entropy_backward reduce_scatter_tensor(bfloat16[8, 2, 5, 1, 32]) _linear_cross_entropy_backward wait_tensor""",
+all_gather_into_tensor(bfloat16[1, 2, 5, 1, 32]) wait_tensor _linear_shard_stats all_reduce(int32[1369]) wait_tensor _merge
+_grad_saved_logits _linear_cross_entropy_backward reduce_scatter_tensor(bfloat16[8, 2, 5, 1, 32]) _linear_cross_entropy_backward wait_tensor""",
     )
 
 
@@ -139,7 +139,7 @@ def test_inductor(group, device, form):
         _, (_, backward) = run_and_get_code(results, compiled, made)
         calls = re.findall(r"torch\.ops\.(?:fused_losses|_c10d_functional)\.(\w+)\.default\(", backward)
         head = "_linear_cross_entropy_backward"
-        assert calls == ["_kept_gradient", head, "all_reduce_", head, "wait_tensor"]
+        assert calls == ["_grad_saved_logits", head, "all_reduce_", head, "wait_tensor"]
     assert_matches(compiled, made)
 
 
@@ -175,14 +175,17 @@ def test_logits_that_fit_the_workspace_take_three_products(group, device, worksp
 def test_nothing_is_kept_without_gradients(where, one_rank):
     with Recorder() as recorder, torch.no_grad():
         loss(**arguments(where, hidden=32, group=one_rank))
-    assert [args[4] for op, args in recorder.calls if "summarise" in op.__name__] == [False]
+    assert [args[4] for op, args in recorder.calls if "shard_stats" in op.__name__] == [False]
 
 
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({}, ["_summarise", "_merge", "_cross_entropy_backward"]),
-        ({"hidden": 32}, ["_linear_summarise", "_merge", "_kept_gradient", *["_linear_cross_entropy_backward"] * 2]),
+        ({}, ["_shard_stats", "_merge", "_cross_entropy_backward"]),
+        (
+            {"hidden": 32},
+            ["_linear_shard_stats", "_merge", "_grad_saved_logits", *["_linear_cross_entropy_backward"] * 2],
+        ),
     ],
 )
 def test_the_ops_pass_opcheck(where, one_rank, options, expected):

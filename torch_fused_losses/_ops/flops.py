@@ -13,7 +13,7 @@ from .._runtime.op import Op
 from .linear import ops as linear_cross_entropy
 from .linear.token_stats_ops import linear_token_stats
 from .ranking import sampled_ops as sampled
-from .vocab_parallel.ops import linear_summarise
+from .vocab_parallel.ops import linear_shard_stats
 
 
 def _register(op: Op, flops: Callable[[dict[str, Any]], int]) -> None:
@@ -30,7 +30,7 @@ def _products(call: dict[str, Any], count: int) -> int:
 # A gradient that forward takes on is counted there, even if it leaves the product to `_multiply_factors`.
 _register(linear_cross_entropy.linear_cross_entropy, lambda call: _products(call, 1 + sum(call["early"][:2])))
 _register(linear_token_stats, lambda call: _products(call, 1 + call["early"]))
-_register(linear_summarise, lambda call: _products(call, 1))
+_register(linear_shard_stats, lambda call: _products(call, 1))
 _register(sampled.sampled_softmax, lambda call: _products(call, 1 + sum(call["wanted"][:2])))
 for _backward in (linear_cross_entropy.backward, sampled.backward):
     _register(_backward, lambda call: _products(call, sum(call["wanted"][:2])))

@@ -9,13 +9,13 @@ import torch
 class Chip(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # what one program may use
-    has_descriptors: bool  # the copy engine behind tensor descriptors, from Hopper on
+    has_tma: bool  # the copy engine behind tensor descriptors, from Hopper on
     has_tensor_memory: bool = False  # where the products of data-centre Blackwell are summed
 
 
 def describe_chip(major: int, multiprocessors: int, shared_bytes: int) -> Chip:
     """`major` is that of the compute capability."""
-    return Chip(multiprocessors, shared_bytes, has_descriptors=major >= 9, has_tensor_memory=major in (10, 11))
+    return Chip(multiprocessors, shared_bytes, has_tma=major >= 9, has_tensor_memory=major in (10, 11))
 
 
 def chip_of(device: torch.device) -> Chip:

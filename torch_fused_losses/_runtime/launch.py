@@ -33,7 +33,7 @@ class CompileOnly(NamedTuple):
         return partial(self.kernel.warmup, grid=grid)
 
 
-class Rehearsal:
+class Precompilation:
     """For `launching_through`: makes each kernel `CompileOnly`, and notes it."""
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ def precompile(kernel: Any) -> Callable[..., Any] | None:
     wrap = _wrapper.get()
     if wrap is None:
         return CompileOnly(kernel)[1,]
-    return wrap(kernel)[1,] if isinstance(wrap, Rehearsal) else None
+    return wrap(kernel)[1,] if isinstance(wrap, Precompilation) else None
 
 
 @cache

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .launch import has_launch_hooks, launching_through
-from .precompile import rehearse
+from .precompile import precompile_op
 from .torch_internals import TorchDispatchMode, allocator_of, in_this_thread, stream_getter_of
 
 CALLS_BEFORE_RECORDING = 2  # a shape that does not come back is not worth it
@@ -60,9 +60,14 @@ def _call(run: Maker, new: Sequence[int], slots: Slots, addresses: Addresses, _:
 
 
 def _launch(
-    run: Callable[..., None], values: list[Any], pointers: Sequence[tuple[int, int, int]],
-    nested: Sequence[tuple[int, Callable[[Addresses], Any]]], _: Slots, addresses: Addresses, stream: int,
-) -> None:  # fmt: skip
+    run: Callable[..., None],
+    values: list[Any],
+    pointers: Sequence[tuple[int, int, int]],
+    nested: Sequence[tuple[int, Callable[[Addresses], Any]]],
+    _: Slots,
+    addresses: Addresses,
+    stream: int,
+) -> None:
     values = values.copy()
     values[3] = stream
     for place, slot, offset in pointers:
@@ -231,7 +236,7 @@ def run_or_replay(body: Callable[..., Any], args: Sequence[Any]) -> Any:
         result, known_calls[call] = _record(body, args)
         return result
     if known == 0:
-        rehearse(body, args)
+        precompile_op(body, args)
         if len(known_calls) >= _MOST_KNOWN_CALLS:
             known_calls.clear()
     known_calls[call] = known + 1

@@ -70,10 +70,18 @@ class Op:
     """
 
     def __init__(
-        self, name: str, schema: str, passes: str, body: Callable[..., Any], *, strided: Collection[str] = (),
-        inline: bool = False, sizes: Callable[..., Sequence[Any]] | None = None,
-        tiled: Callable[..., Any] = lambda *_: 1, check: Callable[[], None] | None = None,
-    ) -> None:  # fmt: skip
+        self,
+        name: str,
+        schema: str,
+        passes: str,
+        body: Callable[..., Any],
+        *,
+        strided: Collection[str] = (),
+        inline: bool = False,
+        sizes: Callable[..., Sequence[Any]] | None = None,
+        tiled: Callable[..., Any] = lambda *_: 1,
+        check: Callable[[], None] | None = None,
+    ) -> None:
         self._body, self._passes, self._sizes, self._check = body, passes, sizes, check
         self._apply: Callable[..., Any] = self._run_named
         declarations = schema[1 : schema.index(") ->")].split(", ")

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .launch import Rehearsal, launching_through
+from .launch import Precompilation, launching_through
 
-rehearsed: set[tuple[Any, ...]] = set()
+precompiled: set[tuple[Any, ...]] = set()
 _one_at_a_time = threading.RLock()  # a rehearsal changes settings of the whole process, and then puts them back
 
 
@@ -55,14 +55,14 @@ def _without_collector() -> Iterator[None]:
 
 
 @contextmanager
-def _forgetting_failures(rehearsal: Rehearsal) -> Iterator[None]:
+def _forgetting_failures(precompilation: Precompilation) -> Iterator[None]:
     """Triton 3.8 keeps the future of a failed compile in the kernel's place, and each launch would raise its error."""
     import triton
 
     try:
         yield
     finally:
-        for kernel in rehearsal.kernels:
+        for kernel in precompilation.kernels:
             caches = kernel.device_caches.values() if isinstance(kernel, triton.JITFunction) else ()
             for variants, *_ in list(caches):
                 for key, variant in list(variants.items()):
@@ -73,23 +73,23 @@ def _forgetting_failures(rehearsal: Rehearsal) -> Iterator[None]:
 def _compile(body: Callable[..., Any], args: Sequence[Any]) -> None:
     import triton
 
-    rehearsal = Rehearsal()
+    precompilation = Precompilation()
     with (
         warnings.catch_warnings(),  # Triton 3.6's threads would leave their filters behind
         _without_collector(),
-        _forgetting_failures(rehearsal),
+        _forgetting_failures(precompilation),
         suppress(_NoThreads),
         _Pool() as threads,
         triton.AsyncCompileMode(threads, ignore_errors=True),
-        launching_through(rehearsal),
+        launching_through(precompilation),
     ):
         body(*map(_without_data, args))
 
 
-def rehearse(body: Callable[..., Any], args: Sequence[Any]) -> None:
+def precompile_op(body: Callable[..., Any], args: Sequence[Any]) -> None:
     """Once for all calls that differ only in sizes and numbers. A launch compiles what this missed, or says why not."""
     kind = body, *map(_kind, args)
     with _one_at_a_time:
-        if kind not in rehearsed:
-            rehearsed.add(kind)
+        if kind not in precompiled:
+            precompiled.add(kind)
             Context().run(_compile, body, args)  # Triton's mode does not nest, and 3.6 leaves it on if interrupted

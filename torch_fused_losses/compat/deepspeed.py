@@ -42,9 +42,17 @@ def _local_alibi(alibi: Tensor | None, scores: Tensor, head_offset: int, mp_size
 
 
 def _softmax(
-    attn_scores: Tensor, attn_mask: Tensor | None, alibi: Tensor | None, triangular: bool, local_attention: bool,
-    window_size: int, layer_scale: float, head_offset: int, mp_size: int, copy: bool = False,
-) -> Tensor:  # fmt: skip
+    attn_scores: Tensor,
+    attn_mask: Tensor | None,
+    alibi: Tensor | None,
+    triangular: bool,
+    local_attention: bool,
+    window_size: int,
+    layer_scale: float,
+    head_offset: int,
+    mp_size: int,
+    copy: bool = False,
+) -> Tensor:
     if attn_scores.dim() != 4:
         raise ValueError(f"attn_scores must have shape (batch, heads, queries, keys), got {tuple(attn_scores.shape)}")
     added = dict(mask=_mask(attn_mask, attn_scores), bias=_local_alibi(alibi, attn_scores, head_offset, mp_size))
@@ -65,9 +73,18 @@ def _softmax(
 
 def _for_dtype(name: str, dtype: torch.dtype) -> Callable[..., Tensor]:
     def softmax(
-        attn_scores: Tensor, attn_mask: Tensor | None, alibi: Tensor | None, triangular: bool, recompute: bool,
-        local_attention: bool, window_size: int, async_op: bool, layer_scale: float, head_offset: int, mp_size: int,
-    ) -> Tensor:  # fmt: skip
+        attn_scores: Tensor,
+        attn_mask: Tensor | None,
+        alibi: Tensor | None,
+        triangular: bool,
+        recompute: bool,
+        local_attention: bool,
+        window_size: int,
+        async_op: bool,
+        layer_scale: float,
+        head_offset: int,
+        mp_size: int,
+    ) -> Tensor:
         """The softmax of `(B, H, Q, K)` scores. Contiguous scores are overwritten and returned; others are copied.
 
         Args:
@@ -112,21 +129,57 @@ class SoftmaxOp(torch.nn.Module):
         return sys.modules[__name__]
 
     def softmax_fallback(
-        self, attn_scores: Tensor, attn_mask: Tensor | None, alibi: Tensor | None, triangular: bool, recompute: bool,
-        local_attention: bool, window_size: int, async_op: bool, layer_scale: float, head_offset: int, mp_size: int,
-    ) -> Tensor:  # fmt: skip
+        self,
+        attn_scores: Tensor,
+        attn_mask: Tensor | None,
+        alibi: Tensor | None,
+        triangular: bool,
+        recompute: bool,
+        local_attention: bool,
+        window_size: int,
+        async_op: bool,
+        layer_scale: float,
+        head_offset: int,
+        mp_size: int,
+    ) -> Tensor:
         """What `softmax_func` gives, for scores of any floating dtype, and in a new tensor."""
         check_tensor("attn_scores", attn_scores)
         return _softmax(
-            attn_scores, attn_mask, alibi, triangular, local_attention, window_size, layer_scale, head_offset, mp_size,
+            attn_scores,
+            attn_mask,
+            alibi,
+            triangular,
+            local_attention,
+            window_size,
+            layer_scale,
+            head_offset,
+            mp_size,
             copy=True,
-        )  # fmt: skip
+        )
 
     def forward(
-        self, attn_scores: Tensor, attn_mask: Tensor | None, alibi: Tensor | None, triangular: bool, recompute: bool,
-        local_attention: bool, window_size: int, async_op: bool, layer_scale: float, head_offset: int,
-    ) -> Tensor:  # fmt: skip
+        self,
+        attn_scores: Tensor,
+        attn_mask: Tensor | None,
+        alibi: Tensor | None,
+        triangular: bool,
+        recompute: bool,
+        local_attention: bool,
+        window_size: int,
+        async_op: bool,
+        layer_scale: float,
+        head_offset: int,
+    ) -> Tensor:
         return self.softmax_func(
-            attn_scores, attn_mask, alibi, triangular, recompute, local_attention, window_size, async_op, layer_scale,
-            head_offset, self.config.mp_size,
-        )  # fmt: skip
+            attn_scores,
+            attn_mask,
+            alibi,
+            triangular,
+            recompute,
+            local_attention,
+            window_size,
+            async_op,
+            layer_scale,
+            head_offset,
+            self.config.mp_size,
+        )

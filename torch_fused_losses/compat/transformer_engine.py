@@ -62,9 +62,15 @@ def parallel_cross_entropy(
     target = target.reshape(inp.shape[:2])
     ignored = target == ignore_idx
     loss, argmax, _ = unreduced(
-        inp, target[..., None], ignored, dist_process_group, label_smoothing=check_smoothing(label_smoothing),
-        strays=True, argmax=return_argmax, overwrite_input=overwrite_input,
-    )  # fmt: skip
+        inp,
+        target[..., None],
+        ignored,
+        dist_process_group,
+        label_smoothing=check_smoothing(label_smoothing),
+        strays=True,
+        argmax=return_argmax,
+        overwrite_input=overwrite_input,
+    )
     stray = ((target < 0) | (target >= inp.shape[2] * group_size(dist_process_group))) & ~ignored
     loss = loss + torch.where(stray, torch.inf, 0.0).to(loss.dtype)
     if reduce_loss:

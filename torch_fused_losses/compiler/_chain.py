@@ -8,6 +8,7 @@ from torch.fx import Node
 from ._dynamo_internals import changes_gradient_mode
 from ._findings import Obstacle
 from ._hazards import Hazards, changed_by
+from ._matmuls import Matmul, matmul_of
 from ._nodes import (
     CASTS,
     COPIES_AND_VIEWS,
@@ -21,7 +22,6 @@ from ._nodes import (
     operation,
     value,
 )
-from ._products import Product, product_of
 from ._steps import LogSoftmax, Scale, Slice, Step, Tanh, is_constant_factor, step_before
 
 
@@ -34,7 +34,7 @@ class Chain:
     dim: int
     hazards: Hazards
     steps: tuple[Step, ...] = ()
-    product: Product | None = None  # what gives the `source`, if the loss is to be fused with it
+    matmul: Matmul | None = None  # what gives the `source`, if the loss is to be fused with it
 
     @property
     def source(self) -> Node:
@@ -51,7 +51,7 @@ class Chain:
     @property
     def nodes(self) -> list[Node]:
         """What the fused op replaces, besides the loss."""
-        return [*(step.node for step in self.steps), *(self.product.nodes if self.product else ())]
+        return [*(step.node for step in self.steps), *(self.matmul.nodes if self.matmul else ())]
 
     def has(self, kind: type[Step]) -> bool:
         return any(isinstance(step, kind) for step in self.steps)
@@ -75,7 +75,7 @@ class Chain:
 
     def other_uses(self, node: Node) -> Iterator[tuple[Node, Node]]:
         """Each use of `node` off the chain, looking through whole copies and views: what is used, and by whom."""
-        line = self.nodes if self.product else [*self.nodes, self.source]
+        line = self.nodes if self.matmul else [*self.nodes, self.source]
         successor = dict(zip(line, [self.loss, *line], strict=False)).get(node)
         for user in node.users:
             if user is successor:
@@ -116,17 +116,17 @@ def on_logits(chain: Chain) -> Chain:
     return chain
 
 
-def with_product(chain: Chain) -> Chain | Obstacle:
+def with_matmul(chain: Chain) -> Chain | Obstacle:
     """The chain from its output layer on, whoever else uses the logits."""
-    source, product = chain.source, product_of(chain.source)
+    source, matmul = chain.source, matmul_of(chain.source)
     if source.op == "placeholder":
         return Obstacle(
             "the logits are computed outside this graph",
             "Compile the output layer and the loss together, with no graph break between them",
         )
-    if obstacle := chain.against_taking_over(*(product.nodes if product else [source])):
+    if obstacle := chain.against_taking_over(*(matmul.nodes if matmul else [source])):
         return obstacle
-    if product is None:
+    if matmul is None:
         return Obstacle(
             f"the logits come from {describe(source)}, which the fused op cannot take over",
             "Keep to one weight matrix and a bias of the product's dtype, "
@@ -136,4 +136,4 @@ def with_product(chain: Chain) -> Chain | Obstacle:
         return Obstacle(
             "the classes do not run along the last dimension of the product", "Write the product as `hidden @ weight.T`"
         )
-    return replace(chain, product=product)
+    return replace(chain, matmul=matmul)

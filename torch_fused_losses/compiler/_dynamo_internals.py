@@ -111,9 +111,15 @@ def _read_schema(schema: Any) -> Schema:
 
 
 _FUNCTION_MODULES = {
-    "torch", "torch.functional", "torch.nn.functional", "torch._tensor",
-    "torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft",
-}  # fmt: skip
+    "torch",
+    "torch.functional",
+    "torch.nn.functional",
+    "torch._tensor",
+    "torch._C._nn",
+    "torch._C._linalg",
+    "torch._C._special",
+    "torch._C._fft",
+}
 
 
 def is_pytorch_function(target: Any) -> bool:
@@ -126,15 +132,27 @@ def is_pytorch_function(target: Any) -> bool:
 _HARMLESS_HELPERS = {
     "builtins": {"getattr", "len", "min", "max", "abs", "round", "int", "float", "bool"},
     "torch": {
-        "sym_int", "sym_float", "sym_not", "sym_min", "sym_max", "sym_ite", "sym_sum", "_check", "_check_is_size",
-        "set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled", "clear_autocast_cache",
-        "autocast_increment_nesting", "autocast_decrement_nesting",
+        "sym_int",
+        "sym_float",
+        "sym_not",
+        "sym_min",
+        "sym_max",
+        "sym_ite",
+        "sym_sum",
+        "_check",
+        "_check_is_size",
+        "set_autocast_enabled",
+        "set_autocast_dtype",
+        "set_autocast_cache_enabled",
+        "clear_autocast_cache",
+        "autocast_increment_nesting",
+        "autocast_decrement_nesting",
     },
     "torch._C": {"_set_grad_enabled", "_log_api_usage_once"},
     "torch._C._autograd": {"_get_data_attr"},
     "torch.amp.autocast_mode": {"_enter_autocast", "_exit_autocast"},
     "torch.autograd.grad_mode": {"_enter_inference_mode", "_exit_inference_mode"},
-}  # fmt: skip
+}
 
 
 def is_harmless_helper(target: Any) -> bool:

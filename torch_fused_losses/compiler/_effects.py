@@ -22,14 +22,55 @@ from ._dynamo_internals import (
 from ._nodes import CASTS, METADATA, regions_of, value
 
 _PURE_OPERATORS = {
-    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "neg", "pos", "abs", "invert", "not_",
-    "and_", "or_", "xor", "lshift", "rshift", "eq", "ne", "lt", "le", "gt", "ge", "getitem", "index",
-}  # fmt: skip
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "neg",
+    "pos",
+    "abs",
+    "invert",
+    "not_",
+    "and_",
+    "or_",
+    "xor",
+    "lshift",
+    "rshift",
+    "eq",
+    "ne",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "getitem",
+    "index",
+}
 # PyTorch has no schema under these names, and they only read their arguments.
-_PURE_WITHOUT_SCHEMA = METADATA | CASTS | {
-    "long", "int", "short", "bool", "byte", "char", "nelement", "element_size", "tolist", "tensor", "as_tensor",
-    "cross_entropy", "normalize", "interpolate", "unique",
-}  # fmt: skip
+_PURE_WITHOUT_SCHEMA = (
+    METADATA
+    | CASTS
+    | {
+        "long",
+        "int",
+        "short",
+        "bool",
+        "byte",
+        "char",
+        "nelement",
+        "element_size",
+        "tolist",
+        "tensor",
+        "as_tensor",
+        "cross_entropy",
+        "normalize",
+        "interpolate",
+        "unique",
+    }
+)
 _ASSERTIONS = ("_assert", "sym_constrain_range")
 # They point a tensor at other memory. Its traced value then no longer tells which tensors it overlapped before.
 _MEMORY_SWAPS = {"set_", "set_data", "shallow_copy_data_"}

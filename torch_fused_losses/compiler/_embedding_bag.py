@@ -15,9 +15,16 @@ from ._hazards import changed_by
 from ._nodes import arguments, value
 
 _DEFAULTS = dict(
-    offsets=None, max_norm=None, norm_type=2, scale_grad_by_freq=False, mode="mean", sparse=False,
-    per_sample_weights=None, include_last_offset=False, padding_idx=None,
-)  # fmt: skip
+    offsets=None,
+    max_norm=None,
+    norm_type=2,
+    scale_grad_by_freq=False,
+    mode="mean",
+    sparse=False,
+    per_sample_weights=None,
+    include_last_offset=False,
+    padding_idx=None,
+)
 
 
 def embedding_bag(node: Node, context: Context) -> Outcome | None:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from ._chain import Chain, on_logits, with_product
+from ._chain import Chain, on_logits, with_matmul
 from ._dynamo_internals import known_number
 from ._findings import Obstacle, Outcome
-from ._gains import Request, against_logits, against_product, only_the_product_would_gain
+from ._gains import Request, against_logits, against_matmul, only_the_matmul_would_gain
 from ._hazards import Hazards, changed_by
 from ._nodes import COPIES_AND_VIEWS, METADATA, describe, operation, value
 from ._operands import Operands, replace_loss
@@ -36,18 +36,18 @@ def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callab
     """Replace the loss by `op`, or by `linear_<op>`, whose call `call` writes."""
     if obstacle := _against_any_fusion(chain, context):
         return Outcome(obstacle=obstacle)
-    whole, partial, returned = with_product(chain), on_logits(chain), []
+    whole, partial, returned = with_matmul(chain), on_logits(chain), []
     if isinstance(whole, Obstacle):
         obstacle = whole
     else:
         uses = [use for node in whole.nodes for use in whole.other_uses(node)]
         kept = _needs_logits(uses, chain, context)
         returned = [] if kept else [node for node, _ in uses]
-        obstacle = against_product(whole, request, context.cuda_graphs, context.ending is Ending.REGION) or kept
+        obstacle = against_matmul(whole, request, context.cuda_graphs, context.ending is Ending.REGION) or kept
     if isinstance(whole, Chain) and obstacle is None:
         chain, op = whole, f"linear_{op}"
     elif no_gain := against_logits(partial, context.cuda_graphs):
-        return Outcome(obstacle=obstacle if only_the_product_would_gain(chain) else no_gain)
+        return Outcome(obstacle=obstacle if only_the_matmul_would_gain(chain) else no_gain)
     else:
         chain = partial
     replace_loss(chain, call)

@@ -14,15 +14,15 @@ from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain
 from ._dynamo_internals import known_number
 from ._findings import Obstacle
+from ._matmuls import Matmul
 from ._nodes import SLICES, describe, operation, value
-from ._products import Product
 from ._steps import Scale, Tanh
 
 # A graph for any token count is judged at this many, or more if it was traced with more. Judging the traced count
 # alone would let one short batch decide, and a guard would compile the whole model again.
 _DYNAMIC_TOKENS = 8192
 _FEWEST_CLASSES = 2048
-_FEWEST_CLASSES_OF_A_PRODUCT = 8192
+_FEWEST_CLASSES_OF_A_MATMUL = 8192
 _SHORTEST_SOFTMAX = {2: 2048, 4: 32768}  # by the result's bytes
 # Without and with CUDA graphs. Without, the gain must cover our ops' time on the host.
 _FEWEST_LOGITS = (2**27, 2**24)
@@ -70,7 +70,7 @@ def against_bag(table: Tensor) -> Obstacle | None:
     return _no_gain("PyTorch's own is faster and smaller on the CPU") if table.is_cpu else against_device(table)
 
 
-def only_the_product_would_gain(chain: Chain) -> bool:
+def only_the_matmul_would_gain(chain: Chain) -> bool:
     """On the CPU nothing else saves memory, so a user with large logits needs to hear what stands in its way."""
     logits = value(chain.source)
     return logits.is_cpu and _tokens(chain) * _size(chain.classes) * logits.itemsize > WORKSPACE_BYTES
@@ -110,53 +110,62 @@ def against_softmax(scores: Tensor, result: Tensor, dim: int, cuda_graphs: bool)
     return None
 
 
-def against_product(chain: Chain, request: Request, cuda_graphs: bool, recomputed: bool) -> Obstacle | None:
+def against_matmul(chain: Chain, request: Request, cuda_graphs: bool, recomputed: bool) -> Obstacle | None:
     """`recomputed` says that backward may run the loss again, as under activation checkpointing."""
-    assert chain.product is not None
-    logits, product = value(chain.source), chain.product
+    assert chain.matmul is not None
+    logits, matmul = value(chain.source), chain.matmul
     if not logits.is_cpu and (obstacle := against_device(logits)):
         return obstacle
-    tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(product.input).shape[-1])
+    tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(matmul.input).shape[-1])
     trains = value(chain.loss).requires_grad
     # What the op holds in place of the logits: its workspace, a wide sum for the weight, and copies of the tokens.
-    sums = 2 * classes * hidden * (trains and value(product.weight).requires_grad) + 4 * tokens * hidden
-    if (tokens * classes - sums) * product.dtype.itemsize > WORKSPACE_BYTES:
+    sums = 2 * classes * hidden * (trains and value(matmul.weight).requires_grad) + 4 * tokens * hidden
+    if (tokens * classes - sums) * matmul.dtype.itemsize > WORKSPACE_BYTES:
         return None
     if logits.is_cpu and tokens * classes + sums <= _TOY_ELEMENTS:
         return None
     if logits.is_cpu:
         slower = "on the CPU only a saving of memory is a gain"
-    elif tokens < hidden or classes < max(7 * hidden, _FEWEST_CLASSES_OF_A_PRODUCT):
+    elif tokens < hidden or classes < max(7 * hidden, _FEWEST_CLASSES_OF_A_MATMUL):
         slower = "the weight and the hidden states cost more than the logits"
     elif tokens * classes * hidden < _FEWEST_MULTIPLICATIONS[cuda_graphs]:
         slower = "the gain would not cover the op's launches"
-    elif trains and (recomputed or not _takes_fewest_products(chain, product, request)):
+    elif trains and (recomputed or not _takes_fewest_matmuls(chain, matmul, request)):
         slower = "backward would repeat a matrix product"
-    elif product.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+    elif matmul.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         slower = "our TF32 products are slower than cuBLAS's"
-    elif not _runs_at_full_speed(product):
+    elif not _runs_at_full_speed(matmul):
         slower = "our products are tuned for Hopper and a weight with aligned rows"
     else:
         return None
     return _no_gain(f"at {tokens} x {hidden} x {classes} the logits fit in our workspace, and {slower}")
 
 
-def _takes_fewest_products(chain: Chain, product: Product, request: Request) -> bool:
+def _takes_fewest_matmuls(chain: Chain, matmul: Matmul, request: Request) -> bool:
     def stand_in(node: Any) -> Any:
-        return node and torch.empty(0, dtype=product.dtype, device="meta", requires_grad=value(node).requires_grad)
+        return node and torch.empty(0, dtype=matmul.dtype, device="meta", requires_grad=value(node).requires_grad)
 
     factors = (value(step.factor) for step in chain.steps if isinstance(step, Scale))
     learned = next((factor for factor in factors if isinstance(factor, Tensor) and factor.requires_grad), None)
     loss = Loss(
-        request.target, None, None, learned, None, 1.0 if chain.has(Tanh) else None, -100, _size(chain.classes),
-        request.label_smoothing, 0.0, request.reduction,
-    )  # fmt: skip
-    head = Head(stand_in(product.input), stand_in(product.weight), stand_in(product.bias))
+        request.target,
+        None,
+        None,
+        learned,
+        None,
+        1.0 if chain.has(Tanh) else None,
+        -100,
+        _size(chain.classes),
+        request.label_smoothing,
+        0.0,
+        request.reduction,
+    )
+    head = Head(stand_in(matmul.input), stand_in(matmul.weight), stand_in(matmul.bias))
     with torch.enable_grad():
         return not request.several_ids and any(early_gradients(head, loss, WORKSPACE_BYTES))
 
 
-def _runs_at_full_speed(product: Product) -> bool:
-    weight = value(product.weight)
-    row, column = (_size(stride) for stride in weight.stride()[:: -1 if product.transposed else 1])
+def _runs_at_full_speed(matmul: Matmul) -> bool:
+    weight = value(matmul.weight)
+    row, column = (_size(stride) for stride in weight.stride()[:: -1 if matmul.transposed else 1])
     return torch.cuda.get_device_capability(weight.device)[0] == 9 and column == 1 and row % 8 == 0

@@ -14,9 +14,22 @@ _NAMESPACES = (torch, F, operator, torch.Tensor, torch.special)
 _ATEN_NAMES = {"aten.sym_size.int": "size", "aten.sym_stride.int": "size", "aten.numpy_T": "T", "aten.mT": "mT"}
 
 METADATA = {
-    "size", "shape", "dim", "ndim", "numel", "stride", "storage_offset", "dtype", "device", "is_contiguous",
-    "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor",
-}  # fmt: skip
+    "size",
+    "shape",
+    "dim",
+    "ndim",
+    "numel",
+    "stride",
+    "storage_offset",
+    "dtype",
+    "device",
+    "is_contiguous",
+    "new_empty",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "new_tensor",
+}
 CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "clone"}
 RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
 PERMUTATIONS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "T", "mT"}

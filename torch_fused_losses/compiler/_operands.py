@@ -15,8 +15,8 @@ from torch.fx.proxy import GraphAppendingTracer
 from .._ops.common.spec import statistics_dtype
 from ._chain import Chain
 from ._dynamo_internals import autocast_off_in, is_view
+from ._matmuls import Matmul
 from ._nodes import between, value
-from ._products import Product
 from ._steps import Permute, Reshape, Scale, Slice, Step, Tanh
 
 # A method call on a new node, which has no traced value, would keep the whole graph out of the compile cache.
@@ -39,7 +39,7 @@ class Operands:
         self._chain, self._tracer = chain, GraphAppendingTracer(chain.loss.graph)
         self.options: dict[str, Any] = {}
         self.weight: Any = None
-        self.rows = self._logits() if chain.product is None else self._output_layer(chain.product)
+        self.rows = self._logits() if chain.matmul is None else self._output_layer(chain.matmul)
         self._arrange_tokens()
         self._scale_and_cap()
         if any(isinstance(step, Slice) and step.cuts_classes for step in chain.steps):
@@ -60,15 +60,15 @@ class Operands:
         logits, dim = self._chain.source, self._chain.source_dim
         return self.proxy(logits) if dim == value(logits).dim() - 1 else self.proxy(logits).movedim(dim, -1)
 
-    def _output_layer(self, product: Product) -> Any:
+    def _output_layer(self, matmul: Matmul) -> Any:
         def cast(node: Node) -> Any:
-            return self.proxy(node) if value(node).dtype == product.dtype else self.proxy(node).to(product.dtype)
+            return self.proxy(node) if value(node).dtype == matmul.dtype else self.proxy(node).to(matmul.dtype)
 
-        self.weight = torch.t(cast(product.weight)) if product.transposed else cast(product.weight)
-        if product.bias is not None:
-            bias = cast(product.bias)
-            self.options["linear_bias"] = bias if value(product.bias).dim() == 1 else torch.flatten(bias)
-        return cast(product.input)
+        self.weight = torch.t(cast(matmul.weight)) if matmul.transposed else cast(matmul.weight)
+        if matmul.bias is not None:
+            bias = cast(matmul.bias)
+            self.options["linear_bias"] = bias if value(matmul.bias).dim() == 1 else torch.flatten(bias)
+        return cast(matmul.input)
 
     def _arrange_tokens(self) -> None:
         """Do to the tokens of `rows` what the chain did to those of the logits."""
@@ -136,7 +136,7 @@ def replace_loss(chain: Chain, call: Callable[[Operands], Any]) -> None:
     with graph.inserting_before(loss):
         operands = Operands(chain)
         # The product may have run under another autocast state than the loss, so the op must not cast on its own.
-        with autocast_off_in(graph, source.device.type) if chain.product else nullcontext():
+        with autocast_off_in(graph, source.device.type) if chain.matmul else nullcontext():
             result = call(operands)
         if value(loss).dtype != statistics_dtype(source):
             result = aten.to(result, value(loss).dtype)

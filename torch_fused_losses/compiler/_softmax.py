@@ -47,11 +47,11 @@ def _against_neighbours(node: Node, source: Node, context: Context) -> Obstacle 
     while operation(source) in RESHAPES:
         source = source.all_input_nodes[0]
     uses = _uses(node)
-    is_between_products = operation(source) in _PRODUCTS and any(operation(use) in _PRODUCTS for use in uses)
+    is_between_matmuls = operation(source) in _PRODUCTS and any(operation(use) in _PRODUCTS for use in uses)
     ends = () if context.ending is Ending.REGION else _ENDS
     fusable = [other for other in (source, *uses) if other.op not in ends and operation(other) not in _PRODUCTS]
     fusable += [use for use in _uses(source) if use is not node and use.op != "output"]
-    if is_between_products:
+    if is_between_matmuls:
         reason = "Inductor may make fused attention of it and its two products"
     elif fusable:
         other = "the code around its region" if fusable[0].op in _ENDS else describe(fusable[0])

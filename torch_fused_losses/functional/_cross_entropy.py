@@ -58,11 +58,22 @@ def cross_entropy(
         vocab_start: The id of this rank's first class, if the shards are not equal. Needs `vocab_size`.
     """
     options: dict[str, Any] = dict(
-        weight=weight, dim=dim, overwrite_input=overwrite_input,
-        reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
-        normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        temperature=temperature, vocab_size=vocab_size, group=group, vocab_start=vocab_start,
-    )  # fmt: skip
+        weight=weight,
+        dim=dim,
+        overwrite_input=overwrite_input,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        sample_weight=sample_weight,
+        z_loss=z_loss,
+        normalizer=normalizer,
+        ignore_index=ignore_index,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        vocab_size=vocab_size,
+        group=group,
+        vocab_start=vocab_start,
+    )
     input, target = local_logits(("input", "target"), input, target, options)
     if torch.compiler.is_compiling():
         return torch.ops.fused_losses.cross_entropy(input, target, **_options.op_options(options))
@@ -85,9 +96,15 @@ def _check_target_shape(input: Tensor, target: Tensor, dim: int, row_shape: tupl
 
 
 def _cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, dim: int = 1, overwrite_input: bool = False,
-    backward: Backward = Backward.ALLOCATE, **options: Any,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    dim: int = 1,
+    overwrite_input: bool = False,
+    backward: Backward = Backward.ALLOCATE,
+    **options: Any,
+) -> Tensor:
     _options.check_tensor("input", input)
     _options.check_target(target, input)
     dim = _options.class_dimension("input", input, dim)

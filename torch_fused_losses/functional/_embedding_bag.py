@@ -50,9 +50,18 @@ def embedding_bag(
         input, offsets, per_sample_weights, include_last_offset
     )
     arguments = (
-        input, weight, offsets, max_norm, norm_type, scale_grad_by_freq, mode, sparse, per_sample_weights,
-        include_last_offset, padding_idx,
-    )  # fmt: skip
+        input,
+        weight,
+        offsets,
+        max_norm,
+        norm_type,
+        scale_grad_by_freq,
+        mode,
+        sparse,
+        per_sample_weights,
+        include_last_offset,
+        padding_idx,
+    )
     if not torch.compiler.is_compiling():
         return _embedding_bag(*arguments)
     if sparse and is_trained(weight):
@@ -111,9 +120,15 @@ def _padding_row(padding_idx: int | None, rows: int) -> int:
 
 
 def checked_bags(
-    input: Tensor, weight: Tensor, offsets: Tensor | None, by_frequency: bool, mode: str, weights: Tensor | None,
-    has_end: bool, padding_idx: int | None,
-) -> Bags:  # fmt: skip
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None,
+    by_frequency: bool,
+    mode: str,
+    weights: Tensor | None,
+    has_end: bool,
+    padding_idx: int | None,
+) -> Bags:
     """The errors have the types of PyTorch's."""
     check_tensor("input", input, dtypes=_INDICES)
     check_tensor("weight", weight, input)
@@ -142,10 +157,18 @@ def checked_bags(
 
 
 def _embedding_bag(
-    input: Tensor, weight: Tensor, offsets: Tensor | None = None, max_norm: float | None = None, norm_type: float = 2,
-    scale_grad_by_freq: bool = False, mode: str = "mean", sparse: bool = False,
-    per_sample_weights: Tensor | None = None, include_last_offset: bool = False, padding_idx: int | None = None,
-) -> Tensor:  # fmt: skip
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
     bags = checked_bags(
         input, weight, offsets, scale_grad_by_freq, mode, per_sample_weights, include_last_offset, padding_idx
     )

@@ -57,11 +57,22 @@ def linear_cross_entropy(
             "options sets how PyTorch's own function chunks the logits: leave it out, and set workspace_bytes"
         )
     given: dict[str, Any] = dict(
-        linear_bias=linear_bias, weight=weight, workspace_bytes=workspace_bytes,
-        reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
-        normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        temperature=temperature, vocab_size=vocab_size, group=group, vocab_start=vocab_start,
-    )  # fmt: skip
+        linear_bias=linear_bias,
+        weight=weight,
+        workspace_bytes=workspace_bytes,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        sample_weight=sample_weight,
+        z_loss=z_loss,
+        normalizer=normalizer,
+        ignore_index=ignore_index,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        vocab_size=vocab_size,
+        group=group,
+        vocab_start=vocab_start,
+    )
     input, linear_weight, target = local_head("target", input, dequantized(linear_weight), target, given)
     if torch.compiler.is_compiling():
         return torch.ops.fused_losses.linear_cross_entropy(input, linear_weight, target, **_options.op_options(given))
@@ -98,11 +109,24 @@ def linear_cross_entropy_with_stats(
         argmax: Also return each token's most likely class; the lowest id wins a tie.
     """
     options: dict[str, Any] = dict(
-        linear_bias=linear_bias, weight=weight, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes,
-        reduction=reduction, label_smoothing=label_smoothing, sample_weight=sample_weight, z_loss=z_loss,
-        normalizer=normalizer, ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap,
-        temperature=temperature, vocab_size=vocab_size, group=group, vocab_start=vocab_start,
-    )  # fmt: skip
+        linear_bias=linear_bias,
+        weight=weight,
+        entropy=entropy,
+        argmax=argmax,
+        workspace_bytes=workspace_bytes,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+        sample_weight=sample_weight,
+        z_loss=z_loss,
+        normalizer=normalizer,
+        ignore_index=ignore_index,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        temperature=temperature,
+        vocab_size=vocab_size,
+        group=group,
+        vocab_start=vocab_start,
+    )
     input, linear_weight, target = local_head("target", input, dequantized(linear_weight), target, options)
     if torch.compiler.is_compiling():
         op = torch.ops.fused_losses.linear_cross_entropy_with_stats
@@ -114,10 +138,17 @@ def linear_cross_entropy_with_stats(
 
 
 def _run(
-    input: Tensor, linear_weight: Tensor, target: Tensor, *, linear_bias: Tensor | None = None,
-    weight: Tensor | None = None, entropy: bool = False, argmax: bool = False, workspace_bytes: int = WORKSPACE_BYTES,
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    entropy: bool = False,
+    argmax: bool = False,
+    workspace_bytes: int = WORKSPACE_BYTES,
     **options: Any,
-) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
     """The loss, the `Row` table, the flat argmax, and the tokens' shape."""
     head = checked_head(input, linear_weight, linear_bias)
     _options.check_target(target, input)

@@ -64,9 +64,14 @@ def _inverse_by_token(temperature: Tensor, like: Tensor, row_shape: Sequence[int
 
 
 def checked_logit_options(
-    like: Tensor, row_shape: Sequence[int], target: Tensor, ignore_index: int, logit_scale: float | Tensor,
-    softcap: float | None, temperature: float | Tensor,
-) -> tuple[Tensor | None, Tensor | None, float | None]:  # fmt: skip
+    like: Tensor,
+    row_shape: Sequence[int],
+    target: Tensor,
+    ignore_index: int,
+    logit_scale: float | Tensor,
+    softcap: float | None,
+    temperature: float | Tensor,
+) -> tuple[Tensor | None, Tensor | None, float | None]:
     """The fields `logit_scale`, `inverse_temperature` and `softcap` of a `Loss`.
 
     A number costs the kernels nothing, since `c * tanh(s * z / c) / t` is the cap `c / t` on the scale `s / t`.

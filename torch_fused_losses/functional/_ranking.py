@@ -54,9 +54,14 @@ def check_scores(pos_scores: Tensor, neg_scores: Tensor, weight: Tensor | None) 
 
 
 def _run(
-    kind: str, pos_scores: Tensor, neg_scores: Tensor, weight: Tensor | None = None, *, margin: float = 0.0,
+    kind: str,
+    pos_scores: Tensor,
+    neg_scores: Tensor,
+    weight: Tensor | None = None,
+    *,
+    margin: float = 0.0,
     reduction: str = "sum",
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     weight, margin = check_scores(pos_scores, neg_scores, weight), _options.check_number("margin", margin)
     _options.check_reduction(reduction)
     trains = torch.is_grad_enabled() and neg_scores.requires_grad

@@ -44,9 +44,14 @@ def sampled_softmax_loss(
         workspace_bytes: How much memory may stand in for the scores. Less is slower.
     """
     options: dict[str, Any] = dict(
-        positive_log_q=positive_log_q, negative_log_q=negative_log_q, positive_ids=positive_ids,
-        negative_ids=negative_ids, logit_scale=logit_scale, reduction=reduction, workspace_bytes=workspace_bytes,
-    )  # fmt: skip
+        positive_log_q=positive_log_q,
+        negative_log_q=negative_log_q,
+        positive_ids=positive_ids,
+        negative_ids=negative_ids,
+        logit_scale=logit_scale,
+        reduction=reduction,
+        workspace_bytes=workspace_bytes,
+    )
     if torch.compiler.is_compiling():
         op = torch.ops.fused_losses.sampled_softmax_loss
         return op(query, positive, negatives, weight, **_options.op_options(options))
@@ -68,11 +73,19 @@ def _checked_embeddings(query: Tensor, positive: Tensor, negatives: Tensor) -> l
 
 
 def _run(
-    query: Tensor, positive: Tensor, negatives: Tensor, weight: Tensor | None = None, *,
-    positive_log_q: Tensor | None = None, negative_log_q: Tensor | None = None, positive_ids: Tensor | None = None,
-    negative_ids: Tensor | None = None, logit_scale: float | Tensor = 1.0, reduction: str = "mean",
+    query: Tensor,
+    positive: Tensor,
+    negatives: Tensor,
+    weight: Tensor | None = None,
+    *,
+    positive_log_q: Tensor | None = None,
+    negative_log_q: Tensor | None = None,
+    positive_ids: Tensor | None = None,
+    negative_ids: Tensor | None = None,
+    logit_scale: float | Tensor = 1.0,
+    reduction: str = "mean",
     workspace_bytes: int = WORKSPACE_BYTES,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     query, positive, negatives = _checked_embeddings(query, positive, negatives)
     rows, classes, wide = query.shape[0], negatives.shape[0], statistics_dtype(query)
     for name, tensor, dtypes, count in (

@@ -74,9 +74,17 @@ def _within_reach(offset: int) -> int:
 
 
 def _checked(
-    input: Tensor, dim: int, *, scale: float = 1.0, mask: Tensor | None = None, bias: Tensor | None = None,
-    causal: bool = False, window: int | None = None, query_offset: int = 0, log: bool = False,
-) -> Softmax:  # fmt: skip
+    input: Tensor,
+    dim: int,
+    *,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    query_offset: int = 0,
+    log: bool = False,
+) -> Softmax:
     rank, dim = max(input.dim(), 1), _options.check_integer("dim", dim)
     if not -rank <= dim < rank:
         raise ValueError(f"dim must name one of input's {input.dim()} dimensions, got {dim}")

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._ops.common.options import Loss
 from .._ops.linear.schedule import early_gradients
-from .._ops.linear.token_stats_ops import chosen_logits
+from .._ops.linear.token_stats_ops import gathered_logits
 from .._ops.linear.token_stats_ops import linear_token_stats as linear_token_stats_op
-from .._ops.token_stats.gather_ops import choose
+from .._ops.token_stats.gather_ops import pick_targets
 from .._ops.token_stats.ops import token_stats as token_stats_op
 from .._ops.vocab_parallel.function import Request, sharded
 from .._runtime.torch_internals import reshape_as_new
@@ -62,10 +62,16 @@ def token_stats(
         vocab_start: The id of this rank's first class, if the shards are not equal. Needs `vocab_size`.
     """
     options: dict[str, Any] = dict(
-        entropy=entropy, argmax=argmax,
-        ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, vocab_size=vocab_size,
-        temperature=temperature, group=group, vocab_start=vocab_start,
-    )  # fmt: skip
+        entropy=entropy,
+        argmax=argmax,
+        ignore_index=ignore_index,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        vocab_size=vocab_size,
+        temperature=temperature,
+        group=group,
+        vocab_start=vocab_start,
+    )
     logits, index = local_logits(("logits", "index"), logits, index, options)
     if torch.compiler.is_compiling():
         return named(torch.ops.fused_losses.token_stats(logits, index, **_options.op_options(options)), entropy, argmax)
@@ -100,10 +106,18 @@ def linear_token_stats(
         workspace_bytes: How much memory may stand in for the logits. Less is slower.
     """
     options: dict[str, Any] = dict(
-        linear_bias=linear_bias, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes,
-        ignore_index=ignore_index, logit_scale=logit_scale, softcap=softcap, vocab_size=vocab_size,
-        temperature=temperature, group=group, vocab_start=vocab_start,
-    )  # fmt: skip
+        linear_bias=linear_bias,
+        entropy=entropy,
+        argmax=argmax,
+        workspace_bytes=workspace_bytes,
+        ignore_index=ignore_index,
+        logit_scale=logit_scale,
+        softcap=softcap,
+        vocab_size=vocab_size,
+        temperature=temperature,
+        group=group,
+        vocab_start=vocab_start,
+    )
     input, linear_weight, index = local_head("index", input, dequantized(linear_weight), index, options)
     if torch.compiler.is_compiling():
         fields = torch.ops.fused_losses.linear_token_stats(input, linear_weight, index, **_options.op_options(options))
@@ -138,13 +152,17 @@ def _several_ids(loss: Loss, row_shape: Sequence[int]) -> Loss | None:
 
 
 def _run(
-    op: Callable[..., Sequence[Tensor]], operands: Sequence[Any], loss: Loss, choice: Sequence[Tensor] | None,
-    entropy: bool, argmax: bool,
-) -> Sequence[Tensor]:  # fmt: skip
-    """The four fields, flat. `choice` is what `choose` made of several ids a token."""
-    target, chosen = (loss.target, [None] * 3) if choice is None else (choice[0], choice[1:])
+    op: Callable[..., Sequence[Tensor]],
+    operands: Sequence[Any],
+    loss: Loss,
+    choice: Sequence[Tensor] | None,
+    entropy: bool,
+    argmax: bool,
+) -> Sequence[Tensor]:
+    """The four fields, flat. `choice` is what `pick_targets` made of several ids a token."""
+    target, gathered = (loss.target, [None] * 3) if choice is None else (choice[0], choice[1:])
     loss = loss._replace(target=target.reshape(operands[0].shape[:-1]))
-    log_prob, lse, token_entropy, _, _, best, *_ = op(*operands, *chosen, entropy, argmax, *loss)
+    log_prob, lse, token_entropy, _, _, best, *_ = op(*operands, *gathered, entropy, argmax, *loss)
     return log_prob, lse, token_entropy, best
 
 
@@ -180,7 +198,7 @@ def _token_stats(
     several, choice = _several_ids(loss, row_shape), None
     if several and shard is None:
         raw = logits.detach().gather(-1, index.long().clamp(0, width - 1))
-        choice = choose(raw.reshape(several.target.shape), *several)
+        choice = pick_targets(raw.reshape(several.target.shape), *several)
     if logits.dim() != 2:
         logits = logits.reshape(*_options.kernel_row_shape(logits), width)
     if shard is None:
@@ -191,9 +209,16 @@ def _token_stats(
 
 
 def _linear_token_stats(
-    input: Tensor, linear_weight: Tensor, index: Tensor, *, linear_bias: Tensor | None = None, entropy: bool = False,
-    argmax: bool = False, workspace_bytes: int = WORKSPACE_BYTES, **options: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    input: Tensor,
+    linear_weight: Tensor,
+    index: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    entropy: bool = False,
+    argmax: bool = False,
+    workspace_bytes: int = WORKSPACE_BYTES,
+    **options: Any,
+) -> tuple[Tensor, ...]:
     head, workspace_bytes = checked_head(input, linear_weight, linear_bias), checked_workspace(workspace_bytes)
     shard, columns = take_shard(options, linear_weight.shape[0])
     row_shape, token_shards = take_tokens(options, input, shard)
@@ -203,7 +228,7 @@ def _linear_token_stats(
     if shard is None:
         if several:
             constant = (None if tensor is None else tensor.detach() for tensor in head)
-            choice = choose(chosen_logits(*constant, workspace_bytes, *several), *several)
+            choice = pick_targets(gathered_logits(*constant, workspace_bytes, *several), *several)
         early = choice is None and early_gradients(head, loss, workspace_bytes)[0]
         fields = _run(linear_token_stats_op, [*head, workspace_bytes, early], loss, choice, entropy, argmax)
     else:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._ops.common.options import Loss
-from .._ops.common.spec import Pullback
+from .._ops.common.spec import GradCoefficients
 from .._ops.cross_entropy import ops as cross_entropy
 from .._ops.cross_entropy.ops import Backward
 from .._ops.vocab_parallel.function import Request, shaped_like, sharded
@@ -37,15 +37,23 @@ def _softmax(logits: Tensor, rows: Tensor, loss: Loss, shard: Shard) -> Tensor:
     local = local_loss(loss, shard, torch.full_like(rows[0], ELSEWHERE, dtype=torch.int64))
     one = rows.new_ones(())
     return cross_entropy.backward(
-        logits.detach(), False, False, *Pullback(rows, one, one), *shaped_like(logits, local)
+        logits.detach(), False, False, *GradCoefficients(rows, one, one), *shaped_like(logits, local)
     )[0]
 
 
 def _unreduced(
-    logits: Tensor, index: Tensor, ignored: Tensor | None, *, label_smoothing: float = 0.0, strays: bool = False,
-    argmax: bool = False, softmax: bool = False, overwrite_input: bool = False,
-    ignore_index: int = _options.NO_ID, **group: Any,
-) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    logits: Tensor,
+    index: Tensor,
+    ignored: Tensor | None,
+    *,
+    label_smoothing: float = 0.0,
+    strays: bool = False,
+    argmax: bool = False,
+    softmax: bool = False,
+    overwrite_input: bool = False,
+    ignore_index: int = _options.NO_ID,
+    **group: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
     shape, tokens, several = logits.shape, math.prod(logits.shape[:-1]), index.shape[-1] > 1
     shard, columns = take_shard(group, int(shape[-1]))
     shard = shard or Shard(None, 0, 1, 0, columns)

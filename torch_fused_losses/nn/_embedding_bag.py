@@ -50,9 +50,18 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             return self._look_up_to_update(input, offsets, per_sample_weights)
         sparse = self.sparse and self._eps is None
         return embedding_bag(
-            input, self.weight, offsets, self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, sparse,
-            per_sample_weights, self.include_last_offset, self.padding_idx,
-        )  # fmt: skip
+            input,
+            self.weight,
+            offsets,
+            self.max_norm,
+            self.norm_type,
+            self.scale_grad_by_freq,
+            self.mode,
+            sparse,
+            per_sample_weights,
+            self.include_last_offset,
+            self.padding_idx,
+        )
 
     def _look_up_to_update(self, input: Tensor, offsets: Tensor | None, weights: Tensor | None) -> Tensor:
         self._check_table()

@@ -69,12 +69,24 @@ class CrossEntropyLoss(torch.nn.Module):
         temperature: float | Tensor | None = None,
     ) -> Tensor:
         return cross_entropy(
-            input, target, self.weight, dim=self.dim, overwrite_input=self.overwrite_input, reduction=self.reduction,
-            label_smoothing=self.label_smoothing, sample_weight=sample_weight, z_loss=self.z_loss,
-            normalizer=normalizer, ignore_index=self.ignore_index, logit_scale=self.logit_scale, softcap=self.softcap,
+            input,
+            target,
+            self.weight,
+            dim=self.dim,
+            overwrite_input=self.overwrite_input,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+            sample_weight=sample_weight,
+            z_loss=self.z_loss,
+            normalizer=normalizer,
+            ignore_index=self.ignore_index,
+            logit_scale=self.logit_scale,
+            softcap=self.softcap,
             temperature=self.temperature if temperature is None else temperature,
-            vocab_size=self.vocab_size, group=self.group, vocab_start=self.vocab_start,
-        )  # fmt: skip
+            vocab_size=self.vocab_size,
+            group=self.group,
+            vocab_start=self.vocab_start,
+        )
 
 
 class LinearHead(torch.nn.Linear):

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._runtime.saved_tensors import save_tensors, saved_tensors
 from .objective import sample_weight_gradient
 from .options import Loss
-from .spec import Pullback, statistics_dtype
+from .spec import GradCoefficients, statistics_dtype
 
 _TENSORS = Loss._fields.index("softcap")  # the tensors of a `Loss` come first
 _CLASSES = Loss._fields.index("classes") - len(Loss._fields)
@@ -29,10 +29,10 @@ def argmax_buffer(like: Tensor, tokens: int, wanted: bool) -> Tensor | None:
     return like.new_empty(tokens, dtype=torch.int64) if wanted else None
 
 
-def unflatten(arguments: Sequence[Any]) -> tuple[Pullback, Loss]:
+def unflatten(arguments: Sequence[Any]) -> tuple[GradCoefficients, Loss]:
     """The last arguments of a backward op."""
-    fields = len(Pullback._fields)
-    return Pullback(*arguments[:fields]), Loss(*arguments[fields:])
+    fields = len(GradCoefficients._fields)
+    return GradCoefficients(*arguments[:fields]), Loss(*arguments[fields:])
 
 
 def option_gradients(like: Tensor, loss: Loss, of_target: bool, of_scale: bool) -> dict[str, Tensor | None]:
@@ -67,13 +67,13 @@ class Saved:
         self.of_target, _, self.of_sample_weight, self.of_scale = needs[:4]
 
     def loss_gradients(
-        self, upstream: Tensor, target: Tensor | None, scale: Tensor | None
+        self, grad_output: Tensor, target: Tensor | None, scale: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         """One entry for each field of `Loss`."""
         return (
             target if self.of_target else None,
             None,
-            sample_weight_gradient(self.rows, upstream, self.divisor, self.loss) if self.of_sample_weight else None,
+            sample_weight_gradient(self.rows, grad_output, self.divisor, self.loss) if self.of_sample_weight else None,
             scale if self.of_scale else None,
             *[None] * (len(Loss._fields) - 4),
         )

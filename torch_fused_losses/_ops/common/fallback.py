@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._runtime.torch_internals import assert_on_device
 from .objective import Statistics, describe_rows, has_target, live_rows, shift_for, through_cap, transform
 from .options import Loss
-from .spec import LEAST_EXPONENT, Gradients, Partial, Pullback, Row, Summary, as_integers, statistics_dtype
+from .spec import LEAST_EXPONENT, GradCoefficients, Gradients, Partial, Row, ShardStats, as_integers, statistics_dtype
 
 WORKSPACE_BYTES = 2**26  # for logits that are in memory already
 _TEMPORARIES = 6  # the most copies of a chunk that are alive at once
@@ -43,12 +43,12 @@ def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Ten
         yield index, loss._replace(target=target[index], sample_weight=sample_weight, inverse_temperature=inverse)
 
 
-def spread(loss: Loss, like: Tensor) -> Tensor:
+def soft_label(loss: Loss, like: Tensor) -> Tensor:
     """The class-weighted share of the label that smoothing and probability targets put on each class."""
     q = torch.full_like(like, loss.label_smoothing / loss.classes)
     if loss.probabilities is not None:
         q.add_(loss.probabilities[..., : loss.classes], alpha=1 - loss.label_smoothing)
-    return q if loss.weight is None else q.mul_(loss.weight[: loss.classes])
+    return q if loss.class_weight is None else q.mul_(loss.class_weight[: loss.classes])
 
 
 def _put(matrix: Tensor, columns: Tensor, values: Tensor) -> None:
@@ -62,15 +62,17 @@ def _put(matrix: Tensor, columns: Tensor, values: Tensor) -> None:
 
 def _statistics(raw: Tensor, loss: Loss, entropy: bool) -> Statistics:
     z = transform(raw, loss)
-    peak = z.amax(1)
-    centred = z - shift_for(peak)[:, None]
-    chosen = nothing = torch.full_like(peak, -torch.inf)
+    row_max = z.amax(1)
+    centred = z - shift_for(row_max)[:, None]
+    target_logit = nothing = torch.full_like(row_max, -torch.inf)
     if loss.ids is not None:
-        chosen = z.gather(1, loss.ids.long().clamp(0, loss.classes - 1)[:, None])[:, 0].where(has_target(loss), nothing)
+        target_logit = z.gather(1, loss.ids.long().clamp(0, loss.classes - 1)[:, None])[:, 0].where(
+            has_target(loss), nothing
+        )
     del z
-    mass = dot = torch.zeros_like(peak)
-    if loss.is_spread:
-        q = spread(loss, centred)
+    mass = dot = torch.zeros_like(row_max)
+    if loss.has_soft_label:
+        q = soft_label(loss, centred)
         mass = q.sum(1)
         dot = q.mul_(centred).sum(1)
         del q
@@ -78,7 +80,7 @@ def _statistics(raw: Tensor, loss: Loss, entropy: bool) -> Statistics:
         _put(centred, loss.ids.long()[:, None], nothing[:, None])
     e = centred.exp() if entropy else centred.exp_()
     moment = centred.clamp_(min=LEAST_EXPONENT).mul_(e).sum(1) if entropy else None
-    return Statistics(peak, chosen, e.sum(1), moment, mass, dot)
+    return Statistics(row_max, target_logit, e.sum(1), moment, mass, dot)
 
 
 def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
@@ -86,52 +88,58 @@ def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
     return describe_rows(_statistics(raw, loss, entropy), loss)
 
 
-def clear(out: Summary) -> None:
+def clear(out: ShardStats) -> None:
     """The summary of no classes."""
     out.target_logits.zero_()
-    out.partials.zero_()[Partial.PEAK].fill_(-torch.inf)
+    out.partials.zero_()[Partial.MAX].fill_(-torch.inf)
 
 
-def summarise(raw: Tensor, loss: Loss, entropy: bool, with_argmax: bool, index: Tensor, out: Summary) -> None:
-    """Fill these rows of a cleared `Summary`. Unlike the kernels', its peak and argmax take in the target."""
-    peak, chosen, others, moment, mass, dot = _statistics(raw, loss, entropy)
-    fields = {Partial.TOTAL: others, Partial.PEAK: peak, Partial.MOMENT: moment, Partial.MASS: mass, Partial.DOT: dot}
+def shard_stats(raw: Tensor, loss: Loss, entropy: bool, with_argmax: bool, index: Tensor, out: ShardStats) -> None:
+    """Fill these rows of a cleared `ShardStats`. Unlike the kernels', its peak and argmax take in the target."""
+    row_max, target_logit, others, moment, mass, dot = _statistics(raw, loss, entropy)
+    fields = {
+        Partial.SUM_EXP: others,
+        Partial.MAX: row_max,
+        Partial.MOMENT: moment,
+        Partial.MASS: mass,
+        Partial.DOT: dot,
+    }
     for field, values in fields.items():
         if field < len(out.partials) and values is not None:
             out.partials[field, index] = values
     if with_argmax:
-        as_integers(out.partials)[Partial.ARGMAX, index] = argmax(raw, loss).to(as_integers(peak).dtype)
-    out.target_logits[index] = chosen.where(has_target(loss), 0)
+        as_integers(out.partials)[Partial.ARGMAX, index] = argmax(raw, loss).to(as_integers(row_max).dtype)
+    out.target_logits[index] = target_logit.where(has_target(loss), 0)
 
 
 def argmax(raw: Tensor, loss: Loss) -> Tensor:
     return transform(raw, loss).argmax(1).where(live_rows(loss), 0)
 
 
-def of_tokens(pullback: Pullback, index: Tensor) -> Pullback:
-    rows, upstream, divisor, *per_token = pullback
-    upstream = upstream.expand(rows.shape[1])[index]
-    return Pullback(rows[:, index], upstream, divisor, *(None if t is None else t[index] for t in per_token))
+def select_rows(coefficients: GradCoefficients, index: Tensor) -> GradCoefficients:
+    rows, grad_output, divisor, *per_token = coefficients
+    grad_output = grad_output.expand(rows.shape[1])[index]
+    return GradCoefficients(rows[:, index], grad_output, divisor, *(None if t is None else t[index] for t in per_token))
 
 
-def gradient(raw: Tensor, loss: Loss, pullback: Pullback, index: Tensor, out: Gradients) -> Tensor:
+def gradient(raw: Tensor, loss: Loss, coefficients: GradCoefficients, index: Tensor, out: Gradients) -> Tensor:
     """The gradient of logits without padding. Also adds this chunk to the target's and the scale's in `out`."""
-    rows, factors = pullback.rows, pullback.upstream / pullback.divisor
+    rows, factors = coefficients.rows, coefficients.grad_output / coefficients.divisor
     rate, at_target, share = ((rows[f] * factors)[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT))
     z = transform(raw, loss)
     result = z - rows[Row.SHIFT, :, None]
     if out.target is not None:
         surprise = (rows[Row.LOG_SUM, :, None] - result).mul_(share * (1 - loss.label_smoothing))
-        if loss.weight is not None:
-            surprise *= loss.weight[: loss.classes]
+        if loss.class_weight is not None:
+            surprise *= loss.class_weight[: loss.classes]
         out.target.flatten(0, -2)[index, : loss.classes] = surprise.to(out.target.dtype)
         del surprise
-    if pullback.slope is not None:
-        rate = result.clamp(min=LEAST_EXPONENT).mul_(pullback.slope[:, None]).add_(rate)
+    if coefficients.slope is not None:
+        rate = result.clamp(min=LEAST_EXPONENT).mul_(coefficients.slope[:, None]).add_(rate)
     result.exp_().mul_(rate)
     del rate
-    if loss.is_spread:
-        result.addcmul_(spread(loss, result), share, value=-1)
+    if loss.has_soft_label:
+        result.addcmul_(soft_label(loss, result), share, value=-1)
     if loss.ids is not None:
         _put(result, loss.ids.long()[:, None], at_target)
     result = through_cap(result, z, loss)
@@ -143,6 +151,6 @@ def gradient(raw: Tensor, loss: Loss, pullback: Pullback, index: Tensor, out: Gr
         out.logit_scale.add_((result * raw).masked_fill_(result == 0, 0).sum())
     if loss.logit_scale is not None:
         result *= loss.logit_scale
-    if pullback.ids is not None and pullback.entries is not None:
-        _put(result, pullback.ids, pullback.entries)
+    if coefficients.ids is not None and coefficients.entries is not None:
+        _put(result, coefficients.ids, coefficients.entries)
     return result

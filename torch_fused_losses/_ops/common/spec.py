@@ -16,8 +16,8 @@ class Partial(IntEnum):
     so that a confident row's ``1 - p`` is a sum and not a difference.
     """
 
-    TOTAL = 0  # sum of exp(c)
-    PEAK = 1  # maximum of z
+    SUM_EXP = 0  # sum of exp(c)
+    MAX = 1  # maximum of z
     MOMENT = 2  # sum of c * exp(c)
     ARGMAX = 3  # where PEAK is, as the bits of an integer
     MASS = 4  # sum of q, the label's spread part
@@ -25,13 +25,13 @@ class Partial(IntEnum):
 
 
 def partial_fields(loss: Loss, extras: bool = False) -> int:
-    return 1 + (Partial.DOT if loss.is_spread else Partial.ARGMAX if extras else Partial.PEAK).value
+    return 1 + (Partial.DOT if loss.has_soft_label else Partial.ARGMAX if extras else Partial.MAX).value
 
 
 class Row(IntEnum):
     """The fields of the ``(len(Row), N)`` table that forward fills. An ignored row is all zeros.
 
-    With ``q`` the label's spread part, a row's gradient is ``RATE * exp(z - SHIFT) - SAMPLE_WEIGHT * q`` at every
+    With ``q`` the label's soft_label part, a row's gradient is ``RATE * exp(z - SHIFT) - SAMPLE_WEIGHT * q`` at every
     class but the target id, and ``TARGET_GRADIENT`` there.
     """
 
@@ -41,7 +41,7 @@ class Row(IntEnum):
     SAMPLE_WEIGHT = 3
     LOG_SUM = 4  # log-sum-exp less SHIFT: adding the two early would lose the loss of huge logits
     LOSS = 5  # before the sample weight
-    CLASS_WEIGHT = 6
+    TARGET_WEIGHT = 6
     LOG_PROB = 7
     ENTROPY = 8
 
@@ -63,21 +63,21 @@ class Forward(NamedTuple):
         )
 
 
-class Pullback(NamedTuple):
-    """What backward rebuilds the logits' gradient from: each row's as in `Row`, times ``upstream / divisor``.
+class GradCoefficients(NamedTuple):
+    """What backward rebuilds the logits' gradient from: each row's as in `Row`, times ``grad_output / divisor``.
 
     The other fields serve the per-token statistics, and already include their upstream gradients.
     """
 
     rows: Tensor  # the fields up to LOG_SUM are enough
-    upstream: Tensor  # 0-d or (N,)
+    grad_output: Tensor  # 0-d or (N,)
     divisor: Tensor
     slope: Tensor | None = None  # (N,): adds `slope * (z - SHIFT)` to the rate, for the entropy
     ids: Tensor | None = None  # (N, K): the columns at which the finished gradient is `entries`
     entries: Tensor | None = None
 
 
-PULLBACK_SCHEMA = "Tensor rows, Tensor upstream, Tensor divisor, Tensor? slope, Tensor? ids, Tensor? entries"
+PULLBACK_SCHEMA = "Tensor rows, Tensor grad_output, Tensor divisor, Tensor? slope, Tensor? ids, Tensor? entries"
 
 # The exponential of less is zero even in float64. Stopping here keeps `c * exp(c)` from becoming `-inf * 0`.
 LEAST_EXPONENT = -1000.0
@@ -88,22 +88,22 @@ class Gradients(NamedTuple):
     """Buffers for a pass to fill; ``None`` where the gradient is not wanted."""
 
     input: Tensor | None = None
-    weight: Tensor | None = None
-    bias: Tensor | None = None
+    linear_weight: Tensor | None = None
+    linear_bias: Tensor | None = None
     target: Tensor | None = None
     logit_scale: Tensor | None = None
 
 
-class Summary(NamedTuple):
+class ShardStats(NamedTuple):
     """What one shard tells the others about each row."""
 
     partials: Tensor  # (fields, N): a `Partial` table with one split
     target_logits: Tensor  # z at the target id; zero where another shard has it
 
     @staticmethod
-    def empty(like: Tensor, tokens: int, loss: Loss, extras: bool) -> "Summary":
+    def empty(like: Tensor, tokens: int, loss: Loss, extras: bool) -> "ShardStats":
         partials = like.new_empty((partial_fields(loss, extras), tokens), dtype=statistics_dtype(like))
-        return Summary(partials, partials.new_empty(tokens))
+        return ShardStats(partials, partials.new_empty(tokens))
 
 
 def as_integers(statistics: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from ..common import fallback as chunks
 from ..common.objective import live_rows, reduce_rows
 from ..common.options import Loss
-from ..common.spec import Forward, Gradients, Pullback, Row, Summary, statistics_dtype
+from ..common.spec import Forward, GradCoefficients, Gradients, Row, ShardStats, statistics_dtype
 
 
 def _select(logits: Tensor, index: Tensor, classes: int) -> tuple[Tensor | slice, ...]:
@@ -27,17 +27,17 @@ def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None) ->
     return reduce_rows(rows, loss.reduction)
 
 
-def summarise(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: Summary) -> None:
+def shard_stats(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: ShardStats) -> None:
     chunks.clear(out)
     for index, part in chunks.chunks(loss, logits, chunks.WORKSPACE_BYTES):
-        chunks.summarise(logits[_select(logits, index, loss.classes)], part, entropy, argmax, index, out)
+        chunks.shard_stats(logits[_select(logits, index, loss.classes)], part, entropy, argmax, index, out)
 
 
-def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients) -> None:
+def backward(logits: Tensor, loss: Loss, coefficients: GradCoefficients, out: Gradients) -> None:
     assert out.input is not None
     for index, part in chunks.chunks(loss, logits, chunks.WORKSPACE_BYTES):
         where = _select(logits, index, loss.classes)
-        gradient = chunks.gradient(logits[where], part, chunks.of_tokens(pullback, index), index, out)
+        gradient = chunks.gradient(logits[where], part, chunks.select_rows(coefficients, index), index, out)
         out.input[where] = gradient.to(logits.dtype)
     out.input[..., loss.classes :] = 0
     if loss.ids is not None and logits.is_cpu:

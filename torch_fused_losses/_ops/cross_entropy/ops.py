@@ -12,7 +12,7 @@ from torch import Tensor
 from ..._runtime.op import op
 from ..common.autograd import Saved, option_gradients, or_empty, save, unflatten
 from ..common.options import LOSS_SCHEMA, Loss
-from ..common.spec import PULLBACK_SCHEMA, Forward, Gradients, Pullback
+from ..common.spec import PULLBACK_SCHEMA, Forward, GradCoefficients, Gradients
 from . import pointwise
 
 _BACKWARD_SCHEMA = f"bool of_target, bool of_scale, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}"
@@ -45,9 +45,9 @@ def _(logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
 def _write_gradient(
     passes: ModuleType, into: Tensor, logits: Tensor, of_target: bool, of_scale: bool, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    pullback, loss = unflatten(arguments)
+    coefficients, loss = unflatten(arguments)
     out = Gradients(into, **option_gradients(logits, loss, of_target, of_scale))
-    passes.backward(logits, loss, pullback, out)
+    passes.backward(logits, loss, coefficients, out)
     return or_empty(logits, out.target, out.logit_scale)
 
 
@@ -92,29 +92,29 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
 
 
 def gradients(
-    logits: Tensor, way: int, wanted: Sequence[bool], pullback: Pullback, loss: Loss
+    logits: Tensor, way: int, wanted: Sequence[bool], coefficients: GradCoefficients, loss: Loss
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Those of the logits, of a probability target and of the scale."""
     of_logits, *of_options = wanted
     gradient = target = scale = None
     if way == Backward.POINTWISE and not any(of_options):
-        gradient = pointwise.gradient(logits, loss, pullback) if of_logits else None
+        gradient = pointwise.gradient(logits, loss, coefficients) if of_logits else None
     elif way == Backward.OVERWRITE and of_logits:
         gradient = logits.detach()
-        target, scale = _backward_in_place(gradient, *of_options, *pullback, *loss)
+        target, scale = _backward_in_place(gradient, *of_options, *coefficients, *loss)
     elif any(wanted):
-        gradient, target, scale = backward(logits, *of_options, *pullback, *loss)
+        gradient, target, scale = backward(logits, *of_options, *coefficients, *loss)
     return gradient if of_logits else None, target, scale
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if upstream is None:
+def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad_output is None:
         return (None,) * len(ctx.needs_input_grad)
     saved = Saved(ctx)
     wanted = ctx.needs_input_grad[0], saved.of_target, saved.of_scale
-    pullback = Pullback(saved.rows, upstream, saved.divisor)
-    gradient, target, scale = gradients(saved.tensors[0], ctx.way, wanted, pullback, saved.loss)
-    return gradient, None, *saved.loss_gradients(upstream, target, scale)
+    coefficients = GradCoefficients(saved.rows, grad_output, saved.divisor)
+    gradient, target, scale = gradients(saved.tensors[0], ctx.way, wanted, coefficients, saved.loss)
+    return gradient, None, *saved.loss_gradients(grad_output, target, scale)
 
 
 cross_entropy.register_autograd(_differentiate, _setup)

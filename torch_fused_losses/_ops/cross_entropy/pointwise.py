@@ -10,22 +10,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..common.fallback import spread
+from ..common.fallback import soft_label
 from ..common.objective import live_rows, through_cap, transform
 from ..common.options import Loss
-from ..common.spec import Pullback, Row
+from ..common.spec import GradCoefficients, Row
 
 
-def gradient(logits: Tensor, loss: Loss, pullback: Pullback) -> Tensor:
+def gradient(logits: Tensor, loss: Loss, coefficients: GradCoefficients) -> Tensor:
     def by_row(values: Tensor) -> Tensor:
         return values.view(*logits.shape[:-1], 1)
 
-    rows, factors = pullback.rows, pullback.upstream / pullback.divisor
+    rows, factors = coefficients.rows, coefficients.grad_output / coefficients.divisor
     z = transform(logits[..., : loss.classes], loss)
     # With `exp`, or with 64-bit ids, arithmetic and not memory would set the kernel's speed.
     result = by_row(rows[Row.RATE] * factors) * ((z - by_row(rows[Row.SHIFT])) * math.log2(math.e)).exp2()
-    if loss.is_spread:
-        result = result - by_row(rows[Row.SAMPLE_WEIGHT] * factors) * spread(loss, z)
+    if loss.has_soft_label:
+        result = result - by_row(rows[Row.SAMPLE_WEIGHT] * factors) * soft_label(loss, z)
     if loss.ids is not None:
         is_target = torch.arange(loss.classes, dtype=torch.int32, device=z.device) == loss.ids.int()[..., None]
         result = by_row(rows[Row.TARGET_GRADIENT] * factors).where(is_target, result)

@@ -86,22 +86,22 @@ def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> 
     return Lookups(keys.to(key_dtype(table_rows)), owners.where(keys != NO_ROW, bags.size), factors)
 
 
-def locate_winners(upstream: Tensor, winners: Tensor, table_rows: int, bags: Bags) -> RowGradients:
+def locate_winners(grad_output: Tensor, winners: Tensor, table_rows: int, bags: Bags) -> RowGradients:
     """Taking each maximum on its own saves only the kernels any work."""
-    return RowGradients(upstream, locate(upstream, table_rows, bags, None), winners, False)
+    return RowGradients(grad_output, locate(grad_output, table_rows, bags, None), winners, False)
 
 
-def _padded(upstream: Tensor) -> Tensor:
-    return F.pad(upstream.to(statistics_dtype(upstream)), (0, 0, 0, 1))
+def _padded(grad_output: Tensor) -> Tensor:
+    return F.pad(grad_output.to(statistics_dtype(grad_output)), (0, 0, 0, 1))
 
 
-def entry_gradients(upstream: Tensor, lookups: Lookups) -> Tensor:
-    values = _padded(upstream).index_select(0, lookups.owners)
-    return (values if lookups.factors is None else values.mul_(lookups.factors[:, None])).to(upstream.dtype)
+def entry_gradients(grad_output: Tensor, lookups: Lookups) -> Tensor:
+    values = _padded(grad_output).index_select(0, lookups.owners)
+    return (values if lookups.factors is None else values.mul_(lookups.factors[:, None])).to(grad_output.dtype)
 
 
-def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
-    padded, picks = _padded(upstream), lookups.keys.long().clamp(min=0)
+def weight_gradients(grad_output: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
+    padded, picks = _padded(grad_output), lookups.keys.long().clamp(min=0)
     total = padded.new_zeros(len(picks))
     for columns in _column_chunks(len(picks), table.shape[1] if len(table) else 0):
         total += (padded[lookups.owners, columns] * table[picks, columns]).sum(1)
@@ -110,7 +110,7 @@ def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, dtype: t
 
 def _row_sums(gradients: RowGradients, table_rows: int) -> tuple[Tensor, Tensor]:
     """Rows and their gradients. Only the device knows how many there are, so the last is repeated."""
-    (keys, owners, factors), source = gradients.lookups, _padded(gradients.upstream)
+    (keys, owners, factors), source = gradients.lookups, _padded(gradients.grad_output)
     rows, order = keys.long().clamp(min=0).sort(stable=True)  # a lookup that does not count adds zeros to row 0
     owners, run = owners[order], F.pad((rows.diff() != 0).cumsum(0), (1, 0))
     runs = torch.arange(min(len(rows), table_rows), device=rows.device)
@@ -138,7 +138,7 @@ def _if_any(gradients: RowGradients, table: Tensor, write: Callable[[Tensor, Ten
 
 
 def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
-    out = gradients.upstream.new_zeros((table_rows, gradients.upstream.shape[1]))
+    out = gradients.grad_output.new_zeros((table_rows, gradients.grad_output.shape[1]))
     _if_any(gradients, out, lambda _, sums: sums)
     return out
 

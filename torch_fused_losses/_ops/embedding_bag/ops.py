@@ -12,7 +12,7 @@ from ..._runtime.saved_tensors import save_tensors, saved_tensors
 from ..common.autograd import or_empty
 from .spec import BAGS_SCHEMA, NO_ROW, Bags, Lookups, Pooled, RowGradients, key_dtype
 
-UPSTREAM_SCHEMA = "Tensor upstream, Tensor counts, Tensor winners"
+UPSTREAM_SCHEMA = "Tensor grad_output, Tensor counts, Tensor winners"
 
 
 def bag_sizes(*arguments: Any) -> tuple[Any, ...]:
@@ -27,12 +27,12 @@ def pool(passes: ModuleType, table: Tensor, bags: Bags) -> Pooled:
 
 
 def locate(
-    passes: ModuleType, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, bags: Bags
+    passes: ModuleType, grad_output: Tensor, counts: Tensor, winners: Tensor, table_rows: int, bags: Bags
 ) -> RowGradients:
     if bags.mode == "max" and statically_known_true(winners.numel() < bags.lookups):
-        return passes.locate_winners(upstream, winners, table_rows, bags)
-    lookups = passes.locate(upstream, table_rows, bags, counts)
-    return RowGradients(upstream, lookups, winners if bags.mode == "max" else None, bags.by_frequency)
+        return passes.locate_winners(grad_output, winners, table_rows, bags)
+    lookups = passes.locate(grad_output, table_rows, bags, counts)
+    return RowGradients(grad_output, lookups, winners if bags.mode == "max" else None, bags.by_frequency)
 
 
 @op(
@@ -56,44 +56,58 @@ def _(table: Tensor, sparse: bool, *bags: Any) -> tuple[Tensor, ...]:
     "_embedding_bag_backward",
     f"({UPSTREAM_SCHEMA}, SymInt table_rows, str? layout, Tensor? table, {BAGS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     "embedding_bag",
-    strided=["upstream", "table"],
+    strided=["grad_output", "table"],
     inline=True,
     sizes=bag_sizes,
 )
 def _backward(
-    passes: ModuleType, upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, layout: str | None,
-    table: Tensor | None, *fields: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    passes: ModuleType,
+    grad_output: Tensor,
+    counts: Tensor,
+    winners: Tensor,
+    table_rows: int,
+    layout: str | None,
+    table: Tensor | None,
+    *fields: Any,
+) -> tuple[Tensor, ...]:
     """The table's gradient in a `layout`, a sparse one's rows, and given `table` the per-sample weights' gradient."""
     bags = Bags(*fields)
-    gradients = locate(passes, upstream, counts, winners, table_rows, bags)
+    gradients = locate(passes, grad_output, counts, winners, table_rows, bags)
     of_table = keys = of_weights = None
     if table is not None and bags.weights is not None:
-        of_weights = passes.weight_gradients(upstream, table, gradients.lookups, bags.weights.dtype)
+        of_weights = passes.weight_gradients(grad_output, table, gradients.lookups, bags.weights.dtype)
     if layout == "dense":
         of_table = passes.table_gradient(gradients, table_rows)
     elif layout == "sparse":
-        of_table, keys = passes.entry_gradients(upstream, gradients.lookups), gradients.lookups.keys
-    return or_empty(upstream, of_table, keys, of_weights)
+        of_table, keys = passes.entry_gradients(grad_output, gradients.lookups), gradients.lookups.keys
+    return or_empty(grad_output, of_table, keys, of_weights)
 
 
 @_backward.register_fake
 def _(
-    upstream: Tensor, counts: Tensor, winners: Tensor, table_rows: int, layout: str | None, table: Tensor | None,
-    ids: Tensor, offsets: Tensor, weights: Tensor | None, *_: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    grad_output: Tensor,
+    counts: Tensor,
+    winners: Tensor,
+    table_rows: int,
+    layout: str | None,
+    table: Tensor | None,
+    ids: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    *_: Any,
+) -> tuple[Tensor, ...]:
     rows = ids.shape[0] if layout == "sparse" else table_rows
     return or_empty(
-        upstream,
-        None if layout is None else upstream.new_empty((rows, upstream.shape[1])),
+        grad_output,
+        None if layout is None else grad_output.new_empty((rows, grad_output.shape[1])),
         ids.new_empty(ids.shape, dtype=key_dtype(table_rows)) if layout == "sparse" else None,
         None if table is None or weights is None else weights.new_empty(ids.shape),
     )
 
 
-def weight_gradients(upstream: Tensor, counts: Tensor, winners: Tensor, table: Tensor, bags: Bags) -> Tensor:
+def weight_gradients(grad_output: Tensor, counts: Tensor, winners: Tensor, table: Tensor, bags: Bags) -> Tensor:
     """Those of the per-sample weights alone."""
-    return _backward(upstream, counts, winners, len(table), None, table, *bags)[2]
+    return _backward(grad_output, counts, winners, len(table), None, table, *bags)[2]
 
 
 def learns_weights(fields: tuple[Any, ...]) -> bool:
@@ -133,14 +147,14 @@ def _as_sparse(keys: Tensor, values: Tensor, table_rows: int, bags: Bags) -> Ten
     return torch.sparse_coo_tensor(keys.long()[None], values, (table_rows, values.shape[1]), check_invariants=False)
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if upstream is None:
+def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad_output is None:
         return (None,) * len(ctx.needs_input_grad)
     bags, counts, winners, table = saved_bags(ctx)
     layout = ("sparse" if ctx.sparse else "dense") if ctx.needs_input_grad[0] else None
     if layout == "sparse" and bags.by_frequency:
         raise RuntimeError("scale_grad_by_freq does not work with sparse gradients: turn one of them off")
-    of_table, keys, of_weights = _backward(upstream, counts, winners, ctx.table_rows, layout, table, *bags)
+    of_table, keys, of_weights = _backward(grad_output, counts, winners, ctx.table_rows, layout, table, *bags)
     if layout == "sparse":
         of_table = _as_sparse(keys, of_table, ctx.table_rows, bags)
     return of_table if layout else None, None, *bag_gradients(ctx, of_weights)

@@ -70,7 +70,7 @@ class Lookups(NamedTuple):
 class RowGradients(NamedTuple):
     """What each row's gradient is summed from."""
 
-    upstream: Tensor
+    grad_output: Tensor
     lookups: Lookups
     winners: Tensor | None
     by_frequency: bool

@@ -91,31 +91,41 @@ def _(table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     "(Tensor(a!) table, Tensor(b!) updates, Tensor(c!)? state, Tensor lr, float eps, Tensor seen, bool of_weights, "
     f"{UPSTREAM_SCHEMA}, {BAGS_SCHEMA}) -> Tensor",
     "embedding_bag",
-    strided=["table", "upstream"],
+    strided=["table", "grad_output"],
     sizes=bag_sizes,
     check=note_step,
 )
 def _update(
-    passes: ModuleType, table: Tensor, updates: Tensor, state: Tensor | None, lr: Tensor, eps: float, seen: Tensor,
-    of_weights: bool, upstream: Tensor, counts: Tensor, winners: Tensor, *fields: Any,
-) -> Tensor:  # fmt: skip
+    passes: ModuleType,
+    table: Tensor,
+    updates: Tensor,
+    state: Tensor | None,
+    lr: Tensor,
+    eps: float,
+    seen: Tensor,
+    of_weights: bool,
+    grad_output: Tensor,
+    counts: Tensor,
+    winners: Tensor,
+    *fields: Any,
+) -> Tensor:
     """Returns the per-sample weights' gradient, which must be taken before the table changes.
 
     `seen` is the count of `updates` at the lookup. It is empty in a graph that was traced with two lookups of a table.
     """
     if seen.numel() == 0:
         raise RuntimeError(REPEATED)
-    if table.shape[1:] != upstream.shape[1:]:
+    if table.shape[1:] != grad_output.shape[1:]:
         raise RuntimeError(_RESIZED)
     check_optimizer(table, state, lr)
     # The replay of a CUDA graph runs no Python, so only the device can count.
     assert_on_device(updates == seen, f"torch_fused_losses: {_STALE}")
     updates.add_(1)
     bags = Bags(*fields)
-    gradients = locate(passes, upstream, counts, winners, len(table), bags)
+    gradients = locate(passes, grad_output, counts, winners, len(table), bags)
     weights = None
     if of_weights and bags.weights is not None:
-        weights = passes.weight_gradients(upstream, table, gradients.lookups, bags.weights.dtype)
+        weights = passes.weight_gradients(grad_output, table, gradients.lookups, bags.weights.dtype)
     passes.update_table(gradients, table, Update(lr, state, eps))
     return or_empty(table, weights)[0]
 
@@ -133,10 +143,10 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
     note_lookup(ctx, *inputs[:3])
 
 
-def _step(ctx: Any, upstream: Tensor) -> Tensor:
+def _step(ctx: Any, grad_output: Tensor) -> Tensor:
     """Returns the per-sample weights' gradient."""
     table, (bags, counts, winners, seen) = ctx.optimizer[0], saved_bags(ctx)
-    rest = upstream, counts, winners, *bags
+    rest = grad_output, counts, winners, *bags
     if table.shape != ctx.table_shape:
         raise RuntimeError(_RESIZED)
     if torch.compiler.is_dynamo_compiling():  # compiled autograd, where only the device's count can tell a change
@@ -154,13 +164,13 @@ def _step(ctx: Any, upstream: Tensor) -> Tensor:
         raise RuntimeError(REPEATED)
     backward.reached.add(identity(table))
     at_end_of_backward(partial(torch.no_grad()(_update.__call__), *ctx.optimizer, seen, False, *rest))
-    return weight_gradients(upstream, counts, winners, table, bags) if ctx.learns_weights else table.new_empty(0)
+    return weight_gradients(grad_output, counts, winners, table, bags) if ctx.learns_weights else table.new_empty(0)
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if upstream is None:
+def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad_output is None:
         return (None,) * len(ctx.needs_input_grad)
-    return *[None] * 6, *bag_gradients(ctx, _step(ctx, upstream))
+    return *[None] * 6, *bag_gradients(ctx, _step(ctx, grad_output))
 
 
 embedding_bag_to_update.register_autograd(_differentiate, _setup)

@@ -9,11 +9,11 @@ from torch import Tensor
 from ..common import fallback as chunks
 from ..common.objective import live_rows, reduce_rows
 from ..common.options import Loss
-from ..common.spec import Forward, Gradients, Pullback, Row, Summary, statistics_dtype
-from .spec import Head, Kept, Sampled, with_positive
+from ..common.spec import Forward, GradCoefficients, Gradients, Row, ShardStats, statistics_dtype
+from .spec import Head, Sampled, SavedLogits, with_positive
 
 
-def chosen_logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
+def gathered_logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
     if loss.classes == 0:  # an empty shard
         out.zero_()
         return
@@ -22,61 +22,65 @@ def chosen_logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> 
         for first in range(0, len(out), size):
             tokens = slice(first, first + size)
             ids = loss.target[tokens].clamp(0, loss.classes - 1)
-            rows, hidden = head.weight[ids], head.input[tokens, :, None]
-            raw = rows.bmm(hidden) if head.bias is None else head.bias[ids, None].baddbmm(rows, hidden)
+            rows, hidden = head.linear_weight[ids], head.input[tokens, :, None]
+            raw = rows.bmm(hidden) if head.linear_bias is None else head.linear_bias[ids, None].baddbmm(rows, hidden)
             out[tokens] = raw[..., 0]
             del rows
 
 
 def _sampled_logits(head: Head, sampled: Sampled, index: Tensor, hidden: Tensor) -> Tensor:
     """With the positives as the last column."""
-    z = F.linear(hidden, head.weight).to(sampled.positives.dtype)
+    z = F.linear(hidden, head.linear_weight).to(sampled.positives.dtype)
     if sampled.scale is not None:
         z *= sampled.scale
-    if head.bias is not None:
-        z += head.bias
+    if head.linear_bias is not None:
+        z += head.linear_bias
     if sampled.positive_ids is not None and sampled.negative_ids is not None:
         z.masked_fill_(sampled.positive_ids[index, None] == sampled.negative_ids, -torch.inf)
     return torch.cat([z, sampled.positives[index, None]], 1)
 
 
 def logit_chunks(
-    head: Head, loss: Loss, workspace_bytes: int, kept: Kept | None = None, sampled: Sampled | None = None
+    head: Head,
+    loss: Loss,
+    workspace_bytes: int,
+    saved_logits: SavedLogits | None = None,
+    sampled: Sampled | None = None,
 ) -> Iterator[tuple[Tensor, Loss, Tensor, Tensor]]:
-    """Row numbers, the loss on those rows, their hidden states, and their logits or what is `kept` of them."""
-    bias = None if head.bias is None else head.bias[: loss.classes]
+    """Row numbers, the loss on those rows, their hidden states, and their logits or what is `saved_logits` of them."""
+    bias = None if head.linear_bias is None else head.linear_bias[: loss.classes]
     for index, part in chunks.chunks(loss if sampled is None else with_positive(loss), head.input, workspace_bytes):
         hidden = head.input[index].where(live_rows(part)[:, None], 0)
         if sampled is not None:
             yield index, part, hidden, _sampled_logits(head, sampled, index, hidden)
-        elif kept is None:
-            yield index, part, hidden, F.linear(hidden, head.weight[: loss.classes], bias)
+        elif saved_logits is None:
+            yield index, part, hidden, F.linear(hidden, head.linear_weight[: loss.classes], bias)
         else:
-            yield index, part, hidden, kept.values[index, : loss.classes]
+            yield index, part, hidden, saved_logits.values[index, : loss.classes]
 
 
 class Sums:
     """The head's gradients, summed over chunks in at least fp32."""
 
     def __init__(self, head: Head, classes: int, out: Gradients) -> None:
-        self.head_weight, self.classes, self.out = head.weight[:classes], classes, out
+        self.linear_weight, self.classes, self.out = head.linear_weight[:classes], classes, out
         self.weight, self.bias = (
-            None if t is None else t.zero_().to(statistics_dtype(t)) for t in (out.weight, out.bias)
+            None if t is None else t.zero_().to(statistics_dtype(t)) for t in (out.linear_weight, out.linear_bias)
         )
         if out.input is not None:
-            self.head_weight = self.head_weight.to(out.input.zero_().dtype)
+            self.linear_weight = self.linear_weight.to(out.input.zero_().dtype)
 
     def add(self, index: Tensor, hidden: Tensor, gradient: Tensor) -> None:
         gradient = gradient[:, : self.classes]
         if self.out.input is not None:
-            self.out.input[index] = gradient.to(self.head_weight.dtype) @ self.head_weight
+            self.out.input[index] = gradient.to(self.linear_weight.dtype) @ self.linear_weight
         if self.weight is not None:
             self.weight[: self.classes].addmm_(gradient.T, hidden.to(gradient.dtype))
         if self.bias is not None:
             self.bias[: self.classes] += gradient.sum(0)
 
     def finish(self) -> None:
-        for out, total in ((self.out.weight, self.weight), (self.out.bias, self.bias)):
+        for out, total in ((self.out.linear_weight, self.weight), (self.out.linear_bias, self.bias)):
             if out is not None and total is not None:
                 out.copy_(total)
 
@@ -88,9 +92,14 @@ def forward(
 
 
 def forward_with_gradients(
-    head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, out: Gradients,
+    head: Head,
+    loss: Loss,
+    entropy: bool,
+    argmax: Tensor | None,
+    workspace_bytes: int,
+    out: Gradients,
     sampled: Sampled | None = None,
-) -> Forward:  # fmt: skip
+) -> Forward:
     if sampled is None:
         chunks.check_ids(loss)
     rows = head.input.new_zeros((len(Row), len(head.input)), dtype=statistics_dtype(head.input))
@@ -103,48 +112,62 @@ def forward_with_gradients(
             if argmax is not None:
                 argmax[index] = chunks.argmax(raw, part)
             if any(gradient is not None for gradient in out):
-                sums.add(index, hidden, chunks.gradient(raw, part, Pullback(described, one, one), index, out))
+                sums.add(index, hidden, chunks.gradient(raw, part, GradCoefficients(described, one, one), index, out))
     sums.finish()
     return reduce_rows(rows, loss.reduction)
 
 
-def summarise(
-    head: Head, loss: Loss, entropy: bool, argmax: bool, workspace_bytes: int, out: Summary, kept: Kept | None
+def shard_stats(
+    head: Head,
+    loss: Loss,
+    entropy: bool,
+    argmax: bool,
+    workspace_bytes: int,
+    out: ShardStats,
+    saved_logits: SavedLogits | None,
 ) -> None:
     chunks.clear(out)
-    if kept is not None and kept.peaks is not None:
-        kept.peaks.zero_()
+    if saved_logits is not None and saved_logits.maxima is not None:
+        saved_logits.maxima.zero_()
     with torch.autocast(head.input.device.type, enabled=False):
         for index, part, _, raw in logit_chunks(head, loss, workspace_bytes):
-            chunks.summarise(raw, part, entropy, argmax, index, out)
-            if kept is not None:
-                kept.values[index, : loss.classes] = raw
+            chunks.shard_stats(raw, part, entropy, argmax, index, out)
+            if saved_logits is not None:
+                saved_logits.values[index, : loss.classes] = raw
 
 
 def backward(
-    head: Head, loss: Loss, pullback: Pullback, kept: Kept | None, workspace_bytes: int, out: Gradients, of_input: bool,
+    head: Head,
+    loss: Loss,
+    coefficients: GradCoefficients,
+    saved_logits: SavedLogits | None,
+    workspace_bytes: int,
+    out: Gradients,
+    needs_grad_input: bool,
     sampled: Sampled | None = None,
-) -> Tensor | None:  # fmt: skip
-    if of_input and out.input is None:
+) -> Tensor | None:
+    if needs_grad_input and out.input is None:
         out = out._replace(input=head.input.new_empty(head.input.shape))
     sums = Sums(head, loss.classes, out)
     with torch.autocast(head.input.device.type, enabled=False):
-        for index, part, hidden, values in logit_chunks(head, loss, workspace_bytes, kept, sampled):
-            if kept is None or kept.peaks is not None:
-                values = chunks.gradient(values, part, chunks.of_tokens(pullback, index), index, out)
+        for index, part, hidden, values in logit_chunks(head, loss, workspace_bytes, saved_logits, sampled):
+            if saved_logits is None or saved_logits.maxima is not None:
+                values = chunks.gradient(values, part, chunks.select_rows(coefficients, index), index, out)
             sums.add(index, hidden, values.to(statistics_dtype(values)))
     sums.finish()
     return out.input
 
 
-def kept_logits_gradient(head: Head, loss: Loss, pullback: Pullback, kept: Kept, out: Tensor) -> None:
+def grad_saved_logits(
+    head: Head, loss: Loss, coefficients: GradCoefficients, saved_logits: SavedLogits, out: Tensor
+) -> None:
     for index, part in chunks.chunks(loss, out, chunks.WORKSPACE_BYTES):
-        raw, rows = kept.values[index, : loss.classes], chunks.of_tokens(pullback, index)
+        raw, rows = saved_logits.values[index, : loss.classes], chunks.select_rows(coefficients, index)
         out[index, : loss.classes] = chunks.gradient(raw, part, rows, index, Gradients()).to(out.dtype)
 
 
-def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
-    factor = upstream / divisor
+def rescale(gradient: Tensor, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
+    factor = grad_output / divisor
     torch.mul(gradient, factor[:, None] if factor.dim() else factor, out=out)
     # With every token ignored the factor is infinite, and the gradient still zero.
     out.masked_fill_(gradient == 0, 0)

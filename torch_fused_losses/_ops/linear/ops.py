@@ -10,9 +10,9 @@ from torch import Tensor
 from ..._runtime.op import op
 from ..common.autograd import Saved, argmax_buffer, classes_of, option_gradients, or_empty, save, unflatten
 from ..common.options import LOSS_SCHEMA, Loss
-from ..common.spec import PULLBACK_SCHEMA, Forward, Gradients, Pullback
+from ..common.spec import PULLBACK_SCHEMA, Forward, GradCoefficients, Gradients
 from .schedule import WeightForm, check_early, multiply, rescale
-from .spec import Head, Kept, WeightFactors
+from .spec import Head, SavedLogits, WeightFactors
 
 HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
 HEAD_STRIDED = "input", "linear_weight"
@@ -33,9 +33,15 @@ def gradient_buffers(
 
 
 def forward_pass(
-    passes: ModuleType | None, head: Head, loss: Loss, workspace_bytes: int, early: Sequence[bool], form: int,
-    entropy: bool, argmax: bool,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    passes: ModuleType | None,
+    head: Head,
+    loss: Loss,
+    workspace_bytes: int,
+    early: Sequence[bool],
+    form: int,
+    entropy: bool,
+    argmax: bool,
+) -> tuple[Tensor, ...]:
     """A `Forward`, the argmax, the summed loss's three gradients, and `WeightFactors`. Without `passes`, empty ones."""
     input, tokens = head.input, head.input.shape[0]
     factors = WeightFactors.empty(input, loss.classes) if early[1] and form == WeightForm.FACTORS else None
@@ -47,7 +53,7 @@ def forward_pass(
     else:
         arguments = head, loss, entropy, best, workspace_bytes
         if factors is not None:
-            forward = passes.forward_with_gradients(*arguments, Gradients(*gradients), of_weight=factors)
+            forward = passes.forward_with_gradients(*arguments, Gradients(*gradients), weight_factors=factors)
         elif any(early):
             forward = passes.forward_with_gradients(*arguments, Gradients(*gradients))
         else:
@@ -79,20 +85,32 @@ def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
 
 @op(
     "_linear_cross_entropy_backward",
-    f"({HEAD_SCHEMA}, bool[] wanted, Tensor? kept, Tensor? peaks, {PULLBACK_SCHEMA}, {LOSS_SCHEMA})"
+    f"({HEAD_SCHEMA}, bool[] wanted, Tensor? saved_logits, Tensor? maxima, {PULLBACK_SCHEMA}, {LOSS_SCHEMA})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     "linear",
     strided=HEAD_STRIDED,
     sizes=classes_of,
 )
 def backward(
-    passes: ModuleType, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool],
-    values: Tensor | None, peaks: Tensor | None, *arguments: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """The gradients of `Gradients`' fields. Without a `Kept`, the logits are computed again."""
-    head, (pullback, loss) = Head(input, weight, bias), unflatten(arguments)
-    out, kept = _gradients(head, loss, [False, *wanted[1:]]), None if values is None else Kept(values, peaks)
-    return or_empty(input, passes.backward(head, loss, pullback, kept, workspace_bytes, out, wanted[0]), *out[1:])
+    passes: ModuleType,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    workspace_bytes: int,
+    wanted: list[bool],
+    values: Tensor | None,
+    maxima: Tensor | None,
+    *arguments: Any,
+) -> tuple[Tensor, ...]:
+    """The gradients of `Gradients`' fields. Without a `SavedLogits`, the logits are computed again."""
+    head, (coefficients, loss) = Head(input, weight, bias), unflatten(arguments)
+    out, saved_logits = (
+        _gradients(head, loss, [False, *wanted[1:]]),
+        None if values is None else SavedLogits(values, maxima),
+    )
+    return or_empty(
+        input, passes.backward(head, loss, coefficients, saved_logits, workspace_bytes, out, wanted[0]), *out[1:]
+    )
 
 
 @backward.register_fake
@@ -108,32 +126,32 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
     save(ctx, Loss(*inputs[8:]), output[1:], *(output[4:] if any(ctx.early) else inputs[:3]))
 
 
-def _scaled_gradients(ctx: Any, saved: Saved, upstream: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
+def _scaled_gradients(ctx: Any, saved: Saved, grad_output: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
     """The head's, from those of forward."""
     is_factored = wanted[1] and ctx.form == WeightForm.FACTORS
     scaled = [
-        rescale(gradient, upstream, saved.divisor, ctx.dtype) if want else None
+        rescale(gradient, grad_output, saved.divisor, ctx.dtype) if want else None
         for gradient, want in zip(saved.tensors, (wanted[0], wanted[1] and not is_factored, wanted[2]), strict=False)
     ]
     if is_factored:
-        scaled[1] = multiply(*saved.tensors[3:], upstream, saved.divisor, ctx.weight_rows, saved.loss.classes)
+        scaled[1] = multiply(*saved.tensors[3:], grad_output, saved.divisor, ctx.weight_rows, saved.loss.classes)
     return scaled
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if upstream is None:
+def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad_output is None:
         return (None,) * len(ctx.needs_input_grad)
     saved = Saved(ctx)
     wanted = [*ctx.needs_input_grad[:3], saved.of_target, saved.of_scale]
     gradients: Sequence[Tensor | None] = [None] * 5
     if any(ctx.early):
         check_early("linear_cross_entropy", ctx.early, wanted)
-        gradients = [*_scaled_gradients(ctx, saved, upstream, wanted[:3]), None, None]
+        gradients = [*_scaled_gradients(ctx, saved, grad_output, wanted[:3]), None, None]
     elif any(wanted):
-        pullback = Pullback(saved.rows, upstream, saved.divisor)
-        gradients = backward(*saved.tensors, ctx.workspace_bytes, wanted, None, None, *pullback, *saved.loss)
+        coefficients = GradCoefficients(saved.rows, grad_output, saved.divisor)
+        gradients = backward(*saved.tensors, ctx.workspace_bytes, wanted, None, None, *coefficients, *saved.loss)
     *of_head, target, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
-    return *of_head, *[None] * 5, *saved.loss_gradients(upstream, target, scale)
+    return *of_head, *[None] * 5, *saved.loss_gradients(grad_output, target, scale)
 
 
 linear_cross_entropy.register_autograd(_differentiate, _setup)

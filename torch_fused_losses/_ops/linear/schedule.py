@@ -49,7 +49,7 @@ class WeightForm(IntEnum):
 
 def weight_form(head: Head, loss: Loss, workspace_bytes: int) -> WeightForm:
     """It puts no guard on the token count, so a graph for all counts has the narrow form."""
-    (tokens, hidden), classes = head.input.shape, head.weight.shape[0]
+    (tokens, hidden), classes = head.input.shape, head.linear_weight.shape[0]
     if head.input.itemsize != 2:
         return WeightForm.NARROW
     rows, columns = WeightFactors.shape(tokens, loss.classes)
@@ -67,32 +67,37 @@ def check_early(name: str, early: Sequence[bool], wanted: Sequence[bool]) -> Non
         raise RuntimeError(f"{name} was traced with fewer inputs requiring gradients than it has now: trace it again")
 
 
-@op("_rescale", "(Tensor gradient, Tensor upstream, Tensor divisor, ScalarType dtype) -> Tensor", "linear", inline=True)
-def rescale(passes: ModuleType, gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
+@op(
+    "_rescale",
+    "(Tensor gradient, Tensor grad_output, Tensor divisor, ScalarType dtype) -> Tensor",
+    "linear",
+    inline=True,
+)
+def rescale(passes: ModuleType, gradient: Tensor, grad_output: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     """Out of place, so that backward can run again."""
     out = gradient.new_empty(gradient.shape, dtype=dtype)
-    passes.rescale(gradient, upstream, divisor, out)
+    passes.rescale(gradient, grad_output, divisor, out)
     return out
 
 
 @rescale.register_fake
-def _(gradient: Tensor, upstream: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
+def _(gradient: Tensor, grad_output: Tensor, divisor: Tensor, dtype: torch.dtype) -> Tensor:
     return gradient.new_empty(gradient.shape, dtype=dtype)
 
 
 @op(
     "_multiply_factors",
-    "(Tensor exponentials, Tensor hidden, Tensor live, Tensor upstream, Tensor divisor, SymInt rows, SymInt classes)"
+    "(Tensor exponentials, Tensor hidden, Tensor live, Tensor grad_output, Tensor divisor, SymInt rows, SymInt classes)"
     " -> Tensor",
     "linear",
 )
 def multiply(passes: ModuleType, *arguments: Any) -> Tensor:
     """The finished gradient of a weight with these `rows`, from its `WeightFactors`."""
-    factors, (upstream, divisor, rows, classes) = WeightFactors(*arguments[:3]), arguments[3:]
+    factors, (grad_output, divisor, rows, classes) = WeightFactors(*arguments[:3]), arguments[3:]
     out = factors.hidden.new_empty((rows, factors.hidden.shape[1]))
     if classes < rows:
         out[classes:].zero_()
-    passes.multiply_factors(factors, upstream, divisor, out[:classes])
+    passes.multiply_factors(factors, grad_output, divisor, out[:classes])
     return out
 
 

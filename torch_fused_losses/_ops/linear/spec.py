@@ -13,8 +13,8 @@ class Head(NamedTuple):
     """The linear ops' operands: ``logits = input @ weight.T + bias``."""
 
     input: Tensor
-    weight: Tensor
-    bias: Tensor | None
+    linear_weight: Tensor
+    linear_bias: Tensor | None
 
 
 class Sampled(NamedTuple):
@@ -34,7 +34,7 @@ def with_positive(loss: Loss) -> Loss:
     return loss._replace(classes=loss.classes + 1)
 
 
-class Kept(NamedTuple):
+class SavedLogits(NamedTuple):
     """A shard's logits, kept by forward so that backward need not multiply again. Live tokens come first.
 
     The kernels store `z` less the maximum of its run of `RUN` classes, as float16 if the input has 16 bits: the
@@ -42,22 +42,22 @@ class Kept(NamedTuple):
     """
 
     values: Tensor
-    peaks: Tensor | None  # a row's maxima, then its target's z. None once `values` is the logits' gradient
+    maxima: Tensor | None  # a row's maxima, then its target's z. None once `values` is the logits' gradient
 
     @staticmethod
     def columns(classes: int) -> tuple[int, int]:
-        """Rows of `values` start on a cache line, and those of `peaks` cover whole tiles of the widest GEMM."""
+        """Rows of `values` start on a cache line, and those of `maxima` cover whole tiles of the widest GEMM."""
         return -(-classes // RUN) * RUN, -(-classes // 256) * (256 // RUN) + 1
 
     @staticmethod
     def row_bytes(like: Tensor, classes: int) -> int:
-        values, peaks = Kept.columns(classes)
-        return values * like.itemsize + peaks * 4
+        values, maxima = SavedLogits.columns(classes)
+        return values * like.itemsize + maxima * 4
 
     @staticmethod
-    def empty(like: Tensor, classes: int) -> "Kept":
-        values, peaks = ((like.shape[0], columns) for columns in Kept.columns(classes))
-        return Kept(like.new_empty(values), like.new_empty(peaks, dtype=torch.float32))
+    def empty(like: Tensor, classes: int) -> "SavedLogits":
+        values, maxima = ((like.shape[0], columns) for columns in SavedLogits.columns(classes))
+        return SavedLogits(like.new_empty(values), like.new_empty(maxima, dtype=torch.float32))
 
 
 RUN = 64

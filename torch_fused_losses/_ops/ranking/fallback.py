@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..common.objective import reduce_rows, shift_for
 from ..common.slices import row_slices
-from ..common.spec import Forward, Pullback, Row, statistics_dtype
+from ..common.spec import Forward, GradCoefficients, Row, statistics_dtype
 from .spec import Ranking
 
 
@@ -54,20 +54,22 @@ def forward(
             fields = (_softmax if request.kind == "softmax" else _logistic)(*scores)
         for field, values in fields.items():
             rows[field, index] = values
-    rows[Row.SAMPLE_WEIGHT], rows[Row.CLASS_WEIGHT] = 1 if weight is None else weight, 1
+    rows[Row.SAMPLE_WEIGHT], rows[Row.TARGET_WEIGHT] = 1 if weight is None else weight, 1
     rows[Row.RATE : Row.TARGET_GRADIENT + 1] *= rows[Row.SAMPLE_WEIGHT]
     return reduce_rows(rows, request.reduction)
 
 
-def backward(source: Tensor, pullback: Pullback, request: Ranking, of_negatives: Tensor, of_positives: Tensor) -> None:
-    rows, factors = pullback.rows, pullback.upstream / pullback.divisor
-    of_positives.copy_(rows[Row.TARGET_GRADIENT] * factors)
+def backward(
+    source: Tensor, coefficients: GradCoefficients, request: Ranking, grad_negatives: Tensor, grad_positives: Tensor
+) -> None:
+    rows, factors = coefficients.rows, coefficients.grad_output / coefficients.divisor
+    grad_positives.copy_(rows[Row.TARGET_GRADIENT] * factors)
     rates = rows[Row.RATE] * factors
-    for (index,) in row_slices(of_negatives.shape):
+    for (index,) in row_slices(grad_negatives.shape):
         if request.kind == "hinge":
-            slopes = (source[index, :, None] & _bit_values(source)).flatten(1)[:, : of_negatives.shape[1]] != 0
+            slopes = (source[index, :, None] & _bit_values(source)).flatten(1)[:, : grad_negatives.shape[1]] != 0
         elif request.kind == "softmax":
             slopes = (source[index] - rows[Row.SHIFT, index, None]).exp_()
         else:
             slopes = source[index].to(rows.dtype).sigmoid()
-        of_negatives[index] = slopes * rates[index, None]
+        grad_negatives[index] = slopes * rates[index, None]

@@ -10,7 +10,7 @@ from ..._runtime.op import op
 from ..._runtime.saved_tensors import save_tensors, saved_tensors
 from ..common.autograd import or_empty
 from ..common.objective import share_gradient
-from ..common.spec import Forward, Pullback, Row
+from ..common.spec import Forward, GradCoefficients, Row
 from .spec import RANKING_SCHEMA, Ranking
 
 
@@ -45,7 +45,7 @@ def _buffers(rows: Tensor, width: int, dtype: torch.dtype, positive_dtype: torch
 
 @op(
     "_ranking_backward",
-    "(Tensor rows, Tensor upstream, Tensor divisor, Tensor source, SymInt width, ScalarType dtype, "
+    "(Tensor rows, Tensor grad_output, Tensor divisor, Tensor source, SymInt width, ScalarType dtype, "
     f"ScalarType positive_dtype, {RANKING_SCHEMA}) -> (Tensor, Tensor)",
     "ranking",
     strided=["source"],
@@ -54,17 +54,17 @@ def _buffers(rows: Tensor, width: int, dtype: torch.dtype, positive_dtype: torch
     tiled=lambda *arguments: arguments[4],
 )
 def _backward(
-    passes: ModuleType, rows: Tensor, upstream: Tensor, divisor: Tensor, source: Tensor, *arguments: Any
+    passes: ModuleType, rows: Tensor, grad_output: Tensor, divisor: Tensor, source: Tensor, *arguments: Any
 ) -> tuple[Tensor, Tensor]:
     """The gradients of the negatives and the positives. `source` is the former, or the hinges' bits."""
     out, request = _buffers(rows, *arguments[:3]), Ranking(*arguments[3:])
     source = source.contiguous() if request.kind == "hinge" else source
-    passes.backward(source, Pullback(rows, upstream, divisor), request, *out)
+    passes.backward(source, GradCoefficients(rows, grad_output, divisor), request, *out)
     return out
 
 
 @_backward.register_fake
-def _(rows: Tensor, upstream: Tensor, divisor: Tensor, source: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _(rows: Tensor, grad_output: Tensor, divisor: Tensor, source: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return _buffers(rows, *arguments[:3])
 
 
@@ -76,19 +76,19 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
-    if upstream is None:
+    if grad_output is None:
         return (None,) * len(needs)
     divisor, rows, source = saved_tensors(ctx)
     if needs[0] and not ctx.trains:
         raise RuntimeError("this loss was traced with neg_scores that required no gradient: trace it again")
     if needs[0]:
-        of_negatives, of_positives = _backward(rows, upstream, divisor, source, *ctx.layout, *ctx.request)
+        grad_negatives, grad_positives = _backward(rows, grad_output, divisor, source, *ctx.layout, *ctx.request)
     else:
-        of_negatives, of_positives = None, rows[Row.TARGET_GRADIENT] * (upstream / divisor)
-    of_weight = share_gradient(rows, upstream, divisor, ctx.request.reduction) if needs[2] else None
-    return of_negatives, of_positives if needs[1] else None, of_weight, *[None] * len(needs[3:])
+        grad_negatives, grad_positives = None, rows[Row.TARGET_GRADIENT] * (grad_output / divisor)
+    of_weight = share_gradient(rows, grad_output, divisor, ctx.request.reduction) if needs[2] else None
+    return grad_negatives, grad_positives if needs[1] else None, of_weight, *[None] * len(needs[3:])
 
 
 ranking.register_autograd(_differentiate, _setup)

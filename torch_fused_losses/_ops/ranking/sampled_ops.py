@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._runtime.op import op
 from ..common.autograd import Saved, classes_of, or_empty, save, unflatten
 from ..common.options import LOSS_SCHEMA, Loss
-from ..common.spec import PULLBACK_SCHEMA, Forward, Gradients, Pullback, Row
+from ..common.spec import PULLBACK_SCHEMA, Forward, GradCoefficients, Gradients, Row
 from ..linear.ops import HEAD_SCHEMA, HEAD_STRIDED, gradient_buffers
 from ..linear.schedule import check_early, rescale
 from ..linear.spec import Head, Sampled
@@ -80,8 +80,8 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 )
 def backward(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
     call = _Call.of(arguments)
-    head, (pullback, loss), out = call.head, unflatten(call.rest), call.buffers()
-    passes.backward(head, loss, pullback, None, call.workspace_bytes, Gradients(*out), call.wanted[0], call.sampled)
+    head, (coefficients, loss), out = call.head, unflatten(call.rest), call.buffers()
+    passes.backward(head, loss, coefficients, None, call.workspace_bytes, Gradients(*out), call.wanted[0], call.sampled)
     return or_empty(head.input, *out)
 
 
@@ -93,40 +93,40 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     head, ctx.workspace_bytes, ctx.early, learns_scale, sampled, fields = _Call.of(inputs)
     ctx.dtypes = head.input.dtype, head.input.dtype, sampled.positives.dtype
-    kept = (*output[3:], None, sampled.scale, None, None) if any(ctx.early) else (*head, *sampled)
-    save(ctx, Loss(*fields), output[1:], *kept, head.input if learns_scale else None)
+    saved_logits = (*output[3:], None, sampled.scale, None, None) if any(ctx.early) else (*head, *sampled)
+    save(ctx, Loss(*fields), output[1:], *saved_logits, head.input if learns_scale else None)
 
 
-def _boost(of_positives: Tensor) -> Tensor:
+def _boost(grad_positives: Tensor) -> Tensor:
     """The factor that lifts the scores' gradient to the top of float16's range. No entry exceeds its positive's."""
-    sizes = of_positives.abs().nan_to_num(0, 0)
+    sizes = grad_positives.abs().nan_to_num(0, 0)
     return 2.0**14 / F.pad(sizes, (0, 1), value=2.0**-60).amax()
 
 
-def _differentiate(ctx: Any, upstream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
-    if upstream is None:
+    if grad_output is None:
         return (None,) * len(needs)
     saved = Saved(ctx)
     unscaled, sampled, input = saved.tensors[:3], Sampled(*saved.tensors[3:7]), saved.tensors[7]
     wanted, scale, learns_scale = [needs[0] or needs[7], *needs[1:3]], sampled.scale, input is not None
     check_early("sampled_softmax_loss", [learns_scale, *(ctx.early if any(ctx.early) else wanted)], [needs[7], *wanted])
-    of_positives = saved.rows[Row.TARGET_GRADIENT] * (upstream / saved.divisor)
+    grad_positives = saved.rows[Row.TARGET_GRADIENT] * (grad_output / saved.divisor)
     # What each of the `unscaled` gradients still lacks, besides the scale.
-    factor, divisor = upstream, saved.divisor
+    factor, divisor = grad_output, saved.divisor
     if any(wanted) and not any(ctx.early):
         factor = divisor.new_ones(())
-        divisor = _boost(of_positives) if ctx.dtypes[0] == torch.float16 else factor
-        pullback = Pullback(saved.rows, upstream * divisor, saved.divisor)
-        unscaled = backward(*unscaled, ctx.workspace_bytes, wanted, learns_scale, *sampled, *pullback, *saved.loss)
+        divisor = _boost(grad_positives) if ctx.dtypes[0] == torch.float16 else factor
+        coefficients = GradCoefficients(saved.rows, grad_output * divisor, saved.divisor)
+        unscaled = backward(*unscaled, ctx.workspace_bytes, wanted, learns_scale, *sampled, *coefficients, *saved.loss)
     scaled = factor if scale is None else factor * scale
     of_head = (
         rescale(gradient, by, divisor, dtype) if need else None
         for gradient, by, dtype, need in zip(unscaled, (scaled, scaled, factor), ctx.dtypes, needs, strict=False)
     )
     of_scale = ((unscaled[0] * input).sum(1) * factor).sum() / divisor if needs[7] else None
-    of_sampled = of_positives if needs[6] else None, of_scale, None, None
-    return *of_head, None, None, None, *of_sampled, *saved.loss_gradients(upstream, None, None)
+    of_sampled = grad_positives if needs[6] else None, of_scale, None, None
+    return *of_head, None, None, None, *of_sampled, *saved.loss_gradients(grad_output, None, None)
 
 
 sampled_softmax.register_autograd(_differentiate, _setup)

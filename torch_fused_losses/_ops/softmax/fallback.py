@@ -35,10 +35,10 @@ def forward(input: Tensor, request: Softmax, out: Tensor) -> None:
         results[index] = result
 
 
-def backward(upstream: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None) -> None:
-    upstream, result, out = (tensor.movedim(request.dim, -1) for tensor in (upstream, result, out))
+def backward(grad_output: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None) -> None:
+    grad_output, result, out = (tensor.movedim(request.dim, -1) for tensor in (grad_output, result, out))
     for index in row_slices(result.shape):
-        g, y = (tensor[index].to(statistics_dtype(result)) for tensor in (upstream, result))
+        g, y = (tensor[index].to(statistics_dtype(result)) for tensor in (grad_output, result))
         if request.is_banded:
             g = g.masked_fill(_outside(request, result, index), 0)
         gradient = g - y.exp() * g.sum(-1, keepdim=True) if request.log else y * (g - (g * y).sum(-1, keepdim=True))

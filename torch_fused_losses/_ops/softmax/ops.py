@@ -46,23 +46,23 @@ def _gradient_buffers(result: Tensor, dtype: torch.dtype, unscaled: bool) -> tup
 
 @op(
     "_softmax_backward",
-    f"(Tensor upstream, Tensor result, ScalarType dtype, bool unscaled, {SOFTMAX_SCHEMA}) -> (Tensor, Tensor)",
+    f"(Tensor grad_output, Tensor result, ScalarType dtype, bool unscaled, {SOFTMAX_SCHEMA}) -> (Tensor, Tensor)",
     "softmax",
-    strided=["upstream"],
+    strided=["grad_output"],
     inline=True,
     tiled=_row_length,
 )
 def _backward(
-    passes: ModuleType, upstream: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *request: Any
+    passes: ModuleType, grad_output: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *request: Any
 ) -> tuple[Tensor, ...]:
     """The input's gradient and, if `unscaled`, that of what is added to the scaled input."""
     buffers = _gradient_buffers(result, dtype, unscaled)
-    passes.backward(upstream, result, Softmax(*request), *buffers)
+    passes.backward(grad_output, result, Softmax(*request), *buffers)
     return or_empty(result, *buffers)
 
 
 @_backward.register_fake
-def _(upstream: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *_: Any) -> tuple[Tensor, ...]:
+def _(grad_output: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *_: Any) -> tuple[Tensor, ...]:
     return or_empty(result, *_gradient_buffers(result, dtype, unscaled))
 
 
@@ -80,10 +80,10 @@ def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return gradient.sum(dims, dtype=torch.promote_types(gradient.dtype, dtype)).view(shape).to(dtype)
 
 
-def _differentiate(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     (result,), request, learned = saved_tensors(ctx), Softmax(None, None, *ctx.options), ctx.needs_input_grad[2:4]
     apart = any(learned) and (request.scale != 1 or ctx.dtype != result.dtype)
-    of_input, unscaled = _backward(upstream, result, ctx.dtype, apart, *request)
+    of_input, unscaled = _backward(grad_output, result, ctx.dtype, apart, *request)
     of_added = (
         _sum_to(unscaled if apart else of_input, *like) if wanted else None
         for like, wanted in zip(ctx.added, learned, strict=True)

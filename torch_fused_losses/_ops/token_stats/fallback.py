@@ -7,10 +7,10 @@ from torch import Tensor
 from ..common.objective import live_rows, through_cap, transform
 from ..common.options import Loss
 from ..common.spec import LEAST_EXPONENT, Row
-from .spec import Chosen, Upstream
+from .spec import Gathered, GradStats
 
 
-def choose(raw: Tensor, loss: Loss, target: Tensor, out: Chosen) -> None:
+def pick_targets(raw: Tensor, loss: Loss, target: Tensor, out: Gathered) -> None:
     index, z = loss.target, transform(raw, loss)
     masked = index == loss.ignore_index
     rank = z.nan_to_num().masked_fill((index < 0) | (index >= loss.classes), torch.inf)
@@ -31,38 +31,46 @@ def _sum_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return (after - before).to(values.dtype), (running[:, -1:] - after + before).to(values.dtype)
 
 
-def _at_ids(rows: Tensor, upstream: Upstream, log_prob: Tensor, own: Tensor, rest: Tensor) -> Tensor:
+def _at_ids(rows: Tensor, grad_output: GradStats, log_prob: Tensor, own: Tensor, rest: Tensor) -> Tensor:
     """The gradient of z at ids whose log-probs get the upstream gradient `own`, while the row's others get `rest`."""
-    factor = -rest if upstream.lse is None else upstream.lse[:, None] - rest
-    if upstream.entropy is not None:
-        factor = factor - upstream.entropy[:, None] * (log_prob.clamp(min=LEAST_EXPONENT) + rows[Row.ENTROPY, :, None])
+    factor = -rest if grad_output.lse is None else grad_output.lse[:, None] - rest
+    if grad_output.entropy is not None:
+        factor = factor - grad_output.entropy[:, None] * (
+            log_prob.clamp(min=LEAST_EXPONENT) + rows[Row.ENTROPY, :, None]
+        )
     return factor * log_prob.exp() - own * log_prob.expm1()
 
 
-def pull_back(
-    rows: Tensor, upstream: Upstream, chosen: Chosen | None, loss: Loss, out: Tensor, slope: Tensor | None,
-    entries: Tensor | None, of_scale: Tensor | None,
-) -> None:  # fmt: skip
+def grad_coefficients(
+    rows: Tensor,
+    grad_output: GradStats,
+    gathered: Gathered | None,
+    loss: Loss,
+    out: Tensor,
+    slope: Tensor | None,
+    entries: Tensor | None,
+    grad_scale: Tensor | None,
+) -> None:
     log_prob = rows[Row.LOG_PROB, :, None]
     own = rest = torch.zeros_like(log_prob)
-    if upstream.log_prob is not None and chosen is None:
-        own = upstream.log_prob[:, None]
-    elif upstream.log_prob is not None and chosen is not None:
-        is_target = chosen.ids == loss.target.reshape(-1, 1)
-        own, rest = (upstream.log_prob.where(kept, 0).sum(1, keepdim=True) for kept in (is_target, ~is_target))
-        of_z = _at_ids(rows, upstream, log_prob + chosen.gaps, *_sum_repeats(chosen.ids, upstream.log_prob))
-        z = transform(chosen.logits, loss)
-        of_raw = through_cap(of_z, z, loss) * (1 if loss.logit_scale is None else loss.logit_scale)
+    if grad_output.log_prob is not None and gathered is None:
+        own = grad_output.log_prob[:, None]
+    elif grad_output.log_prob is not None and gathered is not None:
+        is_target = gathered.ids == loss.target.reshape(-1, 1)
+        own, rest = (grad_output.log_prob.where(mask, 0).sum(1, keepdim=True) for mask in (is_target, ~is_target))
+        grad_z = _at_ids(rows, grad_output, log_prob + gathered.gaps, *_sum_repeats(gathered.ids, grad_output.log_prob))
+        z = transform(gathered.logits, loss)
+        grad_raw = through_cap(grad_z, z, loss) * (1 if loss.logit_scale is None else loss.logit_scale)
         assert entries is not None
-        entries.copy_(of_raw.where(live_rows(loss).reshape(-1, 1), 0))
-        if of_scale is not None:
-            terms = through_cap(upstream.log_prob, z, loss) * chosen.logits
-            of_scale.copy_(terms.masked_fill(is_target | (upstream.log_prob == 0), 0).sum(1))
+        entries.copy_(grad_raw.where(live_rows(loss).reshape(-1, 1), 0))
+        if grad_scale is not None:
+            terms = through_cap(grad_output.log_prob, z, loss) * gathered.logits
+            grad_scale.copy_(terms.masked_fill(is_target | (grad_output.log_prob == 0), 0).sum(1))
 
-    factor = -(own + rest)[:, 0] if upstream.lse is None else upstream.lse - (own + rest)[:, 0]
-    if upstream.entropy is not None and slope is not None:
-        factor = factor - upstream.entropy * (rows[Row.ENTROPY] - rows[Row.LOG_SUM])
-        slope.copy_(-upstream.entropy * rows[Row.RATE])
+    factor = -(own + rest)[:, 0] if grad_output.lse is None else grad_output.lse - (own + rest)[:, 0]
+    if grad_output.entropy is not None and slope is not None:
+        factor = factor - grad_output.entropy * (rows[Row.ENTROPY] - rows[Row.LOG_SUM])
+        slope.copy_(-grad_output.entropy * rows[Row.RATE])
     out.copy_(rows[: len(out)])
     out[Row.RATE] *= factor
-    out[Row.TARGET_GRADIENT] = _at_ids(rows, upstream, log_prob, own, rest)[:, 0]
+    out[Row.TARGET_GRADIENT] = _at_ids(rows, grad_output, log_prob, own, rest)[:, 0]

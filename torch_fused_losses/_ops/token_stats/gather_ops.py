@@ -1,4 +1,4 @@
-"""The ops that prepare K ids a token. They have no gradient: `_pull_back` accounts for it."""
+"""The ops that prepare K ids a token. They have no gradient: `_grad_coefficients` accounts for it."""
 
 from types import ModuleType
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._runtime.op import op
 from ..common.options import LOSS_SCHEMA, Loss
 from ..common.spec import statistics_dtype
-from .spec import Chosen
+from .spec import Gathered
 
 
 def _empty_logits(like: Tensor, loss: Loss) -> Tensor:
@@ -21,17 +21,17 @@ def _empty_choice(logits: Tensor, *options: Any) -> tuple[Tensor, ...]:
     return ids.new_empty(ids.shape[0]), ids, _empty_logits(logits, loss), _empty_logits(logits, loss)
 
 
-@op("_choose", f"(Tensor logits, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)", "token_stats", inline=True)
-def choose(passes: ModuleType, logits: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    """From those raw logits, each token's one target and a `Chosen`.
+@op("_pick_targets", f"(Tensor logits, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)", "token_stats", inline=True)
+def pick_targets(passes: ModuleType, logits: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    """From those raw logits, each token's one target and a `Gathered`.
 
     The target is the likeliest id, unless one is out of range: then it is that one, for the loss to refuse.
     """
-    target, *chosen = outputs = _empty_choice(logits, *options)
+    target, *gathered = outputs = _empty_choice(logits, *options)
     loss = Loss(*options)
-    passes.choose(logits, loss, target, Chosen(*chosen))
+    passes.pick_targets(logits, loss, target, Gathered(*gathered))
     return outputs
 
 
-choose.register_fake(_empty_choice)
-choose.register_constant()
+pick_targets.register_fake(_empty_choice)
+pick_targets.register_constant()

@@ -9,7 +9,7 @@ from ..common.kernels.constants import ENTROPY, LOG_PROB, LOG_SUM, RATE, SAMPLE_
 from ..common.kernels.plans import cdiv, id_tiling
 from ..common.kernels.tiles import exp, finite, first_column, through_cap, transform
 from ..common.options import Loss
-from .spec import Chosen, Upstream
+from .spec import Gathered, GradStats
 
 
 @triton.jit
@@ -20,23 +20,36 @@ def locate_ids(row, present, first, ids_per_token, IDS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def choose_targets(
-    raw_logits, index, scale, inverses, targets, chosen_ids, chosen_logits, gaps,
-    tokens, ids_per_token, classes, ignore_index, softcap, ROWS: tl.constexpr, IDS: tl.constexpr,
-):  # fmt: skip
+def pick_likeliest(
+    raw_logits,
+    index,
+    scale,
+    inverse_temperatures,
+    targets,
+    gathered_ids,
+    gathered_logits,
+    gaps,
+    tokens,
+    ids_per_token,
+    classes,
+    ignore_index,
+    softcap,
+    ROWS: tl.constexpr,
+    IDS: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present = row < tokens
-    inverse = None if inverses is None else tl.load(inverses + row, present, other=1.0)[:, None]
-    peak, place = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int32)
+    inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + row, present, other=1.0)[:, None]
+    row_max, place = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int32)
     for first in range(0, ids_per_token, IDS):
         slot, at, inside = locate_ids(row, present, first, ids_per_token, IDS)
         ids, raw = tl.load(index + at, inside), tl.load(raw_logits + at, inside).to(tl.float32)
         live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, inverse, True)
         rank = tl.where(z == z, tl.minimum(tl.maximum(z, -3.4e38), 3.4e38), 0.0)
         rank = tl.where(live, tl.where((ids < 0) | (ids >= classes), float("inf"), rank), -float("inf"))
-        tile_peak = tl.max(rank, 1)
-        place = tl.where(tile_peak > peak, first_column(rank, tile_peak, slot), place)
-        peak = tl.maximum(peak, tile_peak)
+        tile_max = tl.max(rank, 1)
+        place = tl.where(tile_max > row_max, first_column(rank, tile_max, slot), place)
+        row_max = tl.maximum(row_max, tile_max)
 
     target = tl.load(index + row * ids_per_token + place, present)
     tl.store(targets + row, target, present)
@@ -46,73 +59,104 @@ def choose_targets(
         slot, at, inside = locate_ids(row, present, first, ids_per_token, IDS)
         ids, raw = tl.load(index + at, inside), tl.load(raw_logits + at, inside).to(tl.float32)
         live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, inverse, True)
-        tl.store(chosen_ids + at, tl.where(live, ids, target[:, None]), inside)
-        tl.store(chosen_logits + at, tl.where(live, raw, top_raw), inside)
+        tl.store(gathered_ids + at, tl.where(live, ids, target[:, None]), inside)
+        tl.store(gathered_logits + at, tl.where(live, raw, top_raw), inside)
         tl.store(gaps + at, tl.where(live & (z != top), z - top, 0.0), inside)
 
 
-def choose(raw: Tensor, loss: Loss, target: Tensor, out: Chosen) -> None:
+def pick_targets(raw: Tensor, loss: Loss, target: Tensor, out: Gathered) -> None:
     tokens, ids_per_token = raw.shape
     rows, ids = id_tiling(ids_per_token)
-    launch(choose_targets)[(cdiv(tokens, rows),)](
-        raw, loss.target, loss.logit_scale, loss.inverse_temperature, target, *out,
-        tokens, ids_per_token, loss.classes, loss.ignore_index, loss.softcap, rows, ids,
-    )  # fmt: skip
+    launch(pick_likeliest)[(cdiv(tokens, rows),)](
+        raw,
+        loss.target,
+        loss.logit_scale,
+        loss.inverse_temperature,
+        target,
+        *out,
+        tokens,
+        ids_per_token,
+        loss.classes,
+        loss.ignore_index,
+        loss.softcap,
+        rows,
+        ids,
+    )
 
 
 # These may be slices of one gradient, whose alignment changes with the number of tokens.
-_UPSTREAM = ["of_log_prob", "of_lse", "of_entropy"]
+_GRAD_OUTPUTS = ["grad_log_prob", "grad_lse", "grad_entropy"]
 
 
 @triton.jit
-def at_ids(rows, of_lse, of_entropy, row, present, field, gaps, own, rest):
+def at_ids(rows, grad_lse, grad_entropy, row, present, field, gaps, own, rest):
     """The gradient of z at ids whose log-probs get the upstream gradient `own`, while the row's others get `rest`."""
     log_prob = tl.load(rows + LOG_PROB * field + row, present) + gaps
     factor, p = -rest, exp(log_prob)
-    if of_lse is not None:
-        factor += tl.load(of_lse + row, present)
-    if of_entropy is not None:
+    if grad_lse is not None:
+        factor += tl.load(grad_lse + row, present)
+    if grad_entropy is not None:
         entropy = tl.load(rows + ENTROPY * field + row, present)
-        factor -= tl.load(of_entropy + row, present) * (finite(log_prob) + entropy)
+        factor -= tl.load(grad_entropy + row, present) * (finite(log_prob) + entropy)
     # The loss has the target's `p - 1` as a sum. No other id has more than half of the probability.
     return factor * p - own * tl.where(gaps == 0.0, tl.load(rows + TARGET_GRADIENT * field + row, present), p - 1.0)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=_UPSTREAM)
-def pull_back_rows(
-    rows, of_log_prob, of_lse, of_entropy, ids, chosen_logits, targets, scale, inverses, out, slopes, of_scale,
-    tokens, ids_per_token, softcap, ROWS: tl.constexpr, IDS: tl.constexpr,
-):  # fmt: skip
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=_GRAD_OUTPUTS)
+def grad_coefficient_rows(
+    rows,
+    grad_log_prob,
+    grad_lse,
+    grad_entropy,
+    ids,
+    gathered_logits,
+    targets,
+    scale,
+    inverse_temperatures,
+    out,
+    slopes,
+    grad_scale,
+    tokens,
+    ids_per_token,
+    softcap,
+    ROWS: tl.constexpr,
+    IDS: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present, field = row < tokens, tl.cast(tokens, tl.int64)
     zeros = tl.zeros((ROWS,), tl.float32)
     own, rest, scale_part = zeros, zeros, zeros
     if ids is not None:
         target = tl.load(targets + row, present)
-        inverse = None if inverses is None else tl.load(inverses + row, present, other=1.0)[:, None]
+        inverse = (
+            None if inverse_temperatures is None else tl.load(inverse_temperatures + row, present, other=1.0)[:, None]
+        )
         for first in range(0, ids_per_token, IDS):
             _, at, mask = locate_ids(row, present, first, ids_per_token, IDS)
-            gradient, is_target = tl.load(of_log_prob + at, mask, other=0.0), tl.load(ids + at, mask) == target[:, None]
+            gradient, is_target = (
+                tl.load(grad_log_prob + at, mask, other=0.0),
+                tl.load(ids + at, mask) == target[:, None],
+            )
             own += tl.sum(tl.where(is_target, gradient, 0.0), 1)
             rest += tl.sum(tl.where(is_target, 0.0, gradient), 1)
-            if of_scale is not None:
-                raw = tl.load(chosen_logits + at, mask)
+            if grad_scale is not None:
+                raw = tl.load(gathered_logits + at, mask)
                 terms = through_cap(gradient, transform(raw, scale, softcap, inverse, True), softcap, inverse) * raw
                 scale_part += tl.sum(tl.where(is_target | (gradient == 0.0), 0.0, terms), 1)
-        if of_scale is not None:
-            tl.store(of_scale + row, scale_part, present)
-    elif of_log_prob is not None:
-        own = tl.load(of_log_prob + row, present)
+        if grad_scale is not None:
+            tl.store(grad_scale + row, scale_part, present)
+    elif grad_log_prob is not None:
+        own = tl.load(grad_log_prob + row, present)
 
     rate, log_sum = tl.load(rows + RATE * field + row, present), tl.load(rows + LOG_SUM * field + row, present)
     factor = -(own + rest)
-    if of_lse is not None:
-        factor += tl.load(of_lse + row, present)
-    if of_entropy is not None:
-        gradient_of_entropy = tl.load(of_entropy + row, present)
-        factor -= gradient_of_entropy * (tl.load(rows + ENTROPY * field + row, present) - log_sum)
-        tl.store(slopes + row, -gradient_of_entropy * rate, present)
-    at_target = at_ids(rows, of_lse, of_entropy, row, present, field, zeros, own, rest)
+    if grad_lse is not None:
+        factor += tl.load(grad_lse + row, present)
+    if grad_entropy is not None:
+        row_grad_entropy = tl.load(grad_entropy + row, present)
+        factor -= row_grad_entropy * (tl.load(rows + ENTROPY * field + row, present) - log_sum)
+        tl.store(slopes + row, -row_grad_entropy * rate, present)
+    at_target = at_ids(rows, grad_lse, grad_entropy, row, present, field, zeros, own, rest)
     tl.store(out + SHIFT * field + row, tl.load(rows + SHIFT * field + row, present), present)
     tl.store(out + RATE * field + row, factor * rate, present)
     tl.store(out + TARGET_GRADIENT * field + row, at_target, present)
@@ -120,11 +164,24 @@ def pull_back_rows(
     tl.store(out + LOG_SUM * field + row, log_sum, present)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=_UPSTREAM)
-def pull_back_entries(
-    rows, of_log_prob, of_lse, of_entropy, ids, chosen_logits, gaps, scale, inverses, entries,
-    tokens, ids_per_token, ignore_index, softcap, IDS: tl.constexpr,
-):  # fmt: skip
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=_GRAD_OUTPUTS)
+def grad_coefficient_entries(
+    rows,
+    grad_log_prob,
+    grad_lse,
+    grad_entropy,
+    ids,
+    gathered_logits,
+    gaps,
+    scale,
+    inverse_temperatures,
+    entries,
+    tokens,
+    ids_per_token,
+    ignore_index,
+    softcap,
+    IDS: tl.constexpr,
+):
     """Grid: (tokens, blocks of ids). Each id is compared with all of its token's, so repeats get the same sums."""
     row = tl.program_id(0).to(tl.int64)
     slot = tl.program_id(1) * IDS + tl.arange(0, IDS)
@@ -135,33 +192,64 @@ def pull_back_entries(
     for first in range(0, ids_per_token, IDS):
         slots = first + tl.arange(0, IDS)
         others, exist = row * ids_per_token + slots, slots < ids_per_token
-        gradient = tl.load(of_log_prob + others, exist, other=0.0)[:, None]
+        gradient = tl.load(grad_log_prob + others, exist, other=0.0)[:, None]
         same = tl.load(ids + others, exist).to(tl.int32)[:, None] == mine.to(tl.int32)[None, :]
         own += tl.sum(tl.where(same, gradient, 0.0), 0)
         rest += tl.sum(tl.where(same, 0.0, gradient), 0)
     field = tl.cast(tokens, tl.int64)
-    entry = at_ids(rows, of_lse, of_entropy, row, True, field, tl.load(gaps + at, present), own, rest)
-    inverse = None if inverses is None else tl.load(inverses + row)
-    z = transform(tl.load(chosen_logits + at, present), scale, softcap, inverse, True)
+    entry = at_ids(rows, grad_lse, grad_entropy, row, True, field, tl.load(gaps + at, present), own, rest)
+    inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + row)
+    z = transform(tl.load(gathered_logits + at, present), scale, softcap, inverse, True)
     entry = through_cap(entry, z, softcap, inverse)
     if scale is not None:
         entry *= tl.load(scale).to(tl.float32)
     tl.store(entries + at, tl.where(mine == ignore_index, 0.0, entry), present)
 
 
-def pull_back(
-    rows: Tensor, upstream: Upstream, chosen: Chosen | None, loss: Loss, out: Tensor, slope: Tensor | None,
-    entries: Tensor | None, of_scale: Tensor | None,
-) -> None:  # fmt: skip
-    tokens, ids_per_token = (rows.shape[1], 1) if chosen is None else chosen.ids.shape
-    ids, logits, gaps = chosen or (None, None, None)
+def grad_coefficients(
+    rows: Tensor,
+    grad_output: GradStats,
+    gathered: Gathered | None,
+    loss: Loss,
+    out: Tensor,
+    slope: Tensor | None,
+    entries: Tensor | None,
+    grad_scale: Tensor | None,
+) -> None:
+    tokens, ids_per_token = (rows.shape[1], 1) if gathered is None else gathered.ids.shape
+    ids, logits, gaps = gathered or (None, None, None)
     block_rows, block_ids = id_tiling(ids_per_token)
-    launch(pull_back_rows)[(cdiv(tokens, block_rows),)](
-        rows, *upstream, ids, logits, loss.target, loss.logit_scale, loss.inverse_temperature, out, slope, of_scale,
-        tokens, ids_per_token, loss.softcap, block_rows, block_ids,
-    )  # fmt: skip
-    if chosen is not None:
-        launch(pull_back_entries)[(tokens, cdiv(ids_per_token, block_ids))](
-            rows, *upstream, ids, logits, gaps, loss.logit_scale, loss.inverse_temperature, entries,
-            tokens, ids_per_token, loss.ignore_index, loss.softcap, block_ids, num_warps=1,
-        )  # fmt: skip
+    launch(grad_coefficient_rows)[(cdiv(tokens, block_rows),)](
+        rows,
+        *grad_output,
+        ids,
+        logits,
+        loss.target,
+        loss.logit_scale,
+        loss.inverse_temperature,
+        out,
+        slope,
+        grad_scale,
+        tokens,
+        ids_per_token,
+        loss.softcap,
+        block_rows,
+        block_ids,
+    )
+    if gathered is not None:
+        launch(grad_coefficient_entries)[(tokens, cdiv(ids_per_token, block_ids))](
+            rows,
+            *grad_output,
+            ids,
+            logits,
+            gaps,
+            loss.logit_scale,
+            loss.inverse_temperature,
+            entries,
+            tokens,
+            ids_per_token,
+            loss.ignore_index,
+            loss.softcap,
+            block_ids,
+            num_warps=1,
+        )

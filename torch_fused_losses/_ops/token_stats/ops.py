@@ -1,6 +1,6 @@
 """`_token_stats`: the passes of an unreduced loss on logits, with three differentiable outputs.
 
-It takes the fields of a `Chosen`, which are `None` for one id a token. It returns the log-probs, the log-sum-exp, the
+It takes the fields of a `Gathered`, which are `None` for one id a token. It returns the log-probs, the log-sum-exp, the
 entropy, a 0-d one, the `Row` table and the argmax.
 """
 
@@ -16,10 +16,10 @@ from ..common.objective import token_statistics
 from ..common.options import LOSS_SCHEMA, Loss
 from ..common.spec import Forward
 from ..cross_entropy import ops as cross_entropy
-from .backward_ops import CHOSEN_SCHEMA, pullback_of
-from .spec import Upstream
+from .backward_ops import GATHERED_SCHEMA, coefficients_of
+from .spec import GradStats
 
-REQUEST_SCHEMA = f"{CHOSEN_SCHEMA}, bool entropy, bool argmax, {LOSS_SCHEMA}"
+REQUEST_SCHEMA = f"{GATHERED_SCHEMA}, bool entropy, bool argmax, {LOSS_SCHEMA}"
 OUTPUTS = "Tensor, Tensor, Tensor, Tensor, Tensor, Tensor"
 
 
@@ -42,9 +42,15 @@ def request_gradients(saved: Saved, scale: Tensor | None, scale_part: Tensor | N
     inline=True,
 )
 def token_stats(
-    passes: ModuleType, logits: Tensor, ids: Tensor | None, raw: Tensor | None, gaps: Tensor | None,
-    entropy: bool, argmax: bool, *options: Any,
-) -> tuple[Tensor, ...]:  # fmt: skip
+    passes: ModuleType,
+    logits: Tensor,
+    ids: Tensor | None,
+    raw: Tensor | None,
+    gaps: Tensor | None,
+    entropy: bool,
+    argmax: bool,
+    *options: Any,
+) -> tuple[Tensor, ...]:
     loss, best = Loss(*options), argmax_buffer(logits, math.prod(logits.shape[:-1]), argmax)
     _, one, rows = passes.forward(logits, loss, entropy, best)
     return *token_statistics(rows, gaps, entropy), one, rows, *or_empty(logits, best)
@@ -64,12 +70,12 @@ def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> Non
 
 
 def _differentiate(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-    upstream = Upstream(*of_outputs[:3])
-    if all(gradient is None for gradient in upstream):
+    grad_output = GradStats(*of_outputs[:3])
+    if all(gradient is None for gradient in grad_output):
         return (None,) * len(ctx.needs_input_grad)
     saved = Saved(ctx)
-    pullback, scale_part = pullback_of(saved, upstream)
-    gradient, _, scale = cross_entropy.backward(saved.tensors[3], False, saved.of_scale, *pullback, *saved.loss)
+    coefficients, scale_part = coefficients_of(saved, grad_output)
+    gradient, _, scale = cross_entropy.backward(saved.tensors[3], False, saved.of_scale, *coefficients, *saved.loss)
     return gradient if ctx.needs_input_grad[0] else None, *request_gradients(saved, scale, scale_part)
 
 

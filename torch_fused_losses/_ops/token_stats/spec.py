@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 
-class Chosen(NamedTuple):
+class Gathered(NamedTuple):
     """K ids a token, each field (N, K). A masked id is replaced by the token's target.
 
     That target is the likeliest id. No other can hold most of the probability, so it alone needs the loss's care with
@@ -17,7 +17,7 @@ class Chosen(NamedTuple):
     gaps: Tensor  # z less the target's, both rounded alike
 
 
-class Upstream(NamedTuple):
+class GradStats(NamedTuple):
     """The gradient of each per-token statistic; ``None`` where it gets none."""
 
     log_prob: Tensor | None  # (N,) or (N, K)

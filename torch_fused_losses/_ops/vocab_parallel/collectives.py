@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._runtime.torch_internals import assert_on_device, start_all_reduce, wait_for
 from ..common.options import Loss
-from ..common.spec import Partial, Summary, as_integers
+from ..common.spec import Partial, ShardStats, as_integers
 from .shards import Shard
 
 _PRIME = 65521  # remainders of it can be summed over 32768 ranks in an int32
@@ -38,7 +38,9 @@ def _sketch(values: Tensor, live: Tensor | None = None) -> Tensor:
 
 def _fingerprint(loss: Loss, hidden: Tensor | None) -> Tensor | None:
     """A sketch of the floats that all ranks must share. A checksum would take their last bits for a difference."""
-    sketches = [_sketch(values.reshape(-1, 1)) for values in (loss.weight, loss.logit_scale) if values is not None]
+    sketches = [
+        _sketch(values.reshape(-1, 1)) for values in (loss.class_weight, loss.logit_scale) if values is not None
+    ]
     by_token = [values[:, None] for values in (loss.sample_weight, loss.inverse_temperature) if values is not None]
     by_token += [] if hidden is None else [hidden[:, :_COMPARED_FEATURES]]
     live = None
@@ -82,9 +84,14 @@ def _add_bits(parts: Sequence[Tensor], shard: Shard, loss: Loss) -> list[Tensor]
 
 
 def exchange(
-    summary: Summary, owned: Sequence[Tensor], shard: Shard, loss: Loss, hidden: Tensor | None, entropy: bool,
+    stats: ShardStats,
+    owned: Sequence[Tensor],
+    shard: Shard,
+    loss: Loss,
+    hidden: Tensor | None,
+    entropy: bool,
     argmax: bool,
-) -> list[Tensor]:  # fmt: skip
+) -> list[Tensor]:
     """The `Partial` table with a split for each rank, and the whole of each tensor in `owned`.
 
     An element of those is zero on all ranks but one, and so is each of the table. Summing their bits is then an exact
@@ -93,8 +100,8 @@ def exchange(
     """
     fingerprint = None if shard.ranks == 1 else _fingerprint(loss, hidden)
     if fingerprint is not None:
-        owned = [*owned, own_slot(fingerprint.to(summary.partials.dtype), shard)]
-    fields, every = as_integers(summary.partials), range(len(summary.partials))
+        owned = [*owned, own_slot(fingerprint.to(stats.partials.dtype), shard)]
+    fields, every = as_integers(stats.partials), range(len(stats.partials))
     sent = [field for field in every if (entropy or field != Partial.MOMENT) and (argmax or field != Partial.ARGMAX)]
     if argmax or len(sent) < len(every):
         fields = torch.stack([fields[f] + shard.start if f == Partial.ARGMAX else fields[f] for f in sent])
@@ -102,7 +109,7 @@ def exchange(
     table, *bits = _add_bits([own_slot(fields, shard, 1), *bits], shard, loss)
     if len(sent) < len(every):
         table = torch.stack([table[sent.index(f)] if f in sent else torch.zeros_like(table[0]) for f in every])
-    pairs = zip((table, *bits), (summary.partials, *owned), strict=True)
+    pairs = zip((table, *bits), (stats.partials, *owned), strict=True)
     results = [summed.view(like.dtype) if like.is_floating_point() else summed for summed, like in pairs]
     if fingerprint is not None:
         _check_fingerprints(results.pop())

@@ -14,17 +14,17 @@ def merge(
 ) -> Forward:
     if not strays:
         check_ids(loss)
-    totals, peaks = partials[Partial.TOTAL], partials[Partial.PEAK]
-    peak = peaks.amax(0)
-    gaps, decays = shift_for(peaks) - shift_for(peak), (peaks - shift_for(peak)).exp()
-    moment, mass, dot = None, torch.zeros_like(peak), torch.zeros_like(peak)
+    totals, maxima = partials[Partial.SUM_EXP], partials[Partial.MAX]
+    row_max = maxima.amax(0)
+    gaps, decays = shift_for(maxima) - shift_for(row_max), (maxima - shift_for(row_max)).exp()
+    moment, mass, dot = None, torch.zeros_like(row_max), torch.zeros_like(row_max)
     if entropy:
         moment = (decays * partials[Partial.MOMENT] + decays * totals * gaps).sum(0)
-    if loss.is_spread:
+    if loss.has_soft_label:
         mass, dot = partials[Partial.MASS].sum(0), (partials[Partial.DOT] + partials[Partial.MASS] * gaps).sum(0)
     if argmax is not None:
-        best = as_integers(partials)[Partial.ARGMAX].where((peaks == peak) | peaks.isnan(), loss.classes).amin(0)
+        best = as_integers(partials)[Partial.ARGMAX].where((maxima == row_max) | maxima.isnan(), loss.classes).amin(0)
         argmax.copy_(best.where(live_rows(loss), 0))
-    chosen = target_logits.where(has_target(loss), -torch.inf)
-    statistics = Statistics(peak, chosen, (decays * totals).sum(0), moment, mass, dot)
+    target_logit = target_logits.where(has_target(loss), -torch.inf)
+    statistics = Statistics(row_max, target_logit, (decays * totals).sum(0), moment, mass, dot)
     return reduce_rows(describe_rows(statistics, loss), loss.reduction)

@@ -10,57 +10,61 @@ from torch import Tensor
 from ..._runtime.op import op
 from ..common.autograd import argmax_buffer, classes_of, or_empty, unflatten
 from ..common.options import LOSS_SCHEMA, Loss
-from ..common.spec import PULLBACK_SCHEMA, Forward, Summary
+from ..common.spec import PULLBACK_SCHEMA, Forward, ShardStats
 from ..linear.ops import HEAD_SCHEMA, HEAD_STRIDED
-from ..linear.spec import Head, Kept
+from ..linear.spec import Head, SavedLogits
 
 _REQUEST_SCHEMA = f"bool entropy, bool argmax, {LOSS_SCHEMA}"
 
 
 def _empty_summary(rows: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(Summary.empty(rows, math.prod(rows.shape[:-1]), Loss(*options), entropy or argmax))
+    return tuple(ShardStats.empty(rows, math.prod(rows.shape[:-1]), Loss(*options), entropy or argmax))
 
 
 @op(
-    "_summarise",
+    "_shard_stats",
     f"(Tensor logits, {_REQUEST_SCHEMA}) -> (Tensor, Tensor)",
     "cross_entropy",
     strided=["logits"],
     sizes=classes_of,
 )
-def summarise(passes: ModuleType, logits: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
-    """A `Summary`. A target out of range belongs to another shard."""
+def shard_stats(passes: ModuleType, logits: Tensor, entropy: bool, argmax: bool, *options: Any) -> tuple[Tensor, ...]:
+    """A `ShardStats`. A target out of range belongs to another shard."""
     loss, out = Loss(*options), _empty_summary(logits, entropy, argmax, *options)
-    passes.summarise(logits, loss, entropy, argmax, Summary(*out))
+    passes.shard_stats(logits, loss, entropy, argmax, ShardStats(*out))
     return out
 
 
-summarise.register_fake(_empty_summary)
+shard_stats.register_fake(_empty_summary)
 
 
 def _empty_linear_summary(
     input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, keep: bool, *request: Any
 ) -> tuple[Tensor, ...]:
-    kept: Sequence[Tensor | None] = Kept.empty(input, Loss(*request[2:]).classes) if keep else [None, None]
-    return *_empty_summary(input, *request), *or_empty(input, *kept)
+    saved_logits: Sequence[Tensor | None] = (
+        SavedLogits.empty(input, Loss(*request[2:]).classes) if keep else [None, None]
+    )
+    return *_empty_summary(input, *request), *or_empty(input, *saved_logits)
 
 
 @op(
-    "_linear_summarise",
+    "_linear_shard_stats",
     f"({HEAD_SCHEMA}, bool keep, {_REQUEST_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
     "linear",
     strided=HEAD_STRIDED,
     sizes=classes_of,
 )
-def linear_summarise(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
-    """A `Summary`, and with `keep` a `Kept`."""
+def linear_shard_stats(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
+    """A `ShardStats`, and with `keep` a `SavedLogits`."""
     head, (workspace_bytes, keep, entropy, argmax) = Head(*arguments[:3]), arguments[3:7]
     loss, out = Loss(*arguments[7:]), _empty_linear_summary(*arguments)
-    passes.summarise(head, loss, entropy, argmax, workspace_bytes, Summary(*out[:2]), Kept(*out[2:]) if keep else None)
+    passes.shard_stats(
+        head, loss, entropy, argmax, workspace_bytes, ShardStats(*out[:2]), SavedLogits(*out[2:]) if keep else None
+    )
     return out
 
 
-linear_summarise.register_fake(_empty_linear_summary)
+linear_shard_stats.register_fake(_empty_linear_summary)
 
 
 @op(
@@ -93,22 +97,22 @@ def _(
 
 
 @op(
-    "_kept_gradient",
-    f"(Tensor input, Tensor linear_weight, Tensor kept, Tensor peaks, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> Tensor",
+    "_grad_saved_logits",
+    f"(Tensor input, Tensor linear_weight, Tensor saved_logits, Tensor maxima, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> Tensor",
     "linear",
     strided=HEAD_STRIDED,
     sizes=classes_of,
 )
-def kept_gradient(
-    passes: ModuleType, input: Tensor, weight: Tensor, values: Tensor, peaks: Tensor, *arguments: Any
+def saved_logit_gradients(
+    passes: ModuleType, input: Tensor, weight: Tensor, values: Tensor, maxima: Tensor, *arguments: Any
 ) -> Tensor:
     """The logits' gradient, laid out like the kept values. Out of place, so that backward can run again."""
-    (pullback, loss), out = unflatten(arguments), values.new_empty(values.shape)
-    head, kept = Head(input, weight, None), Kept(values, peaks)
-    passes.kept_logits_gradient(head, loss, pullback, kept, out)
+    (coefficients, loss), out = unflatten(arguments), values.new_empty(values.shape)
+    head, saved_logits = Head(input, weight, None), SavedLogits(values, maxima)
+    passes.grad_saved_logits(head, loss, coefficients, saved_logits, out)
     return out
 
 
-@kept_gradient.register_fake
+@saved_logit_gradients.register_fake
 def _(input: Tensor, weight: Tensor, values: Tensor, *_: Any) -> Tensor:
     return values.new_empty(values.shape)

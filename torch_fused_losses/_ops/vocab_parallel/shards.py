@@ -37,10 +37,10 @@ def local_loss(loss: Loss, shard: Shard, target: Tensor | None = None) -> Loss:
     """The request as the passes over this shard see it, with its `target` if that is at hand."""
     if target is None:  # probabilities are the shard's already
         target = loss.target if loss.ids is None else local_ids(loss.ids, shard, loss.ignore_index)
-    weight = loss.weight if shard.classes else None
+    class_weight = loss.class_weight if shard.classes else None
     return loss._replace(
         target=target,
-        weight=None if weight is None else weight[shard.start : shard.start + shard.classes],
+        class_weight=None if class_weight is None else class_weight[shard.start : shard.start + shard.classes],
         sample_weight=None,
         ignore_index=IGNORED,
         classes=shard.classes,

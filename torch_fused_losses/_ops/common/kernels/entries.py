@@ -5,16 +5,29 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.launch import launch
-from ..spec import Pullback
+from ..spec import GradCoefficients
 from .plans import cdiv, three_strides
 from .tiles import as_operand
 
 
 @triton.jit(do_not_specialize=["first", "rows", "inner", "block_classes"])
 def store_entries(
-    out, ids, entries, order, first, rows, inner, outer_stride, inner_stride, class_stride,
-    ids_per_token, first_class, block_classes, PRECISION: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
+    out,
+    ids,
+    entries,
+    order,
+    first,
+    rows,
+    inner,
+    outer_stride,
+    inner_stride,
+    class_stride,
+    ids_per_token,
+    first_class,
+    block_classes,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     """Repeated ids hold equal entries, so it does not matter which is stored last."""
     flat = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     row = flat // ids_per_token
@@ -29,16 +42,32 @@ def store_entries(
 
 
 def write_entries(
-    pullback: Pullback, out: Tensor, block_classes: int, order: Tensor | None = None, first: int = 0,
-    first_class: int = 0, precision: str | None = None,
-) -> None:  # fmt: skip
+    coefficients: GradCoefficients,
+    out: Tensor,
+    block_classes: int,
+    order: Tensor | None = None,
+    first: int = 0,
+    first_class: int = 0,
+    precision: str | None = None,
+) -> None:
     """Overwrite the chosen ids' entries in `out`, the gradient's block from position `first` and `first_class` on."""
-    if pullback.ids is None or pullback.entries is None:
+    if coefficients.ids is None or coefficients.entries is None:
         return
-    tokens, ids_per_token = pullback.ids.shape
+    tokens, ids_per_token = coefficients.ids.shape
     rows = tokens if order is None else min(len(out), tokens - first)
     block = 512
     launch(store_entries)[(cdiv(rows * ids_per_token, block),)](
-        out, pullback.ids, pullback.entries, order, first, rows, out.shape[-2],
-        *three_strides(out.stride()), ids_per_token, first_class, block_classes, precision, block,
-    )  # fmt: skip
+        out,
+        coefficients.ids,
+        coefficients.entries,
+        order,
+        first,
+        rows,
+        out.shape[-2],
+        *three_strides(out.stride()),
+        ids_per_token,
+        first_class,
+        block_classes,
+        precision,
+        block,
+    )

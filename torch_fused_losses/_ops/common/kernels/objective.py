@@ -8,9 +8,9 @@ from torch import Tensor
 from ...._runtime.launch import launch
 from ..options import Loss
 from ..spec import Forward
-from .constants import CLASS_WEIGHT, ENTROPY, LOG_PROB, LOG_SUM, LOSS, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
+from .constants import ENTROPY, LOG_PROB, LOG_SUM, LOSS, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT, TARGET_WEIGHT
 from .plans import cdiv, objective_tiling
-from .splits import merge_argmax, merge_peaks, merge_sums
+from .splits import merge_argmax, merge_maxima, merge_sums
 from .tiles import argmax_key, by_class, exp, finite, load_ids, shift_for
 
 
@@ -34,10 +34,31 @@ def store_losses(losses, block_sums, token, present, live, weighted, shares, blo
 # Triton keeps a device assert only in a debug build.
 @triton.jit(do_not_specialize=["first", "tokens", "splits", "split_stride"], debug=True)
 def row_objective(
-    partials, target_logits, shifts, order, ids, weight, sample_weight, rows, losses, block_sums, argmax,
-    first, tokens, splits, split_stride, classes, ignore_index, smoothing, z_loss,
-    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, STRAYS: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
-):  # fmt: skip
+    partials,
+    target_logits,
+    shifts,
+    order,
+    ids,
+    class_weight,
+    sample_weight,
+    rows,
+    losses,
+    block_sums,
+    argmax,
+    first,
+    tokens,
+    splits,
+    split_stride,
+    classes,
+    ignore_index,
+    smoothing,
+    z_loss,
+    SOFT_LABEL: tl.constexpr,
+    WITH_ENTROPY: tl.constexpr,
+    STRAYS: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
     """Finish the rows from position `first` on. `order` maps positions to tokens, if the live ones were moved.
 
     With `STRAYS`, a target out of range is no error: it counts as the row's maximum, held constant.
@@ -51,35 +72,35 @@ def row_objective(
     target, live = load_ids(ids, token, present, ignore_index, classes)
 
     # `hard` is the label's weight on the target id. Probability targets have no such id.
-    chosen = tl.full((ROWS,), -float("inf"), tl.float32)
-    class_weight = tl.full((ROWS,), 1.0, tl.float32)
+    target_logit = tl.full((ROWS,), -float("inf"), tl.float32)
+    target_weight = tl.full((ROWS,), 1.0, tl.float32)
     hard = tl.zeros((ROWS,), tl.float32)
-    own_spread = hard
+    own_soft_label = hard
     if ids is not None:
         if STRAYS:
-            chosen = tl.load(target_logits + position, target >= 0, other=-float("inf"))
+            target_logit = tl.load(target_logits + position, target >= 0, other=-float("inf"))
         else:
             valid = (target >= 0) | ~live
             tl.device_assert(valid, "torch_fused_losses: a target or index is neither a class id nor ignore_index")
             # The NaN is for builds that drop asserts.
-            chosen = tl.where(valid, tl.load(target_logits + position, live, other=0.0), float("nan"))
-        class_weight = by_class(class_weight, weight, target, classes)
+            target_logit = tl.where(valid, tl.load(target_logits + position, live, other=0.0), float("nan"))
+        target_weight = by_class(target_weight, class_weight, target, classes)
         amount = tl.cast(smoothing, tl.float32)
-        hard, own_spread = class_weight * (1.0 - amount), class_weight * (amount / classes)
+        hard, own_soft_label = target_weight * (1.0 - amount), target_weight * (amount / classes)
 
     stride = tl.cast(split_stride, tl.int64)
     field = stride * splits
     if shifts is None or argmax is not None:
-        peak = merge_peaks(partials + local, field, stride, splits, live, SPLITS)
+        row_max = merge_maxima(partials + local, field, stride, splits, live, SPLITS)
     if shifts is None:
-        shift = shift_for(tl.maximum(peak, chosen))
+        shift = shift_for(tl.maximum(row_max, target_logit))
     else:
         shift = tl.load(shifts + position, live, other=0.0)
     others, moment, mass, dot = merge_sums(
-        partials + local, field, stride, splits, live, shift, shifts is not None, SPREAD, WITH_ENTROPY, SPLITS
+        partials + local, field, stride, splits, live, shift, shifts is not None, SOFT_LABEL, WITH_ENTROPY, SPLITS
     )
 
-    centred = chosen - shift
+    centred = target_logit - shift
     own = exp(centred)
     total = others + own
     log_sum = tl.where(centred == 0.0, log1p(others), tl.log(total))
@@ -89,7 +110,7 @@ def row_objective(
     loss = tl.zeros((ROWS,), tl.float32)
     if ids is not None:
         loss += hard * (log_sum - centred)
-    if SPREAD:
+    if SOFT_LABEL:
         loss += mass * log_sum - dot
     soft = mass  # the factor on the softmax, apart from `hard`
     if z_loss is not None:
@@ -106,12 +127,12 @@ def row_objective(
     out, row_field = rows + token, tl.cast(tokens, tl.int64)
     tl.store(out + SHIFT * row_field, tl.where(live, shift, 0.0), present)
     tl.store(out + RATE * row_field, tl.where(live, share * factor / total, 0.0), present)
-    target_gradient = share * (soft * (own / total) - hard * (others / total) - own_spread)
+    target_gradient = share * (soft * (own / total) - hard * (others / total) - own_soft_label)
     tl.store(out + TARGET_GRADIENT * row_field, tl.where(live, target_gradient, 0.0), present)
     tl.store(out + SAMPLE_WEIGHT * row_field, tl.where(live, share, 0.0), present)
     tl.store(out + LOG_SUM * row_field, tl.where(live, log_sum, 0.0), present)
     tl.store(out + LOSS * row_field, tl.where(live, loss, 0.0), present)
-    tl.store(out + CLASS_WEIGHT * row_field, tl.where(live, class_weight, 0.0), present)
+    tl.store(out + TARGET_WEIGHT * row_field, tl.where(live, target_weight, 0.0), present)
     tl.store(out + LOG_PROB * row_field, tl.where(live & (ids is not None), centred - log_sum, 0.0), present)
     entropy = tl.zeros((ROWS,), tl.float32)
     if WITH_ENTROPY:
@@ -119,13 +140,13 @@ def row_objective(
     tl.store(out + ENTROPY * row_field, tl.where(live, entropy, 0.0), present)
 
     if argmax is not None:
-        best = merge_argmax(partials + local, field, stride, splits, live, peak, SPLITS)
-        key = argmax_key(chosen)
-        wins = (target >= 0) & ((key > peak) | ((key == peak) & (target < best)))
+        best = merge_argmax(partials + local, field, stride, splits, live, row_max, SPLITS)
+        key = argmax_key(target_logit)
+        wins = (target >= 0) & ((key > row_max) | ((key == row_max) & (target < best)))
         tl.store(argmax + token, tl.where(live, tl.where(wins, target, best), 0), present)
 
     block = first // ROWS + tl.program_id(0)
-    store_losses(losses, block_sums, token, present, live, share * loss, share * class_weight, block, tokens)
+    store_losses(losses, block_sums, token, present, live, share * loss, share * target_weight, block, tokens)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -192,9 +213,29 @@ class Objective(Reduction):
         """`shifts` is what the sums are relative to, if not each split's own peak."""
         loss, (_, splits, capacity) = self.loss, partials.shape
         launch(row_objective)[(cdiv(capacity, self.block_rows),)](
-            partials, target_logits, shifts, order, loss.ids, loss.weight, loss.sample_weight, self.forward.rows,
-            self.losses, self.block_sums, self.argmax,
-            first, self.tokens, splits, capacity, loss.classes, loss.ignore_index, loss.label_smoothing,
-            loss.z_loss or None, loss.is_spread, self.entropy, self.strays, self.block_rows, self.block_splits,
+            partials,
+            target_logits,
+            shifts,
+            order,
+            loss.ids,
+            loss.class_weight,
+            loss.sample_weight,
+            self.forward.rows,
+            self.losses,
+            self.block_sums,
+            self.argmax,
+            first,
+            self.tokens,
+            splits,
+            capacity,
+            loss.classes,
+            loss.ignore_index,
+            loss.label_smoothing,
+            loss.z_loss or None,
+            loss.has_soft_label,
+            self.entropy,
+            self.strays,
+            self.block_rows,
+            self.block_splits,
             num_warps=self.warps,
-        )  # fmt: skip
+        )

@@ -21,14 +21,14 @@ def locate_rows(block, inner, ROWS: tl.constexpr):
 def row_body(base, length, LAYOUT: tl.constexpr):
     """The offset, first column and length of each row's body, in forms that show the compiler their alignment."""
     start = base
-    head = tl.zeros(base.shape, tl.int32)
-    body = head + tl.cast(length, tl.int32)
+    lead = tl.zeros(base.shape, tl.int32)
+    body = lead + tl.cast(length, tl.int32)
     if LAYOUT != "strided":
         start = (base + 7) // 8 * 8
         if LAYOUT == "ragged":
-            head = tl.minimum((start - base).to(tl.int32), body)
-        body = (body - head) // 8 * 8
-    return start, head, body
+            lead = tl.minimum((start - base).to(tl.int32), body)
+        body = (body - lead) // 8 * 8
+    return start, lead, body
 
 
 @triton.jit
@@ -38,8 +38,8 @@ def tile_count(length, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def row_ends(head, body, length):
+def row_ends(lead, body, length):
     """The columns before and after the body, and which of them exist."""
     lane = tl.arange(0, 16)[None, :]
-    columns = tl.where(lane < 8, lane, (head + body)[:, None] + lane - 8)
-    return columns, tl.where(lane < 8, lane < head[:, None], columns < length)
+    columns = tl.where(lane < 8, lane, (lead + body)[:, None] + lane - 8)
+    return columns, tl.where(lane < 8, lane < lead[:, None], columns < length)

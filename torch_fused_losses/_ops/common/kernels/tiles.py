@@ -70,26 +70,26 @@ def through_cap(gradient, z, softcap, inverse):
 
 
 @triton.jit
-def by_class(values, weight, columns, classes):
-    if weight is not None:
-        values *= tl.load(weight + columns, (columns >= 0) & (columns < classes), other=0.0).to(tl.float32)
+def by_class(values, class_weight, columns, classes):
+    if class_weight is not None:
+        values *= tl.load(class_weight + columns, (columns >= 0) & (columns < classes), other=0.0).to(tl.float32)
     return values
 
 
 @triton.jit
-def spread(probabilities, at, weight, columns, mask, classes, smoothing):
+def soft_label(probabilities, at, class_weight, columns, mask, classes, smoothing):
     """The class-weighted share of the label that smoothing and probability targets put on each class."""
     amount = tl.cast(smoothing, tl.float32)
     q = tl.zeros(columns.shape, tl.float32) + amount / classes
     if probabilities is not None:
         q += (1.0 - amount) * tl.load(probabilities + at + columns, mask, other=0.0).to(tl.float32)
-    return tl.where(mask, by_class(q, weight, columns, classes), 0.0)
+    return tl.where(mask, by_class(q, class_weight, columns, classes), 0.0)
 
 
 @triton.jit
-def shift_for(peak):
+def shift_for(row_max):
     """What to subtract before exponentiating: the maximum, unless there is none."""
-    return tl.where(peak == -float("inf"), 0.0, peak)
+    return tl.where(row_max == -float("inf"), 0.0, row_max)
 
 
 @triton.jit
@@ -99,9 +99,9 @@ def argmax_key(z):
 
 
 @triton.jit
-def first_column(key, peak, columns):
-    """The lowest column at which each row has its `peak`."""
-    return tl.min(tl.where(key == peak[:, None], columns, 2**31 - 1), 1)
+def first_column(key, row_max, columns):
+    """The lowest column at which each row has its `row_max`."""
+    return tl.min(tl.where(key == row_max[:, None], columns, 2**31 - 1), 1)
 
 
 @triton.jit
@@ -118,9 +118,21 @@ def load_ids(ids, row, present, ignore_index, classes):
 
 @triton.jit
 def scaled_logit_gradient(
-    coefficients, z, columns, mask, probabilities, at, weight, probability_gradient,
-    classes, softcap, inverse, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr,
-):  # fmt: skip
+    coefficients,
+    z,
+    columns,
+    mask,
+    probabilities,
+    at,
+    class_weight,
+    probability_gradient,
+    classes,
+    softcap,
+    inverse,
+    smoothing,
+    SOFT_LABEL: tl.constexpr,
+    SLOPED: tl.constexpr,
+):
     """The gradient of the scaled logits that the cap turned into the tile `z`, zero outside any `mask`."""
     target, shift, rate, slope, target_gradient, share, log_sum = coefficients
     centred = z - shift[:, None]
@@ -128,11 +140,11 @@ def scaled_logit_gradient(
         gradient = (rate[:, None] + slope[:, None] * finite(centred)) * exp(centred)
     else:
         gradient = rate[:, None] * exp(centred)
-    if SPREAD:
-        gradient -= share[:, None] * spread(probabilities, at, weight, columns, mask, classes, smoothing)
+    if SOFT_LABEL:
+        gradient -= share[:, None] * soft_label(probabilities, at, class_weight, columns, mask, classes, smoothing)
     if probability_gradient is not None:
         surprise = (share * (1.0 - tl.cast(smoothing, tl.float32)))[:, None] * (log_sum[:, None] - centred)
-        tl.store(probability_gradient + at + columns, by_class(surprise, weight, columns, classes), mask)
+        tl.store(probability_gradient + at + columns, by_class(surprise, class_weight, columns, classes), mask)
     gradient = tl.where(columns == target[:, None], target_gradient[:, None], gradient)
     gradient = through_cap(gradient, z, softcap, inverse)
     if mask is not None:
@@ -142,18 +154,44 @@ def scaled_logit_gradient(
 
 @triton.jit
 def logit_gradient(
-    coefficients, raw, columns, mask, probabilities, at, weight, scale, probability_gradient,
-    classes, softcap, inverse, smoothing, SPREAD: tl.constexpr, SLOPED: tl.constexpr, EXACT: tl.constexpr,
-):  # fmt: skip
+    coefficients,
+    raw,
+    columns,
+    mask,
+    probabilities,
+    at,
+    class_weight,
+    scale,
+    probability_gradient,
+    classes,
+    softcap,
+    inverse,
+    smoothing,
+    SOFT_LABEL: tl.constexpr,
+    SLOPED: tl.constexpr,
+    EXACT: tl.constexpr,
+):
     """The gradient of a tile of fp32 logits, zero outside any `mask`, and each row's share of the scale's."""
     gradient = scaled_logit_gradient(
-        coefficients, transform(raw, scale, softcap, inverse, EXACT), columns, mask, probabilities, at, weight,
-        probability_gradient, classes, softcap, inverse, smoothing, SPREAD, SLOPED,
-    )  # fmt: skip
-    of_scale = tl.sum(tl.where(gradient == 0.0, 0.0, gradient * raw), 1)  # a masked logit would give 0 * -inf
+        coefficients,
+        transform(raw, scale, softcap, inverse, EXACT),
+        columns,
+        mask,
+        probabilities,
+        at,
+        class_weight,
+        probability_gradient,
+        classes,
+        softcap,
+        inverse,
+        smoothing,
+        SOFT_LABEL,
+        SLOPED,
+    )
+    grad_scale = tl.sum(tl.where(gradient == 0.0, 0.0, gradient * raw), 1)  # a masked logit would give 0 * -inf
     if scale is not None:
         gradient *= tl.load(scale).to(tl.float32)
-    return gradient, of_scale
+    return gradient, grad_scale
 
 
 @triton.jit

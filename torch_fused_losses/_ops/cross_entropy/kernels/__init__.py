@@ -1,5 +1,5 @@
 """The passes over logits in Triton."""
 
-from .passes import backward, forward, summarise
+from .passes import backward, forward, shard_stats
 
-__all__ = ["backward", "forward", "summarise"]
+__all__ = ["backward", "forward", "shard_stats"]

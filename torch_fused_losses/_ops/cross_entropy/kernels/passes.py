@@ -11,9 +11,9 @@ from ...common.kernels import plans
 from ...common.kernels.entries import write_entries
 from ...common.kernels.objective import Objective
 from ...common.kernels.plans import VECTOR, cdiv, most_row_splits, row_splits, row_tiling, three_strides
-from ...common.kernels.splits import write_summary
+from ...common.kernels.splits import write_shard_stats
 from ...common.options import Loss
-from ...common.spec import Forward, Gradients, Pullback, Summary, partial_fields
+from ...common.spec import Forward, GradCoefficients, Gradients, ShardStats, partial_fields
 from .row_gradient import row_gradient
 from .row_statistics import row_statistics
 
@@ -56,12 +56,31 @@ def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool) -> tuple[
     partials = logits.new_empty((partial_fields(loss, entropy or argmax), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
-        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, loss.inverse_temperature,
-        partials, target_logits,
-        inner, tokens, *strides, logits.shape[-1], loss.classes, loss.ignore_index, loss.softcap, loss.label_smoothing,
-        loss.is_spread, entropy, argmax, _exact_tanh(logits, loss), layout, tiling.rows, tiling.columns,
+        logits,
+        loss.ids,
+        loss.probabilities,
+        loss.class_weight,
+        loss.logit_scale,
+        loss.inverse_temperature,
+        partials,
+        target_logits,
+        inner,
+        tokens,
+        *strides,
+        logits.shape[-1],
+        loss.classes,
+        loss.ignore_index,
+        loss.softcap,
+        loss.label_smoothing,
+        loss.has_soft_label,
+        entropy,
+        argmax,
+        _exact_tanh(logits, loss),
+        layout,
+        tiling.rows,
+        tiling.columns,
         num_warps=tiling.warps,
-    )  # fmt: skip
+    )
     return partials, target_logits, most_row_splits(loss.classes, tiling)
 
 
@@ -73,25 +92,50 @@ def forward(logits: Tensor, loss: Loss, entropy: bool, argmax: Tensor | None) ->
     return objective.finish()
 
 
-def summarise(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: Summary) -> None:
+def shard_stats(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: ShardStats) -> None:
     partials, target_logits, most_splits = _partials(logits, loss, entropy, argmax)
-    write_summary(partials, target_logits, loss, entropy, argmax, out, most_splits=most_splits)
+    write_shard_stats(partials, target_logits, loss, entropy, argmax, out, most_splits=most_splits)
 
 
-def backward(logits: Tensor, loss: Loss, pullback: Pullback, out: Gradients) -> None:
+def backward(logits: Tensor, loss: Loss, coefficients: GradCoefficients, out: Gradients) -> None:
     assert out.input is not None
-    rows, upstream, divisor, slope = pullback[:4]
+    rows, grad_output, divisor, slope = coefficients[:4]
     width, out_strides = logits.shape[-1], three_strides(out.input.stride())
     inner, tokens, strides, layout, tiling, blocks, column_blocks, _ = row_plan(logits, width)
     programs = blocks * column_blocks
     scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
     launch(row_gradient)[(programs,)](
-        logits, loss.ids, loss.probabilities, loss.weight, loss.logit_scale, loss.inverse_temperature,
-        rows, upstream, divisor, slope, out.input, out.target, scale_partials,
-        inner, tokens, *strides, *out_strides, width, loss.classes, loss.ignore_index, loss.softcap,
-        loss.label_smoothing, loss.is_spread, _exact_tanh(logits, loss), upstream.dim() > 0, layout,
-        bool(strides == out_strides), tiling.rows, tiling.columns, num_warps=tiling.warps,
-    )  # fmt: skip
-    write_entries(pullback, out.input, loss.classes)
+        logits,
+        loss.ids,
+        loss.probabilities,
+        loss.class_weight,
+        loss.logit_scale,
+        loss.inverse_temperature,
+        rows,
+        grad_output,
+        divisor,
+        slope,
+        out.input,
+        out.target,
+        scale_partials,
+        inner,
+        tokens,
+        *strides,
+        *out_strides,
+        width,
+        loss.classes,
+        loss.ignore_index,
+        loss.softcap,
+        loss.label_smoothing,
+        loss.has_soft_label,
+        _exact_tanh(logits, loss),
+        grad_output.dim() > 0,
+        layout,
+        bool(strides == out_strides),
+        tiling.rows,
+        tiling.columns,
+        num_warps=tiling.warps,
+    )
+    write_entries(coefficients, out.input, loss.classes)
     if out.logit_scale is not None and scale_partials is not None:
         out.logit_scale.copy_(scale_partials.sum())

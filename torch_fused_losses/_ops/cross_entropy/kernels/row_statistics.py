@@ -3,20 +3,20 @@
 import triton
 import triton.language as tl
 
-from ...common.kernels.constants import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
+from ...common.kernels.constants import ARGMAX, DOT, MASS, MAX, MOMENT, SUM_EXP
 from ...common.kernels.rows import locate_rows, row_body, row_ends, tile_count
-from ...common.kernels.tiles import argmax_key, exp, finite, first_column, load_ids, shift_for, spread, transform
+from ...common.kernels.tiles import argmax_key, exp, finite, first_column, load_ids, shift_for, soft_label, transform
 
 
 @triton.jit
-def body_tile(logits, start, head, body, live, first, class_stride, COLUMNS: tl.constexpr):
+def body_tile(logits, start, lead, body, live, first, class_stride, COLUMNS: tl.constexpr):
     """Raw logits from column `first` of each body on: (values, offset, lanes, mask), with columns `offset + lanes`."""
     lanes = tl.arange(0, COLUMNS)[None, :]
-    lane = (0 * head + first)[:, None] + lanes
+    lane = (0 * lead + first)[:, None] + lanes
     mask = (lane < body[:, None]) & live[:, None]
     return (
         tl.load(logits + start[:, None] + lane.to(tl.int64) * class_stride, mask, other=0.0),
-        head + first,
+        lead + first,
         lanes,
         mask,
     )
@@ -41,91 +41,150 @@ def search(found, tile, target, scale, softcap, inverse, EXACT: tl.constexpr):
 
 @triton.jit
 def absorb(
-    state, tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
-    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, EXACT: tl.constexpr,
-):  # fmt: skip
+    state,
+    tile,
+    target,
+    probabilities,
+    at,
+    class_weight,
+    scale,
+    classes,
+    softcap,
+    inverse,
+    smoothing,
+    SOFT_LABEL: tl.constexpr,
+    WITH_ENTROPY: tl.constexpr,
+    EXACT: tl.constexpr,
+):
     """Add a tile to the running statistics."""
-    total, peak, moment, mass, dot = state
+    total, row_max, moment, mass, dot = state
     _, offset, lanes, mask = tile
     z, others = without_target(tile, target, scale, softcap, inverse, EXACT)
-    new_peak = tl.maximum(peak, tl.max(others, 1))
-    shift = shift_for(new_peak)
+    new_max = tl.maximum(row_max, tl.max(others, 1))
+    shift = shift_for(new_max)
     centred = others - shift[:, None]
-    e, decay, gap = exp(centred), exp(peak - shift), shift_for(peak) - shift
+    e, decay, gap = exp(centred), exp(row_max - shift), shift_for(row_max) - shift
     if WITH_ENTROPY:
         moment = decay * moment + decay * total * gap + tl.sum(e * finite(centred), 1)
     total = total * decay + tl.sum(e, 1)
-    if SPREAD:
-        q = spread(probabilities, at, weight, offset[:, None] + lanes, mask, classes, smoothing)
+    if SOFT_LABEL:
+        q = soft_label(probabilities, at, class_weight, offset[:, None] + lanes, mask, classes, smoothing)
         dot += mass * gap + tl.sum(q * (z - shift[:, None]), 1)
         mass += tl.sum(q, 1)
-    return total, new_peak, moment, mass, dot
+    return total, new_max, moment, mass, dot
 
 
 @triton.jit(do_not_specialize=["inner", "tokens", "outer_stride"])
 def row_statistics(
-    logits, ids, probabilities, weight, scale, inverses, partials, target_logits,
-    inner, tokens, outer_stride, inner_stride, class_stride, width, classes, ignore_index, softcap, smoothing,
-    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
-    LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    logits,
+    ids,
+    probabilities,
+    class_weight,
+    scale,
+    inverse_temperatures,
+    partials,
+    target_logits,
+    inner,
+    tokens,
+    outer_stride,
+    inner_stride,
+    class_stride,
+    width,
+    classes,
+    ignore_index,
+    softcap,
+    smoothing,
+    SOFT_LABEL: tl.constexpr,
+    WITH_ENTROPY: tl.constexpr,
+    WITH_ARGMAX: tl.constexpr,
+    EXACT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """Grid: (row blocks, splits). The splits of a row take turns at its tiles."""
     split, splits = tl.program_id(1), tl.num_programs(1)
     outer, index, row = locate_rows(tl.program_id(0), inner, ROWS)
     present = index < inner
     target, live = load_ids(ids, row, present, ignore_index, classes)
     base = outer * outer_stride + index * inner_stride
-    start, head, body = row_body(base, classes, LAYOUT)
+    start, lead, body = row_body(base, classes, LAYOUT)
     at = (row * width)[:, None]
-    inverse = None if inverses is None else tl.load(inverses + row, present, other=1.0)[:, None]
+    inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + row, present, other=1.0)[:, None]
 
     zeros = tl.zeros((ROWS,), tl.float32)
     state = (zeros, zeros - float("inf"), zeros, zeros, zeros)
     found = (zeros - float("inf"), tl.full((ROWS,), 2**31 - 1, tl.int32))
     if LAYOUT == "ragged":
-        ends, exist = row_ends(head, body, classes)
+        ends, exist = row_ends(lead, body, classes)
         exist = exist & live[:, None] & (split == 0)
-        end_tile = (tl.load(logits + base[:, None] + ends, exist, other=0.0), 0 * head, ends, exist)
+        end_tile = (tl.load(logits + base[:, None] + ends, exist, other=0.0), 0 * lead, ends, exist)
         state = absorb(
-            state, end_tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
-            SPREAD, WITH_ENTROPY, EXACT,
-        )  # fmt: skip
+            state,
+            end_tile,
+            target,
+            probabilities,
+            at,
+            class_weight,
+            scale,
+            classes,
+            softcap,
+            inverse,
+            smoothing,
+            SOFT_LABEL,
+            WITH_ENTROPY,
+            EXACT,
+        )
         if WITH_ARGMAX:
             found = search(found, end_tile, target, scale, softcap, inverse, EXACT)
-    record, record_peak = 0 * head + split, zeros - float("inf")
+    record, record_max = 0 * lead + split, zeros - float("inf")
     for number in range(split, tile_count(classes, LAYOUT, COLUMNS), splits):
-        tile, total = body_tile(logits, start, head, body, live, number * COLUMNS, class_stride, COLUMNS), state[0]
+        tile, total = body_tile(logits, start, lead, body, live, number * COLUMNS, class_stride, COLUMNS), state[0]
         state = absorb(
-            state, tile, target, probabilities, at, weight, scale, classes, softcap, inverse, smoothing,
-            SPREAD, WITH_ENTROPY, EXACT,
-        )  # fmt: skip
+            state,
+            tile,
+            target,
+            probabilities,
+            at,
+            class_weight,
+            scale,
+            classes,
+            softcap,
+            inverse,
+            smoothing,
+            SOFT_LABEL,
+            WITH_ENTROPY,
+            EXACT,
+        )
         if WITH_ARGMAX:
             # Only note which tile has the peak or the first NaN: reading it again costs less than searching them all.
-            tile_peak = tl.max(without_target(tile, target, scale, softcap, inverse, EXACT)[1], 1)
-            record = tl.where((total == total) & ((tile_peak > record_peak) | (state[0] != state[0])), number, record)
-            record_peak = tl.maximum(record_peak, tile_peak)
+            tile_max = tl.max(without_target(tile, target, scale, softcap, inverse, EXACT)[1], 1)
+            record = tl.where((total == total) & ((tile_max > record_max) | (state[0] != state[0])), number, record)
+            record_max = tl.maximum(record_max, tile_max)
     if WITH_ARGMAX:
         # In pieces, so that the search needs no more registers than the loop.
         PIECE: tl.constexpr = min(COLUMNS, 256)
         for first in tl.range(0, COLUMNS, PIECE):
-            piece = body_tile(logits, start, head, body, live, record * COLUMNS + first, class_stride, PIECE)
+            piece = body_tile(logits, start, lead, body, live, record * COLUMNS + first, class_stride, PIECE)
             found = search(found, piece, target, scale, softcap, inverse, EXACT)
 
-    total, peak, moment, mass, dot = state
+    total, row_max, moment, mass, dot = state
     key, best = found
     field = tl.cast(tokens, tl.int64) * splits
     out = partials + tl.cast(tokens, tl.int64) * split + row
-    tl.store(out + TOTAL * field, total, present)
-    tl.store(out + PEAK * field, key if WITH_ARGMAX else peak, present)
+    tl.store(out + SUM_EXP * field, total, present)
+    tl.store(out + MAX * field, key if WITH_ARGMAX else row_max, present)
     if WITH_ENTROPY:
         tl.store(out + MOMENT * field, moment, present)
     if WITH_ARGMAX:
         tl.store(out + ARGMAX * field, best.to(tl.float32, bitcast=True), present)
-    if SPREAD:
+    if SOFT_LABEL:
         tl.store(out + MASS * field, mass, present)
         tl.store(out + DOT * field, dot, present)
     if target_logits is not None:
         if split == 0:
-            chosen = tl.load(logits + base + target.to(tl.int64) * class_stride, target >= 0, other=0.0)
-            own_inverse = None if inverses is None else tl.reshape(inverse, (ROWS,))
-            tl.store(target_logits + row, transform(chosen.to(tl.float32), scale, softcap, own_inverse, EXACT), present)
+            target_logit = tl.load(logits + base + target.to(tl.int64) * class_stride, target >= 0, other=0.0)
+            own_inverse = None if inverse_temperatures is None else tl.reshape(inverse, (ROWS,))
+            tl.store(
+                target_logits + row, transform(target_logit.to(tl.float32), scale, softcap, own_inverse, EXACT), present
+            )

@@ -36,9 +36,18 @@ def locate_lookups(
 def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> Lookups:
     out = Lookups.empty(like, table_rows, bags)
     launch(locate_lookups)[(cdiv(bags.lookups, _BLOCK),)](
-        bags.ids, bags.offsets, bags.weights, counts if bags.mode == "mean" else None, *out,
-        bags.lookups, bags.offsets.shape[0], bags.size, table_rows, bags.padding, _BLOCK,
-    )  # fmt: skip
+        bags.ids,
+        bags.offsets,
+        bags.weights,
+        counts if bags.mode == "mean" else None,
+        *out,
+        bags.lookups,
+        bags.offsets.shape[0],
+        bags.size,
+        table_rows,
+        bags.padding,
+        _BLOCK,
+    )
     return out
 
 
@@ -53,21 +62,33 @@ def locate_maxima(ids, winners, keys, owners, places, maxima, lookups, table_row
     tl.store(places + maximum, maximum, present)
 
 
-def locate_winners(upstream: Tensor, winners: Tensor, table_rows: int, bags: Bags) -> RowGradients:
+def locate_winners(grad_output: Tensor, winners: Tensor, table_rows: int, bags: Bags) -> RowGradients:
     """Each maximum as a lookup of its own, which wins one column. Long bags have fewer of those to sort."""
     maxima, places = winners.numel(), torch.empty_like(winners)
     keys, owners = winners.new_empty(maxima, dtype=key_dtype(table_rows)), winners.new_empty(maxima)
     launch(locate_maxima)[(cdiv(maxima, _BLOCK),)](
         bags.ids, winners, keys, owners, places, maxima, bags.lookups, table_rows, winners.shape[1], _BLOCK
     )
-    return RowGradients(upstream, Lookups(keys, owners, None), places, False)
+    return RowGradients(grad_output, Lookups(keys, owners, None), places, False)
 
 
 @triton.jit(do_not_specialize=["lookups"])
-def lookup_products(
-    upstream, table, keys, owners, out, lookups, width, upstream_row_stride, upstream_stride, row_stride, stride,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+def lookup_dots(
+    grad_output,
+    table,
+    keys,
+    owners,
+    out,
+    lookups,
+    width,
+    grad_row_stride,
+    grad_output_stride,
+    row_stride,
+    stride,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     present = position < lookups
     row = tl.load(keys + position, present, other=NO_ROW)[:, None]
@@ -76,43 +97,64 @@ def lookup_products(
     for first in range(0, width, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]
         mask = (row != NO_ROW) & (columns < aligned(width, ALIGN))
-        left = tl.load(upstream + element(bag, columns, upstream_row_stride, upstream_stride, ALIGN), mask, other=0.0)
+        left = tl.load(grad_output + element(bag, columns, grad_row_stride, grad_output_stride, ALIGN), mask, other=0.0)
         right = tl.load(table + element(row, columns, row_stride, stride, ALIGN), mask, other=0.0)
         total += left.to(tl.float32) * right.to(tl.float32)
     tl.store(out + position, tl.sum(total, 1), present)
 
 
-def weight_gradients(upstream: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
+def weight_gradients(grad_output: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
     """Those of the per-sample weights."""
     count, width = lookups.keys.shape[0], table.shape[1]
-    tiling, out = plans.lookup_tiling(upstream, table), table.new_empty(count, dtype=dtype)
-    launch(lookup_products)[(cdiv(count, tiling.rows),)](
-        upstream, table, *lookups[:2], out, count, width, *upstream.stride(), *table.stride(),
-        tiling.align, tiling.rows, tiling.columns, num_warps=tiling.warps,
-    )  # fmt: skip
+    tiling, out = plans.lookup_tiling(grad_output, table), table.new_empty(count, dtype=dtype)
+    launch(lookup_dots)[(cdiv(count, tiling.rows),)](
+        grad_output,
+        table,
+        *lookups[:2],
+        out,
+        count,
+        width,
+        *grad_output.stride(),
+        *table.stride(),
+        tiling.align,
+        tiling.rows,
+        tiling.columns,
+        num_warps=tiling.warps,
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["lookups"])
 def lookup_gradients(
-    upstream, keys, owners, factors, out, lookups, width, row_stride, stride,
-    ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    grad_output,
+    keys,
+    owners,
+    factors,
+    out,
+    lookups,
+    width,
+    row_stride,
+    stride,
+    ALIGN: tl.constexpr,
+    STRIPES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     position, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     present = position < lookups
     counted = tl.load(keys + position, present, other=NO_ROW) != NO_ROW
     at = element(tl.load(owners + position, present, other=0), columns, row_stride, stride, ALIGN)
-    values = tl.load(upstream + at, counted & inside, other=0.0).to(tl.float32)
+    values = tl.load(grad_output + at, counted & inside, other=0.0).to(tl.float32)
     if factors is not None:
         values *= tl.load(factors + position, present, other=0.0)
     tl.store(out + element(position, columns, width, 1, ALIGN), values, present & inside)
 
 
-def entry_gradients(upstream: Tensor, lookups: Lookups) -> Tensor:
+def entry_gradients(grad_output: Tensor, lookups: Lookups) -> Tensor:
     """What each lookup adds to its row's gradient."""
-    count, width = lookups.keys.shape[0], upstream.shape[1]
-    tiling, out = plans.lookup_tiling(upstream), upstream.new_empty((count, width))
+    count, width = lookups.keys.shape[0], grad_output.shape[1]
+    tiling, out = plans.lookup_tiling(grad_output), grad_output.new_empty((count, width))
     launch(lookup_gradients)[tiling.programs(count, width)](
-        upstream, *lookups, out, count, width, *upstream.stride(), *tiling[:4], num_warps=tiling.warps,
-    )  # fmt: skip
+        grad_output, *lookups, out, count, width, *grad_output.stride(), *tiling[:4], num_warps=tiling.warps
+    )
     return out

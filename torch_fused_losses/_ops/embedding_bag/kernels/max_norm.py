@@ -20,9 +20,18 @@ def power(x, exponent):
 
 @triton.jit(do_not_specialize=["lookups"])
 def shrink_rows(
-    table, keys, lookups, width, row_stride, stride, max_norm,
-    ORDER: tl.constexpr, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    table,
+    keys,
+    lookups,
+    width,
+    row_stride,
+    stride,
+    max_norm,
+    ORDER: tl.constexpr,
+    ALIGN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """The keys are sorted, and only the first of equal ones acts. An `ORDER` of None is the infinite one."""
     position = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     present = position < lookups
@@ -53,7 +62,15 @@ def shrink_rows(
 def renorm(table: Tensor, keys: Tensor, max_norm: float, norm_type: float) -> None:
     tiling = plans.lookup_tiling(table)
     launch(shrink_rows)[(cdiv(len(keys), tiling.rows),)](
-        table, keys.sort().values, len(keys), table.shape[1], *table.stride(), max_norm,
-        None if norm_type == math.inf else norm_type, tiling.align, tiling.rows, tiling.columns,
+        table,
+        keys.sort().values,
+        len(keys),
+        table.shape[1],
+        *table.stride(),
+        max_norm,
+        None if norm_type == math.inf else norm_type,
+        tiling.align,
+        tiling.rows,
+        tiling.columns,
         num_warps=tiling.warps,
-    )  # fmt: skip
+    )

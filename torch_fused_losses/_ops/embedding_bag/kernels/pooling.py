@@ -63,9 +63,19 @@ def read_lookup(
 
 @triton.jit
 def add_lookups(
-    pool, table, ids, weights, layout, start, end, columns, inside,
-    MAX: tl.constexpr, ALIGN: tl.constexpr, STEPS: tl.constexpr,
-):  # fmt: skip
+    pool,
+    table,
+    ids,
+    weights,
+    layout,
+    start,
+    end,
+    columns,
+    inside,
+    MAX: tl.constexpr,
+    ALIGN: tl.constexpr,
+    STEPS: tl.constexpr,
+):
     for step in range(0, tl.max(end - start), STEPS):
         for i in tl.static_range(STEPS):
             position = plus(plus(start, step), i)
@@ -76,9 +86,19 @@ def add_lookups(
 
 @triton.jit
 def add_pieces(
-    pool, values, winners, facts, width, start, end, columns, inside,
-    MAX: tl.constexpr, ALIGN: tl.constexpr, STEPS: tl.constexpr,
-):  # fmt: skip
+    pool,
+    values,
+    winners,
+    facts,
+    width,
+    start,
+    end,
+    columns,
+    inside,
+    MAX: tl.constexpr,
+    ALIGN: tl.constexpr,
+    STEPS: tl.constexpr,
+):
     for step in range(0, tl.max(end - start), STEPS):
         for i in tl.static_range(STEPS):
             piece = plus(plus(start, step), i)
@@ -101,19 +121,46 @@ def bag_end(offsets, marks, lookups, bag, present):
 
 @triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
 def pool_pieces(
-    table, ids, offsets, weights, piece_values, piece_winners, piece_facts,
-    lookups, marks, bags, table_rows, width, row_stride, stride, padding,
-    MAX: tl.constexpr, ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    table,
+    ids,
+    offsets,
+    weights,
+    piece_values,
+    piece_winners,
+    piece_facts,
+    lookups,
+    marks,
+    bags,
+    table_rows,
+    width,
+    row_stride,
+    stride,
+    padding,
+    MAX: tl.constexpr,
+    ALIGN: tl.constexpr,
+    STRIPES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
-):  # fmt: skip
+):
     piece, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     start = piece * PIECE
     bag = search(offsets, marks, start)
     whole = (bag < bags) & (start + PIECE <= tl.minimum(bag_end(offsets, marks, lookups, bag, True), lookups))
     values, winners, count, first = add_lookups(
-        empty_pool(piece, columns, MAX), table, ids, weights, (table_rows, row_stride, stride, padding),
-        start, tl.where(whole, start + PIECE, start), columns, inside, MAX, ALIGN, STEPS,
-    )  # fmt: skip
+        empty_pool(piece, columns, MAX),
+        table,
+        ids,
+        weights,
+        (table_rows, row_stride, stride, padding),
+        start,
+        tl.where(whole, start + PIECE, start),
+        columns,
+        inside,
+        MAX,
+        ALIGN,
+        STEPS,
+    )
     at = element(piece, columns, width, 1, ALIGN)
     tl.store(piece_values + at, values, whole & inside)
     if MAX:
@@ -125,11 +172,31 @@ def pool_pieces(
 # Triton keeps a device assert only in a debug build.
 @triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"], debug=True)
 def pool_bags(
-    table, ids, offsets, weights, piece_values, piece_winners, piece_facts, out, counts, out_winners,
-    lookups, marks, bags, table_rows, width, row_stride, stride, padding,
-    MAX: tl.constexpr, ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    table,
+    ids,
+    offsets,
+    weights,
+    piece_values,
+    piece_winners,
+    piece_facts,
+    out,
+    counts,
+    out_winners,
+    lookups,
+    marks,
+    bags,
+    table_rows,
+    width,
+    row_stride,
+    stride,
+    padding,
+    MAX: tl.constexpr,
+    ALIGN: tl.constexpr,
+    STRIPES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
-):  # fmt: skip
+):
     bag, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     present, layout = bag < bags, (table_rows, row_stride, stride, padding)
     start, end = tl.load(offsets + bag, present, other=0).to(tl.int64), bag_end(offsets, marks, lookups, bag, present)
@@ -143,9 +210,19 @@ def pool_bags(
     for _ in range(1 + tl.max(is_long.to(tl.int32))):
         pool = add_lookups(pool, table, ids, weights, layout, start, stop, columns, inside, MAX, ALIGN, STEPS)
         pool = add_pieces(
-            pool, piece_values, piece_winners, piece_facts, width, first_piece, last_piece, columns, inside,
-            MAX, ALIGN, STEPS,
-        )  # fmt: skip
+            pool,
+            piece_values,
+            piece_winners,
+            piece_facts,
+            width,
+            first_piece,
+            last_piece,
+            columns,
+            inside,
+            MAX,
+            ALIGN,
+            STEPS,
+        )
         start, stop, first_piece = tl.where(is_long, last_piece * PIECE, end), end, last_piece
     values, winners, count, first = pool
     tl.device_assert(ordered, "torch_fused_losses: offsets must start at 0, never decrease, and end within input")
@@ -170,16 +247,31 @@ def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
     (table_rows, width), is_max = table.shape, bags.mode == "max"
     tiling, pieces = plans.walk_tiling(table, with_winners=is_max), cdiv(bags.lookups, plans.PIECE)
     inputs = (
-        table, bags.ids, bags.offsets, bags.weights, table.new_empty(pieces * width, dtype=torch.float32),
+        table,
+        bags.ids,
+        bags.offsets,
+        bags.weights,
+        table.new_empty(pieces * width, dtype=torch.float32),
         table.new_empty(pieces * width, dtype=torch.int32) if is_max else None,
         table.new_empty(2 * pieces, dtype=torch.int32),
-    )  # fmt: skip
+    )
     numbers = (
-        bags.lookups, bags.offsets.shape[0], bags.size, table_rows, width, *table.stride(), bags.padding,
-        is_max, *tiling[:5],
-    )  # fmt: skip
+        bags.lookups,
+        bags.offsets.shape[0],
+        bags.size,
+        table_rows,
+        width,
+        *table.stride(),
+        bags.padding,
+        is_max,
+        *tiling[:5],
+    )
     launch(pool_pieces)[tiling.programs(pieces, width)](*inputs, *numbers, num_warps=tiling.warps)
     launch(pool_bags)[tiling.programs(bags.size, width)](
-        *inputs, out.values, out.counts if bags.mode == "mean" else None, out.winners if is_max else None, *numbers,
+        *inputs,
+        out.values,
+        out.counts if bags.mode == "mean" else None,
+        out.winners if is_max else None,
+        *numbers,
         num_warps=tiling.warps,
-    )  # fmt: skip
+    )

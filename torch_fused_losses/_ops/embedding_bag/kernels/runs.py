@@ -42,10 +42,32 @@ def read_entry(
 
 @triton.jit(do_not_specialize=["entries", "length"])
 def sum_runs(
-    source, keys, order, owners, factors, frequencies, winners, edge_sums, edge_keys, out, lr, state,
-    entries, length, width, row_stride, stride, out_row_stride, out_stride, eps,
-    ALIGN: tl.constexpr, STRIPES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr,
-):  # fmt: skip
+    source,
+    keys,
+    order,
+    owners,
+    factors,
+    frequencies,
+    winners,
+    edge_sums,
+    edge_keys,
+    out,
+    lr,
+    state,
+    entries,
+    length,
+    width,
+    row_stride,
+    stride,
+    out_row_stride,
+    out_stride,
+    eps,
+    ALIGN: tl.constexpr,
+    STRIPES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEPS: tl.constexpr,
+):
     """Write finished sums to the rows of `out` or, given `lr`, take a step against them. The top level has no edges."""
     part, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     first = part * length
@@ -70,9 +92,19 @@ def sum_runs(
             else:
                 finishes = ends & (key != first_key)
             values = read_entry(
-                source, order, owners, factors, frequencies, winners, (width, row_stride, stride),
-                entry, counted, columns, inside, ALIGN,
-            )  # fmt: skip
+                source,
+                order,
+                owners,
+                factors,
+                frequencies,
+                winners,
+                (width, row_stride, stride),
+                entry,
+                counted,
+                columns,
+                inside,
+                ALIGN,
+            )
             at = out + element(key, columns, out_row_stride, out_stride, ALIGN)
             old = 0.0 if lr is None else tl.load(at, finishes & inside, other=0.0)
             old_state = 0.0 if state is None else tl.load(state + key, finishes, other=0.0)
@@ -106,9 +138,8 @@ def sum_runs(
 
 @triton.jit(do_not_specialize=["lookups", "table_rows"])
 def clear_other_rows(
-    out, keys, lookups, table_rows, width,
-    ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    out, keys, lookups, table_rows, width, ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     """Write zeros to the rows that are not among the sorted keys."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     absent = (row < table_rows) & (tl.load(keys + search(keys, lookups, row)) != row)
@@ -136,7 +167,7 @@ def _sort(gradients: RowGradients) -> _Entries:
     if gradients.by_frequency:
         ends, starts = (torch.searchsorted(keys, keys, side=side, out_int32=True) for side in ("right", "left"))
         frequencies = ends - starts
-    return _Entries(gradients.upstream, keys, order, *gradients.lookups[1:], frequencies, gradients.winners)
+    return _Entries(gradients.grad_output, keys, order, *gradients.lookups[1:], frequencies, gradients.winners)
 
 
 def _sum_levels(entries: _Entries, out: Tensor, update: Update | None) -> None:
@@ -153,21 +184,37 @@ def _sum_levels(entries: _Entries, out: Tensor, update: Update | None) -> None:
             sums = out.new_empty((2 * slices, width), dtype=torch.float32)
             edges = _Entries(sums, out.new_empty(2 * slices, dtype=torch.int64))
         launch(sum_runs)[tiling.programs(slices, width)](
-            *entries, *(edges or (None, None))[:2], out, lr, state,
-            count, length, width, *entries.source.stride(), *out.stride(), eps,
-            *tiling[:5], num_warps=tiling.warps,
-        )  # fmt: skip
+            *entries,
+            *(edges or (None, None))[:2],
+            out,
+            lr,
+            state,
+            count,
+            length,
+            width,
+            *entries.source.stride(),
+            *out.stride(),
+            eps,
+            *tiling[:5],
+            num_warps=tiling.warps,
+        )
         entries = edges or entries
 
 
 def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
     entries = _sort(gradients)  # first, so that the gradient can take the place of the sort's buffers
-    out = gradients.upstream.new_empty((table_rows, gradients.upstream.shape[1]))
+    out = gradients.grad_output.new_empty((table_rows, gradients.grad_output.shape[1]))
     tiling = plans.clear_tiling(out)
     launch(clear_other_rows)[(cdiv(table_rows, tiling.rows),)](
-        out, entries.keys, entries.keys.shape[0], *out.shape, tiling.align, tiling.rows, tiling.columns,
+        out,
+        entries.keys,
+        entries.keys.shape[0],
+        *out.shape,
+        tiling.align,
+        tiling.rows,
+        tiling.columns,
         num_warps=tiling.warps,
-    )  # fmt: skip
+    )
     _sum_levels(entries, out, None)
     return out
 

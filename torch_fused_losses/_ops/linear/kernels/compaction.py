@@ -28,10 +28,30 @@ def partition_tokens(ids, order, count, tokens, ignore_index, BLOCK: tl.constexp
 
 @triton.jit
 def gather_tokens(
-    source, head, bias, ids, scale, inverses, order, count, hidden, targets, target_logits,
-    source_row_stride, source_stride, head_row_stride, head_stride, hidden_stride, width, classes, ignore_index,
-    softcap, PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    source,
+    linear_weight,
+    linear_bias,
+    ids,
+    scale,
+    inverse_temperatures,
+    order,
+    count,
+    hidden,
+    targets,
+    target_logits,
+    source_row_stride,
+    source_stride,
+    weight_row_stride,
+    weight_stride,
+    hidden_stride,
+    width,
+    classes,
+    ignore_index,
+    softcap,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """Copy the live tokens' hidden states and targets, and take their targets' logits on the way.
 
     The rest of the last tile becomes zero, with an infinite logit so that its exponentials are zero too.
@@ -52,22 +72,34 @@ def gather_tokens(
             )
             tl.store(hidden + position[:, None] * hidden_stride + columns, as_operand(x, PRECISION), inside)
             if target_logits is not None:
-                at = head + target.to(tl.int64)[:, None] * head_row_stride + wide * head_stride
+                at = linear_weight + target.to(tl.int64)[:, None] * weight_row_stride + wide * weight_stride
                 products += x.to(tl.float32) * tl.load(at, inside & (target >= 0)[:, None], other=0.0).to(tl.float32)
         if target_logits is not None:
             raw = tl.sum(products, 1)
-            if bias is not None:
-                raw += tl.load(bias + target, target >= 0, other=0.0).to(tl.float32)
-            inverse = None if inverses is None else tl.load(inverses + token, live, other=1.0)
+            if linear_bias is not None:
+                raw += tl.load(linear_bias + target, target >= 0, other=0.0).to(tl.float32)
+            inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + token, live, other=1.0)
             z = transform(raw, scale, softcap, inverse, source.dtype.element_ty == tl.float32)
             tl.store(target_logits + position, tl.where(live, z, float("inf")))
 
 
 @triton.jit(do_not_specialize=["first", "tokens", "sum_row"])
 def scatter_gradient(
-    sums, split_count, factors, order, count, out, first, capacity, tokens, sum_row, sum_stride, width,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    sums,
+    split_count,
+    factors,
+    order,
+    count,
+    out,
+    first,
+    capacity,
+    tokens,
+    sum_row,
+    sum_stride,
+    width,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """Add up a chunk's splits, scale each row, and write it to its token; ignored tokens get zeros."""
     rows = live_rows(count, first, capacity)
     local = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]

@@ -8,22 +8,39 @@ import triton
 import triton.language as tl
 
 from ...common.kernels.constants import RATE, SAMPLE_WEIGHT, TARGET_GRADIENT
-from ...common.kernels.tiles import as_operand, spread, times_cap_slope
+from ...common.kernels.tiles import as_operand, soft_label, times_cap_slope
 from .matmul import live_rows
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def fold_factors(
-    exponentials, hidden, targets, target_logits, scale, inverses, rows, order, count, factors,
-    first, capacity, tokens, stride, hidden_stride, width, softcap,
-    PRECISION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    exponentials,
+    hidden,
+    targets,
+    target_logits,
+    scale,
+    inverse_temperatures,
+    rows,
+    order,
+    count,
+    factors,
+    first,
+    capacity,
+    tokens,
+    stride,
+    hidden_stride,
+    width,
+    softcap,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     local = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, position = local < live_rows(count, first, capacity), first + local
     row = rows + tl.load(order + position, live, other=0)
     rate = tl.load(row + RATE * tl.cast(tokens, tl.int64), live, other=0.0)
     wanted = tl.load(row + TARGET_GRADIENT * tl.cast(tokens, tl.int64), live, other=0.0)
-    inverse = None if inverses is None else tl.load(inverses + position, live, other=1.0)
+    inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + position, live, other=1.0)
     wanted = times_cap_slope(wanted, tl.load(target_logits + position, live, other=0.0), softcap, inverse)
     slot = as_operand(tl.where(rate == 0.0, 0.0, wanted / rate), PRECISION).to(exponentials.dtype.element_ty)
     target = tl.load(targets + position, live, other=-1)
@@ -32,7 +49,7 @@ def fold_factors(
     factor = tl.where((target >= 0) & (tl.abs(slot.to(tl.float32)) > 1e-30), wanted / slot.to(tl.float32), rate)
     if scale is not None:
         factor *= tl.load(scale).to(tl.float32)
-    if inverses is not None:
+    if inverse_temperatures is not None:
         factor *= inverse
     tl.store(factors + position, factor, live)
     if hidden is not None:
@@ -44,9 +61,20 @@ def fold_factors(
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def subtract_smoothing(
-    exponentials, weight, rows, order, count, first, capacity, tokens, stride, classes, smoothing,
-    PRECISION: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    exponentials,
+    class_weight,
+    rows,
+    order,
+    count,
+    first,
+    capacity,
+    tokens,
+    stride,
+    classes,
+    smoothing,
+    PRECISION: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """Label smoothing is no multiple of the exponentials, so it alone costs a pass. Grid: (rows, column blocks)."""
     local = tl.program_id(0).to(tl.int64)
     if local < live_rows(count, first, capacity):
@@ -54,6 +82,6 @@ def subtract_smoothing(
         rate = tl.load(row + RATE * tl.cast(tokens, tl.int64))
         share = tl.where(rate == 0.0, 0.0, tl.load(row + SAMPLE_WEIGHT * tl.cast(tokens, tl.int64)) / rate)
         columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        q = spread(None, 0, weight, columns, columns < classes, classes, smoothing)
+        q = soft_label(None, 0, class_weight, columns, columns < classes, classes, smoothing)
         at = exponentials + local * stride + columns
         tl.store(at, as_operand(tl.load(at, columns < stride).to(tl.float32) - share * q, PRECISION), columns < stride)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .matmul import TILE, live_rows, product, tile_position, write_tile
+from .matmul import TILE, live_rows, matmul_tile, tile_position, write_tile
 from .plans import EPILOGUE_STEPS
 from .scaling import scaled
 
@@ -24,11 +24,26 @@ def count_splits(row_tiles, column_tiles, steps, capacity):
 
 @triton.jit(do_not_specialize=["first", "sum_row", "sum_capacity", "block_classes"])
 def input_gradient(
-    gradient, head, sums, count, split_count,
-    first, capacity, sum_row, sum_capacity, first_class, block_classes, widest_block, width,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """Write `gradient @ head` to the fp32 `sums`, split below split from `sum_row` on. Later blocks add to them."""
+    gradient,
+    linear_weight,
+    sums,
+    count,
+    split_count,
+    first,
+    capacity,
+    sum_row,
+    sum_capacity,
+    first_class,
+    block_classes,
+    widest_block,
+    width,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    PIECES: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """Write `gradient @ linear_weight` to the fp32 `sums`, split below split from `sum_row` on. Later blocks add to them."""
     row_tiles, column_tiles = tl.cdiv(live_rows(count, first, capacity), TILE), tl.cdiv(width, COLUMNS)
     splits = count_splits(row_tiles, column_tiles, tl.cdiv(widest_block, DEPTH), sum_capacity)
     tl.store(split_count, splits, tl.program_id(0) == 0)
@@ -41,38 +56,73 @@ def input_gradient(
                 split = tile // tiles
                 row_tile, column_tile = tile_position(tile % tiles, row_tiles, column_tiles, GROUP)
                 row, column, start = row_tile * TILE, column_tile * COLUMNS, split * steps * DEPTH
-                total = product(
-                    gradient, head, row, column, start, first_class + start, steps,
-                    False, False, COLUMNS, DEPTH, PRECISION,
-                )  # fmt: skip
+                total = matmul_tile(
+                    gradient,
+                    linear_weight,
+                    row,
+                    column,
+                    start,
+                    first_class + start,
+                    steps,
+                    False,
+                    False,
+                    COLUMNS,
+                    DEPTH,
+                    PRECISION,
+                )
                 write_tile(sums, sum_row + split * row_tiles * TILE + row, column, total, PIECES, ADD)
 
 
-@triton.jit(do_not_specialize=["first", "block_classes", "top_classes"], do_not_specialize_on_alignment=["upstream"])
+@triton.jit(do_not_specialize=["first", "block_classes", "top_classes"], do_not_specialize_on_alignment=["grad_output"])
 def weight_gradient(
-    gradient, hidden, top, bottom, upstream, divisor, count, first, capacity, block_classes, top_classes, width,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    gradient,
+    hidden,
+    top,
+    bottom,
+    grad_output,
+    divisor,
+    count,
+    first,
+    capacity,
+    block_classes,
+    top_classes,
+    width,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    PIECES: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     """Write `gradient.T @ hidden` to `bottom`. Grid: (programs, splits of the tokens), split below split.
 
     With a `top`, which holds the first `top_classes` rows, both are fp32, and chunks after the first add to them.
-    Without, the result is final, and is scaled by `upstream / divisor`.
+    Without, the result is final, and is scaled by `grad_output / divisor`.
     """
     all_steps = tl.cdiv(live_rows(count, first, capacity), DEPTH)
     share, split = tl.cdiv(all_steps, tl.num_programs(1)), tl.program_id(1)
     start, steps = split * share * DEPTH, tl.maximum(tl.minimum(all_steps - split * share, share), 0)
     row_tiles, column_tiles = tl.cdiv(block_classes, TILE), tl.cdiv(width, COLUMNS)
     tiles = tl.where((steps > 0) | (first == 0), row_tiles * column_tiles, 0)
-    factor = tl.load(upstream) / tl.load(divisor) if top is None else None
+    factor = tl.load(grad_output) / tl.load(divisor) if top is None else None
     for ADD in tl.static_range(1 if top is None else 2):  # as in `input_gradient`
         if (first > 0) == ADD:
             for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
                 row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
                 row, column = row_tile * TILE, column_tile * COLUMNS
-                total = product(
-                    gradient, hidden, row, column, start, first + start, steps,
-                    True, PRECISION == "tf32", COLUMNS, DEPTH, PRECISION,
-                )  # fmt: skip
+                total = matmul_tile(
+                    gradient,
+                    hidden,
+                    row,
+                    column,
+                    start,
+                    first + start,
+                    steps,
+                    True,
+                    PRECISION == "tf32",
+                    COLUMNS,
+                    DEPTH,
+                    PRECISION,
+                )
                 out, out_row = bottom, split * row_tiles * TILE + row - top_classes
                 if top is None:
                     total = scaled(total, factor)
@@ -83,9 +133,8 @@ def weight_gradient(
 
 @triton.jit(do_not_specialize=["first", "block_classes"])
 def bias_gradient(
-    gradient, factors, sums, count, first, capacity, stride, block_classes,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    gradient, factors, sums, count, first, capacity, stride, block_classes, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     """Add the columns of `gradient`, each row times its factor, to the fp32 `sums`. Grid: (column blocks, splits)."""
     rows, split = live_rows(count, first, capacity), tl.program_id(1)
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)

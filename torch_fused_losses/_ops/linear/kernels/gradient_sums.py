@@ -11,7 +11,7 @@ from ...common.spec import TILE_ROWS, Gradients
 from ..spec import WeightFactors
 from .compaction import scatter_gradient
 from .gradient_matmuls import bias_gradient, input_gradient, weight_gradient
-from .head import CompactHead, LiveTokens, Products, padded_matrix
+from .head import CompactHead, LiveTokens, Matmuls, padded_matrix
 from .plans import weight_splits
 
 _BIAS_COLUMNS = 64
@@ -23,32 +23,54 @@ class InputGradient:
     def __init__(self, head: LiveTokens, chunk: int, widest_block: int, capacity: int, slots: int) -> None:
         self.head, self.chunk, self.widest_block, self.capacity, self.slots = head, chunk, widest_block, capacity, slots
         self.tiling = head.tilings.input
-        self.sums = padded_matrix(head.weight, slots * capacity, head.width, torch.float32)
+        self.sums = padded_matrix(head.linear_weight, slots * capacity, head.width, torch.float32)
         self.split_counts = head.count.new_empty((slots, 4))  # four, so that every slot is aligned alike
         self.operands = (
-            head.operand(head.weight, self.tiling.depth, self.tiling.columns),
+            head.operand(head.linear_weight, self.tiling.depth, self.tiling.columns),
             head.output(self.sums, self.tiling),
         )
 
     def add(self, block: Tensor, first: int, first_class: int) -> None:
         head, slot = self.head, first // self.chunk % self.slots
-        head.launch_gemm(
-            input_gradient, self.tiling, head.operand(block, TILE_ROWS, self.tiling.depth), *self.operands,
-            head.count, self.split_counts[slot], first, self.chunk, slot * self.capacity, self.capacity,
-            first_class, block.shape[1], self.widest_block, head.width,
-        )  # fmt: skip
+        head.launch_matmul(
+            input_gradient,
+            self.tiling,
+            head.operand(block, TILE_ROWS, self.tiling.depth),
+            *self.operands,
+            head.count,
+            self.split_counts[slot],
+            first,
+            self.chunk,
+            slot * self.capacity,
+            self.capacity,
+            first_class,
+            block.shape[1],
+            self.widest_block,
+            head.width,
+        )
 
     def write(self, out: Tensor, first: int, factors: Tensor | None) -> None:
         head, slot = self.head, first // self.chunk % self.slots
         launch(scatter_gradient)[(self.chunk // head.copy_rows, cdiv(head.width, head.copy_columns))](
-            self.sums, self.split_counts[slot], factors, head.order, head.count, out,
-            first, self.chunk, head.tokens, slot * self.capacity, self.sums.stride(0), head.width,
-            head.copy_rows, head.copy_columns,
-        )  # fmt: skip
+            self.sums,
+            self.split_counts[slot],
+            factors,
+            head.order,
+            head.count,
+            out,
+            first,
+            self.chunk,
+            head.tokens,
+            slot * self.capacity,
+            self.sums.stride(0),
+            head.width,
+            head.copy_rows,
+            head.copy_columns,
+        )
 
     def finish(self, out: Tensor | None) -> Tensor:
         """For slots that hold every chunk."""
-        gradient = self.head.weight.new_empty((self.head.tokens, self.head.width)) if out is None else out
+        gradient = self.head.linear_weight.new_empty((self.head.tokens, self.head.width)) if out is None else out
         for first in range(0, self.head.tokens, self.chunk):
             self.write(gradient, first, None)
         return gradient
@@ -90,36 +112,36 @@ class _SplitSums:
 class _WeightGradient:
     """Sums `block.T @ hidden` into `out`, over chunks of tokens and `splits` parts of each."""
 
-    def __init__(self, products: Products, hidden: Any, count: Tensor, out: Tensor, chunk: int, splits: int) -> None:
-        self.products, self.hidden, self.count, self.out, self.chunk = products, hidden, count, out, chunk
-        self.tiling = products.tilings.weight
+    def __init__(self, matmuls: Matmuls, hidden: Any, count: Tensor, out: Tensor, chunk: int, splits: int) -> None:
+        self.matmuls, self.hidden, self.count, self.out, self.chunk = matmuls, hidden, count, out, chunk
+        self.tiling = matmuls.tilings.weight
         self.sums: _SplitSums | _WideSum | None = None
         self.grid: tuple[int, ...] = ()
         if splits > 1:
             self.sums = _SplitSums(out, splits)
-            self.grid = cdiv(len(out), TILE_ROWS) * cdiv(products.width, self.tiling.columns), splits
-        elif chunk < products.tokens and out.itemsize == 2:
+            self.grid = cdiv(len(out), TILE_ROWS) * cdiv(matmuls.width, self.tiling.columns), splits
+        elif chunk < matmuls.tokens and out.itemsize == 2:
             self.sums = _WideSum(out)
 
     def add(self, block: Tensor, first: int, scaling: tuple[Any, Any] | None = None) -> None:
         """`scaling` is an upstream gradient and a divisor, for a 16-bit result of one chunk."""
-        products, tiling = self.products, self.tiling
+        matmuls, tiling = self.matmuls, self.tiling
         top, bottom = (None, self.out) if self.sums is None else (self.sums.top, self.sums.bottom)
         top_rows = 0 if top is None else len(top)
-        inputs = products.operand(block, tiling.depth, TILE_ROWS), self.hidden
-        numbers = self.count, first, self.chunk, block.shape[1], top_rows, products.width
+        inputs = matmuls.operand(block, tiling.depth, TILE_ROWS), self.hidden
+        numbers = self.count, first, self.chunk, block.shape[1], top_rows, matmuls.width
 
         def outputs(bottom: Tensor, scaling: tuple[Any, Any] | None) -> tuple[Any, ...]:
-            below = products.output(bottom, tiling)
+            below = matmuls.output(bottom, tiling)
             if bottom.itemsize == 2:
-                return None, below, *(scaling or (products.one, products.one))
+                return None, below, *(scaling or (matmuls.one, matmuls.one))
             # Where there is no top, the bottom stands in for it, so that one kernel serves all fp32 sums.
-            return products.output(top, tiling) if top is not None and top_rows else below, below, None, None
+            return matmuls.output(top, tiling) if top is not None and top_rows else below, below, None, None
 
-        products.launch_gemm(weight_gradient, tiling, *inputs, *outputs(bottom, scaling), *numbers, grid=self.grid)
+        matmuls.launch_matmul(weight_gradient, tiling, *inputs, *outputs(bottom, scaling), *numbers, grid=self.grid)
         if first == 0 and block.itemsize == 2 and (compile_only := precompile(weight_gradient)):
             other = self.out.to("meta", torch.float32 if bottom.itemsize == 2 else block.dtype)
-            products.call_gemm(compile_only, tiling, *inputs, *outputs(other, (torch.float32,) * 2), *numbers)
+            matmuls.call_matmul(compile_only, tiling, *inputs, *outputs(other, (torch.float32,) * 2), *numbers)
 
     def finish(self) -> None:
         if self.sums is not None:
@@ -132,13 +154,13 @@ class ParameterGradients:
     def __init__(self, head: LiveTokens, out: Gradients, classes: slice, chunk: int) -> None:
         self.head, self.chunk, self.is_first_block = head, chunk, not classes.start
         self.bias, self.bias_sums, self.weight = None, None, None
-        if out.bias is not None:
-            self.bias = out.bias[classes]
+        if out.linear_bias is not None:
+            self.bias = out.linear_bias[classes]
             splits = min(chunk // TILE_ROWS, cdiv(4 * head.chip.multiprocessors, cdiv(len(self.bias), _BIAS_COLUMNS)))
             self.bias_sums = self.bias.new_zeros((splits, len(self.bias)), dtype=torch.float32)
-        if out.weight is not None:
+        if out.linear_weight is not None:
             assert isinstance(head, CompactHead)
-            tiling, weight = head.tilings.weight, out.weight[classes]
+            tiling, weight = head.tilings.weight, out.linear_weight[classes]
             is_whole = len(weight) == head.loss.classes
             splits = weight_splits(chunk, head.width, len(weight), tiling, head.chip) if is_whole else 1
             self.weight = _WeightGradient(head, head.hidden_operand, head.count, weight, chunk, splits)
@@ -152,9 +174,18 @@ class ParameterGradients:
             self.weight.add(block, first)
         if self.bias_sums is not None:
             launch(bias_gradient)[(cdiv(classes, _BIAS_COLUMNS), len(self.bias_sums))](
-                block, factors, self.bias_sums, head.count, first, self.chunk, block.stride(0), classes,
-                TILE_ROWS, _BIAS_COLUMNS, num_warps=8,
-            )  # fmt: skip
+                block,
+                factors,
+                self.bias_sums,
+                head.count,
+                first,
+                self.chunk,
+                block.stride(0),
+                classes,
+                TILE_ROWS,
+                _BIAS_COLUMNS,
+                num_warps=8,
+            )
 
     def finish(self) -> None:
         if self.weight is not None:
@@ -163,7 +194,7 @@ class ParameterGradients:
             self.bias.copy_(self.bias_sums.sum(0))
 
 
-def multiply_factors(factors: WeightFactors, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
-    products, block = Products(factors.hidden), factors.block(len(out))
-    hidden = products.operand(factors.hidden, products.tilings.weight.depth, products.tilings.weight.columns)
-    _WeightGradient(products, hidden, factors.live, out, len(block), 1).add(block, 0, (upstream, divisor))
+def multiply_factors(factors: WeightFactors, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
+    matmuls, block = Matmuls(factors.hidden), factors.block(len(out))
+    hidden = matmuls.operand(factors.hidden, matmuls.tilings.weight.depth, matmuls.tilings.weight.columns)
+    _WeightGradient(matmuls, hidden, factors.live, out, len(block), 1).add(block, 0, (grad_output, divisor))

@@ -16,7 +16,7 @@ from ...common.spec import TILE_ROWS
 from ..spec import RUN, Head, Sampled
 from .compaction import gather_tokens, partition_tokens
 from .matmul import operand, precision
-from .plans import Epilogue, GemmTiling, gemm_tilings
+from .plans import Epilogue, MatmulTiling, matmul_tilings
 
 
 def padded_matrix(like: Tensor, rows: int, columns: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -30,18 +30,18 @@ def _hit_keys(sampled: Sampled, positions: int) -> tuple[Tensor | None, Tensor |
         return None, None
     ids = torch.cat([sampled.positive_ids, sampled.negative_ids])
     keys = ids if ids.itemsize <= 4 else torch.searchsorted(ids.sort().values, ids, out_int32=True)
-    of_positives, of_negatives = keys.int().split([len(sampled.positive_ids), len(sampled.negative_ids)])
-    return F.pad(of_positives, (0, positions - len(of_positives))), of_negatives.clone()
+    positive_keys, negative_keys = keys.int().split([len(sampled.positive_ids), len(sampled.negative_ids)])
+    return F.pad(positive_keys, (0, positions - len(positive_keys))), negative_keys.clone()
 
 
-class Products:
+class Matmuls:
     """The GEMM plans for hidden states like these."""
 
     def __init__(self, hidden: Tensor, epilogue: Epilogue = "usual") -> None:
         self.tokens, self.width = hidden.shape
         self.chip, self.precision = chips.chip_of(hidden.device), precision(hidden.dtype)
         self.is_tf32 = self.precision == "tf32"
-        self.tilings = gemm_tilings(self.chip, hidden.itemsize, self.width, epilogue, self.is_tf32)
+        self.tilings = matmul_tilings(self.chip, hidden.itemsize, self.width, epilogue, self.is_tf32)
         self.device = hidden.device
 
     @cached_property
@@ -51,27 +51,33 @@ class Products:
     def operand(self, matrix: Tensor, block_rows: int, block_columns: int) -> Any:
         return operand(matrix, block_rows, block_columns, self.chip)
 
-    def output(self, matrix: Tensor, tiling: GemmTiling) -> Any:
+    def output(self, matrix: Tensor, tiling: MatmulTiling) -> Any:
         return self.operand(matrix, TILE_ROWS, tiling.columns // tiling.pieces)
 
-    def launch_gemm(self, kernel: Any, tiling: GemmTiling, *arguments: Any, grid: tuple[int, ...] = ()) -> None:
+    def launch_matmul(self, kernel: Any, tiling: MatmulTiling, *arguments: Any, grid: tuple[int, ...] = ()) -> None:
         """The default grid is one wave of programs, which take turns at the tiles."""
-        self.call_gemm(launch(kernel)[grid or (tiling.programs(self.chip),)], tiling, *arguments)
+        self.call_matmul(launch(kernel)[grid or (tiling.programs(self.chip),)], tiling, *arguments)
 
-    def call_gemm(self, start: Callable[..., Any], tiling: GemmTiling, *arguments: Any) -> None:
+    def call_matmul(self, start: Callable[..., Any], tiling: MatmulTiling, *arguments: Any) -> None:
         start(
-            *arguments, tiling.columns, tiling.depth, tiling.group, tiling.pieces, self.precision,
-            num_warps=tiling.warps, num_stages=tiling.stages,
-        )  # fmt: skip
+            *arguments,
+            tiling.columns,
+            tiling.depth,
+            tiling.group,
+            tiling.pieces,
+            self.precision,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
 
 
-class LiveTokens(Products):
+class LiveTokens(Matmuls):
     """The order that puts an output layer's live tokens first."""
 
     def __init__(self, head: Head, loss: Loss, epilogue: Epilogue = "usual") -> None:
         super().__init__(source := head.input, epilogue)
-        self.loss, self.weight = loss, head.weight[: loss.classes]
-        self.probability_stride = head.weight.shape[0]
+        self.loss, self.linear_weight = loss, head.linear_weight[: loss.classes]
+        self.probability_stride = head.linear_weight.shape[0]
         self.copy_columns = covering_power_of_two(self.width, 64, 1024)
         self.copy_rows = 2048 // self.copy_columns
         self.order = source.new_empty(self.tokens, dtype=torch.int32)
@@ -94,23 +100,47 @@ class CompactHead(LiveTokens):
         self.targets = source.new_empty(positions, dtype=torch.int32)
         self.target_logits = source.new_empty(positions, dtype=torch.float32)
         launch(gather_tokens)[(positions // self.copy_rows,)](
-            source, self.weight, head.bias, loss.ids, loss.logit_scale, loss.inverse_temperature,
-            self.order, self.count, self.hidden, self.targets, self.target_logits if with_target_logits else None,
-            *source.stride(), *self.weight.stride(), self.hidden.stride(0), self.width, loss.classes,
-            loss.ignore_index, loss.softcap, self.precision, self.copy_rows, self.copy_columns,
-        )  # fmt: skip
+            source,
+            self.linear_weight,
+            head.linear_bias,
+            loss.ids,
+            loss.logit_scale,
+            loss.inverse_temperature,
+            self.order,
+            self.count,
+            self.hidden,
+            self.targets,
+            self.target_logits if with_target_logits else None,
+            *source.stride(),
+            *self.linear_weight.stride(),
+            self.hidden.stride(0),
+            self.width,
+            loss.classes,
+            loss.ignore_index,
+            loss.softcap,
+            self.precision,
+            self.copy_rows,
+            self.copy_columns,
+        )
         sampling: tuple[Tensor | None, ...] = None, None, None
         if sampled is not None:  # no row is ignored, so positions are rows
             self.target_logits[: self.tokens] = sampled.positives
             sampling = sampled.scale, *_hit_keys(sampled, positions)
 
         by_token = loss.inverse_temperature
-        self.inverses = None if by_token is None else by_token.index_select(0, self.order)
+        self.inverse_temperatures = None if by_token is None else by_token.index_select(0, self.order)
         tiling = self.tilings.logits
         self.logit_inputs = (
-            self.operand(self.hidden, TILE_ROWS, tiling.depth), self.operand(self.weight, tiling.columns, tiling.depth),
-            head.bias, sampling, self.targets, loss.probabilities, loss.weight, loss.logit_scale, self.inverses,
-        )  # fmt: skip
+            self.operand(self.hidden, TILE_ROWS, tiling.depth),
+            self.operand(self.linear_weight, tiling.columns, tiling.depth),
+            head.linear_bias,
+            sampling,
+            self.targets,
+            loss.probabilities,
+            loss.class_weight,
+            loss.logit_scale,
+            self.inverse_temperatures,
+        )
 
     @cached_property
     def _transposed(self) -> Tensor:

@@ -6,7 +6,7 @@ Tokens are compacted, and a launch covers the live ones among the `capacity` pos
 import triton
 import triton.language as tl
 
-from ...common.kernels.constants import ARGMAX, DOT, MASS, MOMENT, PEAK, TOTAL
+from ...common.kernels.constants import ARGMAX, DOT, MASS, MAX, MOMENT, SUM_EXP
 from ...common.kernels.tiles import (
     argmax_key,
     as_operand,
@@ -16,12 +16,12 @@ from ...common.kernels.tiles import (
     load_coefficients,
     logit_gradient,
     shift_for,
-    spread,
+    soft_label,
     tempered_cap,
     times_cap_slope,
     transform,
 )
-from .matmul import TILE, live_rows, product, tile_position, write_tile
+from .matmul import TILE, live_rows, matmul_tile, tile_position, write_tile
 
 # This leaves half of bf16's exponent range for the sum over tiles and for its reciprocal.
 LARGEST_SUM = tl.constexpr(2.0**63)
@@ -29,16 +29,27 @@ LARGEST_SUM = tl.constexpr(2.0**63)
 
 @triton.jit
 def raw_logits(
-    hidden, head, bias, sampled, position, column, width, classes,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    raw = product(hidden, head, position, column, 0, 0, tl.cdiv(width, DEPTH), False, True, COLUMNS, DEPTH, PRECISION)
+    hidden,
+    linear_weight,
+    linear_bias,
+    sampled,
+    position,
+    column,
+    width,
+    classes,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    raw = matmul_tile(
+        hidden, linear_weight, position, column, 0, 0, tl.cdiv(width, DEPTH), False, True, COLUMNS, DEPTH, PRECISION
+    )
     columns = column + tl.arange(0, COLUMNS)
     scale, positive_keys, negative_keys = sampled
     if scale is not None:
         raw = tl.fma(raw, tl.load(scale).to(tl.float32), 0.0)  # as in `transform`
-    if bias is not None:
-        raw += tl.load(bias + columns, columns < classes, other=0.0).to(tl.float32)[None, :]
+    if linear_bias is not None:
+        raw += tl.load(linear_bias + columns, columns < classes, other=0.0).to(tl.float32)[None, :]
     if positive_keys is not None:
         own = tl.load(positive_keys + position + tl.arange(0, TILE))
         raw = tl.where(own[:, None] == tl.load(negative_keys + columns, columns < classes)[None, :], -float("inf"), raw)
@@ -46,32 +57,59 @@ def raw_logits(
 
 
 @triton.jit
-def spread_sums(z, probabilities, at, live, weight, column, classes, smoothing):
+def soft_label_sums(z, probabilities, at, live, class_weight, column, classes, smoothing):
     """Each row's sums of `q` and of `q * z`."""
     columns = column + tl.arange(0, z.shape[1])
     if probabilities is None:
         # Kept a vector, since a second tile would not fit the registers.
-        q = spread(None, 0, weight, columns, columns < classes, classes, smoothing)
+        q = soft_label(None, 0, class_weight, columns, columns < classes, classes, smoothing)
         mass, dot = tl.zeros((TILE,), tl.float32) + tl.sum(q), tl.sum(z * q[None, :], 1)
     else:
         mask = live[:, None] & (columns < classes)[None, :]
-        q = spread(probabilities, at[:, None], weight, columns[None, :], mask, classes, smoothing)
+        q = soft_label(probabilities, at[:, None], class_weight, columns[None, :], mask, classes, smoothing)
         mass, dot = tl.sum(q, 1), tl.sum(z * q, 1)
     return mass, dot
 
 
 @triton.jit(do_not_specialize=["first"])
 def logit_statistics(
-    hidden, head, bias, sampled, targets, probabilities, weight, scale, inverses, count, partials,
-    exponentials, shifts, retry_count, raised_shifts, kept,
-    first, capacity, width, classes, probability_stride, softcap, smoothing,
-    SPREAD: tl.constexpr, WITH_ENTROPY: tl.constexpr, WITH_ARGMAX: tl.constexpr, EXACT: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    hidden,
+    linear_weight,
+    linear_bias,
+    sampled,
+    targets,
+    probabilities,
+    class_weight,
+    scale,
+    inverse_temperatures,
+    count,
+    partials,
+    exponentials,
+    shifts,
+    retry_count,
+    raised_shifts,
+    saved_logits,
+    first,
+    capacity,
+    width,
+    classes,
+    probability_stride,
+    softcap,
+    smoothing,
+    SOFT_LABEL: tl.constexpr,
+    WITH_ENTROPY: tl.constexpr,
+    WITH_ARGMAX: tl.constexpr,
+    EXACT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    PIECES: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     """Write each tile's partial statistics and, given `exponentials`, `exp(z - shifts)` times the cap's slope.
 
     If a shift proves too low, `retry_count` becomes the count of this chunk and those before it. `raised_shifts`
-    grow to the rows' maxima. `kept` receives `z` less the tile's peak.
+    grow to the rows' maxima. `saved_logits` receives `z` less the tile's peak.
     """
     rows = live_rows(count, first, capacity)
     row_tiles, column_tiles = tl.cdiv(rows, TILE), tl.cdiv(classes, COLUMNS)
@@ -79,7 +117,9 @@ def logit_statistics(
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
         row, column = row_tile * TILE, column_tile * COLUMNS
-        raw = raw_logits(hidden, head, bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION)
+        raw = raw_logits(
+            hidden, linear_weight, linear_bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION
+        )
 
         # Loaded first, so that they arrive while the last products run.
         local = row + tl.arange(0, TILE)
@@ -87,13 +127,23 @@ def logit_statistics(
         if exponentials is not None:
             shift = tl.load(shifts + first + local)
         lane = tl.arange(0, COLUMNS)[None, :]
-        inverse = None if inverses is None else tl.load(inverses + first + local, local < rows, other=1.0)[:, None]
+        inverse = (
+            None
+            if inverse_temperatures is None
+            else tl.load(inverse_temperatures + first + local, local < rows, other=1.0)[:, None]
+        )
         z = transform(raw, scale, softcap, inverse, EXACT)
-        if SPREAD:
-            mass, dot = spread_sums(
-                z, probabilities, (first + local).to(tl.int64) * probability_stride, local < rows, weight, column,
-                classes, smoothing,
-            )  # fmt: skip
+        if SOFT_LABEL:
+            mass, dot = soft_label_sums(
+                z,
+                probabilities,
+                (first + local).to(tl.int64) * probability_stride,
+                local < rows,
+                class_weight,
+                column,
+                classes,
+                smoothing,
+            )
         out, is_last = partials + tl.cast(capacity, tl.int64) * column_tile + local, column_tile == column_tiles - 1
         # A branch on the product itself would stop the main loop from overlapping its steps.
         if exponentials is not None and not WITH_ARGMAX and COLUMNS <= 128:
@@ -108,15 +158,15 @@ def logit_statistics(
                 z = tl.where(lane < classes - column, z, -float("inf"))
             if WITH_ARGMAX:
                 z = argmax_key(z)
-            peak = tl.max(z, 1)
+            row_max = tl.max(z, 1)
             if exponentials is None:
-                shift = shift_for(peak)
+                shift = shift_for(row_max)
             if WITH_ARGMAX:
-                tl.store(out + ARGMAX * field, (column + first_column(z, peak, lane)).to(tl.float32, bitcast=True))
+                tl.store(out + ARGMAX * field, (column + first_column(z, row_max, lane)).to(tl.float32, bitcast=True))
             centred = z - shift[:, None]
-        if kept is not None:
-            write_tile(kept, first + row, column, centred, PIECES, False)
-        if SPREAD:
+        if saved_logits is not None:
+            write_tile(saved_logits, first + row, column, centred, PIECES, False)
+        if SOFT_LABEL:
             tl.store(out + MASS * field, mass)
             tl.store(out + DOT * field, dot - mass * shift)
         e = exp(centred)
@@ -127,52 +177,97 @@ def logit_statistics(
             if softcap is not None:
                 e = times_cap_slope(e, tl.maximum(z, -tempered_cap(softcap, inverse)), softcap, inverse)
             write_tile(exponentials, row, column, as_operand(e, PRECISION), PIECES, False)
-        tl.store(out + TOTAL * field, total)
+        tl.store(out + SUM_EXP * field, total)
         if (shifts is None and raised_shifts is None) or WITH_ARGMAX:
-            tl.store(out + PEAK * field, peak)
+            tl.store(out + MAX * field, row_max)
         if retry_count is not None:
             tl.store(retry_count + tl.zeros_like(local), first + rows, ~(total <= LARGEST_SUM))
         if raised_shifts is not None:
-            tl.atomic_max(raised_shifts + first + local, peak, sem="relaxed")
+            tl.atomic_max(raised_shifts + first + local, row_max, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])
 def logit_gradients(
-    hidden, head, bias, sampled, targets, probabilities, weight, scale, inverses, count, rows, factors, slopes,
-    out, probability_gradient, scale_partials,
-    first, capacity, tokens, first_class, block_classes, width, classes, probability_stride, softcap, smoothing,
-    SPREAD: tl.constexpr, EXACT: tl.constexpr,
-    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr, PIECES: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    hidden,
+    linear_weight,
+    linear_bias,
+    sampled,
+    targets,
+    probabilities,
+    class_weight,
+    scale,
+    inverse_temperatures,
+    count,
+    rows,
+    factors,
+    slopes,
+    out,
+    probability_gradient,
+    scale_partials,
+    first,
+    capacity,
+    tokens,
+    first_class,
+    block_classes,
+    width,
+    classes,
+    probability_stride,
+    softcap,
+    smoothing,
+    SOFT_LABEL: tl.constexpr,
+    EXACT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    PIECES: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     """Rebuild the logits of `block_classes` classes and write their gradient. What describes rows is compacted."""
     live_count = live_rows(count, first, capacity)
     row_tiles, column_tiles = tl.cdiv(live_count, TILE), tl.cdiv(block_classes, COLUMNS)
-    of_scale = tl.zeros((TILE,), tl.float32)
+    grad_scale = tl.zeros((TILE,), tl.float32)
     for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, tl.num_programs(0), flatten=True):
         row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
         row, column = row_tile * TILE, first_class + column_tile * COLUMNS
-        raw = raw_logits(hidden, head, bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION)
+        raw = raw_logits(
+            hidden, linear_weight, linear_bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION
+        )
 
         local = row + tl.arange(0, TILE)
         live, position = local < live_count, first + local
         factor = tl.load(factors + position, live, other=0.0)
         target, columns, mask = tl.load(targets + position), tl.arange(0, COLUMNS)[None, :], None
-        if SPREAD or scale_partials is not None:
+        if SOFT_LABEL or scale_partials is not None:
             columns += column
             mask = live[:, None] & (columns < classes)
         else:
             # No mask is needed, since the store drops the columns past the last class. Constant ones cost no additions.
             target -= column
-        inverse = None if inverses is None else tl.load(inverses + position, live, other=1.0)[:, None]
+        inverse = (
+            None if inverse_temperatures is None else tl.load(inverse_temperatures + position, live, other=1.0)[:, None]
+        )
         coefficients = load_coefficients(rows, slopes, tokens, position, live, target, factor)
-        gradient, tile_of_scale = logit_gradient(
-            coefficients, raw, columns, mask, probabilities,
-            position.to(tl.int64)[:, None] * probability_stride, weight, scale, probability_gradient,
-            classes, softcap, inverse, smoothing, SPREAD, slopes is not None, EXACT,
-        )  # fmt: skip
+        gradient, tile_grad_scale = logit_gradient(
+            coefficients,
+            raw,
+            columns,
+            mask,
+            probabilities,
+            position.to(tl.int64)[:, None] * probability_stride,
+            class_weight,
+            scale,
+            probability_gradient,
+            classes,
+            softcap,
+            inverse,
+            smoothing,
+            SOFT_LABEL,
+            slopes is not None,
+            EXACT,
+        )
         if scale_partials is not None:
-            of_scale += tile_of_scale
+            grad_scale += tile_grad_scale
         write_tile(out, row, column_tile * COLUMNS, as_operand(gradient, PRECISION), PIECES, False)
     if scale_partials is not None:
         mine = scale_partials + tl.program_id(0)
-        tl.atomic_add(mine, tl.sum(of_scale), sem="relaxed")
+        tl.atomic_add(mine, tl.sum(grad_scale), sem="relaxed")

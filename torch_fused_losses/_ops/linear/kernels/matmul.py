@@ -18,7 +18,7 @@ TILE = tl.constexpr(TILE_ROWS)
 def operand(matrix: Tensor, block_rows: int, block_columns: int, chip: Chip) -> Any:
     """A matrix as the kernels take it: a tensor descriptor where one is possible, else a pointer and its layout."""
     row_bytes = matrix.stride(0) * matrix.itemsize
-    if chip.has_descriptors and matrix.stride(1) == 1 and row_bytes > 0 and (row_bytes | matrix.data_ptr()) % 16 == 0:
+    if chip.has_tma and matrix.stride(1) == 1 and row_bytes > 0 and (row_bytes | matrix.data_ptr()) % 16 == 0:
         return TensorDescriptor.from_tensor(matrix, [block_rows, block_columns])
     return (matrix, *matrix.shape, *matrix.stride())
 
@@ -90,10 +90,20 @@ def tile_position(tile, row_tiles, column_tiles, GROUP: tl.constexpr):
 
 
 @triton.jit
-def product(
-    left, right, row, column, left_start, right_start, steps,
-    LEFT_T: tl.constexpr, RIGHT_T: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+def matmul_tile(
+    left,
+    right,
+    row,
+    column,
+    left_start,
+    right_start,
+    steps,
+    LEFT_T: tl.constexpr,
+    RIGHT_T: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
     """One fp32 tile of `left @ right`, over `steps` slices of the inner dimension. `_T` operands are transposed.
 
     Hopper is fast at TF32 only if the second operand lies along the inner dimension and needs no rounding. So `left`

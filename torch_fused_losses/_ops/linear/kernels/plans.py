@@ -12,7 +12,7 @@ EPILOGUE_STEPS = 8
 _LAUNCH_STEPS = 50  # starting and draining the three kernels of a block
 
 
-class GemmTiling(NamedTuple):
+class MatmulTiling(NamedTuple):
     columns: int
     depth: int
     warps: int
@@ -26,9 +26,9 @@ class GemmTiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
-    logits: GemmTiling
-    input: GemmTiling
-    weight: GemmTiling
+    logits: MatmulTiling
+    input: MatmulTiling
+    weight: MatmulTiling
 
 
 # What follows the logits' product. A heavy epilogue holds a second tile in registers.
@@ -44,32 +44,32 @@ def _tensor_memory_tilings(itemsize: int, hidden: int, epilogue: Epilogue, tf32:
     """
     if itemsize == 4:
         # Each of float32's six products has a tile of its own, and tensor memory has 512 columns.
-        return Tilings(*[GemmTiling(128 if tf32 else 64, 32, 8, 3, 1, 8, 4)] * 3)
-    narrow = GemmTiling(128, 64, 8, 3, 1, 16, 4)
-    logits = narrow if epilogue == "heavy" or hidden < 512 else GemmTiling(256, 64, 8, 3, 1, 32, 2)
+        return Tilings(*[MatmulTiling(128 if tf32 else 64, 32, 8, 3, 1, 8, 4)] * 3)
+    narrow = MatmulTiling(128, 64, 8, 3, 1, 16, 4)
+    logits = narrow if epilogue == "heavy" or hidden < 512 else MatmulTiling(256, 64, 8, 3, 1, 32, 2)
     return Tilings(logits, narrow._replace(stages=4, group=8), narrow._replace(stages=4, group=2))
 
 
-def gemm_tilings(chip: Chip, itemsize: int, hidden: int, epilogue: Epilogue, tf32: bool = False) -> Tilings:
+def matmul_tilings(chip: Chip, itemsize: int, hidden: int, epilogue: Epilogue, tf32: bool = False) -> Tilings:
     if chip.has_tensor_memory:
         return _tensor_memory_tilings(itemsize, hidden, epilogue, tf32)
     roomy = chip.shared_bytes >= 200 * 1024
     if tf32 and roomy:
         # One operand passes through registers, and a second program or a wider tile hides that.
-        paired = GemmTiling(128, 32, 4, 3, 2, 8, 4)
+        paired = MatmulTiling(128, 32, 4, 3, 2, 8, 4)
         return Tilings(
             paired._replace(warps=8, resident=1) if epilogue == "heavy" else paired,
             paired,
-            GemmTiling(256, 32, 8, 3, 1, 2, 4),
+            MatmulTiling(256, 32, 8, 3, 1, 2, 4),
         )
     if itemsize == 4:
-        return Tilings(*[GemmTiling(128 if roomy else 64, 32, 8, 3 if roomy else 2, 1, 8, 4)] * 3)
+        return Tilings(*[MatmulTiling(128 if roomy else 64, 32, 8, 3 if roomy else 2, 1, 8, 4)] * 3)
     if not roomy:
-        return Tilings(*[GemmTiling(128, 64 if chip.shared_bytes > 128 * 1024 else 32, 8, 3, 1, 8, 4)] * 3)
-    wide = GemmTiling(256, 64, 8, 3, 1, 32, 2)
+        return Tilings(*[MatmulTiling(128, 64 if chip.shared_bytes > 128 * 1024 else 32, 8, 3, 1, 8, 4)] * 3)
+    wide = MatmulTiling(256, 64, 8, 3, 1, 32, 2)
     # A short product leaves the epilogue a large share, which a second program on the multiprocessor hides.
-    paired = GemmTiling(128, 64, 4, 3, 2, 32, 2)
-    light = GemmTiling(128, 64, 8, 3, 1, 16, 4)
+    paired = MatmulTiling(128, 64, 4, 3, 2, 32, 2)
+    light = MatmulTiling(128, 64, 8, 3, 1, 16, 4)
     is_short = hidden <= 1536 if epilogue == "exponentials" else hidden < 512
     logits = light if epilogue == "heavy" else paired if is_short else wide
     if hidden <= 128:
@@ -78,7 +78,7 @@ def gemm_tilings(chip: Chip, itemsize: int, hidden: int, epilogue: Epilogue, tf3
     return Tilings(logits, wide._replace(group=8, pieces=4), wide._replace(stages=4, group=2, pieces=4))
 
 
-def split_capacity(tokens: int, hidden: int, tiling: GemmTiling, chip: Chip, whole_waves: bool) -> int:
+def split_capacity(tokens: int, hidden: int, tiling: MatmulTiling, chip: Chip, whole_waves: bool) -> int:
     """Rows of the fp32 buffer in which the input gradient is summed, each split of the classes in rows of its own.
 
     Few tokens get room for four waves of tiles. `whole_waves` adds what it takes, up to eight splits, for these
@@ -92,7 +92,7 @@ def split_capacity(tokens: int, hidden: int, tiling: GemmTiling, chip: Chip, who
 
 
 @functools.lru_cache(1024)
-def weight_splits(tokens: int, hidden: int, classes: int, tiling: GemmTiling, chip: Chip) -> int:
+def weight_splits(tokens: int, hidden: int, classes: int, tiling: MatmulTiling, chip: Chip) -> int:
     """Into how many parts to cut a chunk's tokens, where a small weight's gradient has too few tiles for the chip.
 
     The parts' fp32 sums take no more memory than the chunk's 16-bit hidden states.
@@ -135,7 +135,7 @@ def recompute_plan(
 
 @functools.lru_cache(1024)
 def _recompute_block(
-    tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tiling: GemmTiling, chip: Chip
+    tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tiling: MatmulTiling, chip: Chip
 ) -> tuple[int, int]:
     """The block within the workspace for which the two gradients' GEMMs take the fewest steps.
 
@@ -146,12 +146,12 @@ def _recompute_block(
     if tokens * classes * itemsize <= workspace_bytes:
         return tokens, classes
 
-    def product_steps(rows: int, depth: int) -> int:
+    def matmul_steps(rows: int, depth: int) -> int:
         waves = cdiv(rows // TILE_ROWS * cdiv(hidden, tiling.columns), tiling.programs(chip))
         return waves * (depth // tiling.depth + EPILOGUE_STEPS)
 
     def block_steps(rows: int, width: int) -> int:
-        return width and product_steps(width, rows) + product_steps(rows, width) + _LAUNCH_STEPS
+        return width and matmul_steps(width, rows) + matmul_steps(rows, width) + _LAUNCH_STEPS
 
     def steps(block: tuple[int, int]) -> int:
         rows, width = block

@@ -16,18 +16,18 @@ def scaled(gradient, factor):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def scaled_copy(source, upstream, divisor, out, rows, width, PER_ROW: tl.constexpr, BLOCK: tl.constexpr):
+def scaled_copy(source, grad_output, divisor, out, rows, width, PER_ROW: tl.constexpr, BLOCK: tl.constexpr):
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = at < tl.cast(rows, tl.int64) * width
     values = tl.load(source + at, inside).to(tl.float32)
-    factor = (tl.load(upstream + at // width, inside) if PER_ROW else tl.load(upstream)) / tl.load(divisor)
+    factor = (tl.load(grad_output + at // width, inside) if PER_ROW else tl.load(grad_output)) / tl.load(divisor)
     tl.store(out + at, scaled(values, factor), inside)
 
 
-def rescale(gradient: Tensor, upstream: Tensor, divisor: Tensor, out: Tensor) -> None:
+def rescale(gradient: Tensor, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
     rows, width = gradient.shape if gradient.dim() == 2 else (1, gradient.shape[0])
     block = 2048
-    others = upstream, divisor, out, rows, width, upstream.dim() > 0, block
+    others = grad_output, divisor, out, rows, width, grad_output.dim() > 0, block
     launch(scaled_copy)[(cdiv(rows * width, block),)](gradient, *others)
-    if gradient.dim() == 2 and upstream.dim() == 0 and (compile_only := precompile(scaled_copy)):
+    if gradient.dim() == 2 and grad_output.dim() == 0 and (compile_only := precompile(scaled_copy)):
         compile_only(torch.float32, *others)  # more tokens leave a weight's gradient in fp32

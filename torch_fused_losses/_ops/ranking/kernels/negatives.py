@@ -40,9 +40,20 @@ def byte_tile(row, present, first, width, COLUMNS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def sum_negatives(
-    negatives, positives, partials, bits, tokens, width, row_stride, stride, margin,
-    KIND: tl.constexpr, UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    negatives,
+    positives,
+    partials,
+    bits,
+    tokens,
+    width,
+    row_stride,
+    stride,
+    margin,
+    KIND: tl.constexpr,
+    UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """Grid: (row blocks, splits). The partials' two fields are the sum of the terms and the count of active hinges."""
     split, splits = tl.program_id(1), tl.num_programs(1)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -68,11 +79,24 @@ def sum_negatives(
     tl.store(out + tl.cast(tokens, tl.int64) * splits, count.to(tl.float32), present)
 
 
-@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["upstream"])
+@triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["grad_output"])
 def score_gradients(
-    out, of_positives, source, rows, upstream, divisor, tokens, width, row_stride, stride,
-    KIND: tl.constexpr, PER_ROW: tl.constexpr, UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
+    out,
+    grad_positives,
+    source,
+    rows,
+    grad_output,
+    divisor,
+    tokens,
+    width,
+    row_stride,
+    stride,
+    KIND: tl.constexpr,
+    PER_ROW: tl.constexpr,
+    UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
     """Grid: (row blocks x column blocks,). `source` is the scores or the hinges' bits, and `out` is contiguous."""
     column_blocks = tl.cdiv(width, COLUMNS)
     first = tl.program_id(0) % column_blocks * COLUMNS
@@ -89,9 +113,9 @@ def score_gradients(
             slopes = sigmoid(z)
         else:
             slopes = exp(z - tl.load(rows + SHIFT * field + row, present, other=0.0)[:, None])
-    factor = (tl.load(upstream + row, present, other=0.0) if PER_ROW else tl.load(upstream)) / tl.load(divisor)
+    factor = (tl.load(grad_output + row, present, other=0.0) if PER_ROW else tl.load(grad_output)) / tl.load(divisor)
     rate = tl.load(rows + RATE * field + row, present, other=0.0) * factor
     at, inside = score_tile(row, present, first, width, 1, width, UNIT, COLUMNS)
     tl.store(out + at, slopes * rate[:, None], inside)
     if first == 0:
-        tl.store(of_positives + row, tl.load(rows + TARGET_GRADIENT * field + row, present) * factor, present)
+        tl.store(grad_positives + row, tl.load(rows + TARGET_GRADIENT * field + row, present) * factor, present)

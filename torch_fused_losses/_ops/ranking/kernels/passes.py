@@ -9,7 +9,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ...._runtime import chips
 from ...._runtime.launch import launch
 from ...common.kernels.constants import (
-    CLASS_WEIGHT,
     ENTROPY,
     LOG_PROB,
     LOG_SUM,
@@ -18,12 +17,13 @@ from ...common.kernels.constants import (
     SAMPLE_WEIGHT,
     SHIFT,
     TARGET_GRADIENT,
+    TARGET_WEIGHT,
 )
 from ...common.kernels.objective import Reduction, log1p, store_losses
 from ...common.kernels.plans import VECTOR, RowTiling, cdiv, most_row_splits, row_splits, row_tiling
-from ...common.kernels.splits import merge_peaks, merge_sums
+from ...common.kernels.splits import merge_maxima, merge_sums
 from ...common.kernels.tiles import exp, shift_for
-from ...common.spec import Forward, Pullback
+from ...common.spec import Forward, GradCoefficients
 from ...cross_entropy.kernels.passes import row_plan
 from ...cross_entropy.kernels.row_statistics import row_statistics
 from ..spec import Ranking
@@ -32,36 +32,46 @@ from .negatives import score_gradients, sigmoid, softplus, sum_negatives
 
 @triton.jit(do_not_specialize=["tokens", "splits"])
 def ranking_objective(
-    partials, positives, weight, rows, losses, block_sums, tokens, splits, width,
-    KIND: tl.constexpr, ROWS: tl.constexpr, SPLITS: tl.constexpr,
-):  # fmt: skip
+    partials,
+    positives,
+    weight,
+    rows,
+    losses,
+    block_sums,
+    tokens,
+    splits,
+    width,
+    KIND: tl.constexpr,
+    ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present, stride = row < tokens, tl.cast(tokens, tl.int64)
     positive = tl.load(positives + row, present, other=0.0).to(tl.float32)
     mine, field, zeros = partials + row, stride * splits, tl.zeros((ROWS,), tl.float32)
     shift = zeros
     if KIND == "softmax":
-        shift = shift_for(tl.maximum(merge_peaks(mine, field, stride, splits, present, SPLITS), positive))
+        shift = shift_for(tl.maximum(merge_maxima(mine, field, stride, splits, present, SPLITS), positive))
     others = merge_sums(mine, field, stride, splits, present, shift, KIND != "softmax", False, False, SPLITS)[0]
     if KIND == "softmax":
         centred = positive - shift
         total = others + exp(centred)
         loss = tl.where(centred == 0.0, log1p(others), tl.log(total)) - centred
-        rate, of_positive = 1.0 / total, -others / total
+        rate, grad_positive = 1.0 / total, -others / total
     elif KIND == "hinge":
         active = merge_sums(mine + field, field, stride, splits, present, shift, True, False, False, SPLITS)[0]
-        loss, rate, of_positive = others, zeros + 1.0, -active
+        loss, rate, grad_positive = others, zeros + 1.0, -active
     else:
         rate = tl.div_rn(zeros + 1.0, zeros + tl.cast(width, tl.float32))
-        loss, of_positive = softplus(-positive) + rate * others, -sigmoid(-positive)
+        loss, grad_positive = softplus(-positive) + rate * others, -sigmoid(-positive)
 
     share = zeros + 1.0 if weight is None else tl.load(weight + row, present, other=0.0).to(tl.float32)
     tl.store(rows + SHIFT * stride + row, shift, present)
     tl.store(rows + RATE * stride + row, share * rate, present)
-    tl.store(rows + TARGET_GRADIENT * stride + row, share * of_positive, present)
+    tl.store(rows + TARGET_GRADIENT * stride + row, share * grad_positive, present)
     tl.store(rows + SAMPLE_WEIGHT * stride + row, share, present)
     tl.store(rows + LOSS * stride + row, loss, present)
-    tl.store(rows + CLASS_WEIGHT * stride + row, 1.0, present)
+    tl.store(rows + TARGET_WEIGHT * stride + row, 1.0, present)
     tl.store(rows + LOG_SUM * stride + row, 0.0, present)
     tl.store(rows + LOG_PROB * stride + row, 0.0, present)
     tl.store(rows + ENTROPY * stride + row, 0.0, present)
@@ -79,9 +89,31 @@ def _softmax_partials(negatives: Tensor) -> tuple[Tensor, int]:
     _, tokens, strides, layout, tiling, blocks, _, splits = row_plan(negatives, width)
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
     launch(row_statistics)[(blocks, splits)](
-        negatives, None, None, None, None, None, partials, None, tokens, tokens, *strides, width, width, 0, None, None,
-        False, False, False, True, layout, tiling.rows, tiling.columns, num_warps=tiling.warps,
-    )  # fmt: skip
+        negatives,
+        None,
+        None,
+        None,
+        None,
+        None,
+        partials,
+        None,
+        tokens,
+        tokens,
+        *strides,
+        width,
+        width,
+        0,
+        None,
+        None,
+        False,
+        False,
+        False,
+        True,
+        layout,
+        tiling.rows,
+        tiling.columns,
+        num_warps=tiling.warps,
+    )
     return partials, most_row_splits(width, tiling)
 
 
@@ -92,9 +124,20 @@ def _summed_partials(negatives: Tensor, positives: Tensor, request: Ranking, bit
     splits = row_splits(blocks, width, tiling, chips.chip_of(negatives.device))
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
     launch(sum_negatives)[(blocks, splits)](
-        negatives, positives, partials, bits, tokens, width, *negatives.stride(), request.margin,
-        request.kind, unit, tiling.rows, tiling.columns, num_warps=tiling.warps,
-    )  # fmt: skip
+        negatives,
+        positives,
+        partials,
+        bits,
+        tokens,
+        width,
+        *negatives.stride(),
+        request.margin,
+        request.kind,
+        unit,
+        tiling.rows,
+        tiling.columns,
+        num_warps=tiling.warps,
+    )
     return partials, most_row_splits(width, tiling)
 
 
@@ -108,18 +151,43 @@ def forward(
         partials, most_splits = _summed_partials(negatives, positives, request, bits)
     reduction = Reduction(negatives, tokens, request.reduction, most_splits)
     launch(ranking_objective)[(cdiv(tokens, reduction.block_rows),)](
-        partials, positives, weight, reduction.forward.rows, reduction.losses, reduction.block_sums,
-        tokens, partials.shape[1], width, request.kind, reduction.block_rows, reduction.block_splits,
+        partials,
+        positives,
+        weight,
+        reduction.forward.rows,
+        reduction.losses,
+        reduction.block_sums,
+        tokens,
+        partials.shape[1],
+        width,
+        request.kind,
+        reduction.block_rows,
+        reduction.block_splits,
         num_warps=reduction.warps,
-    )  # fmt: skip
+    )
     return reduction.finish()
 
 
-def backward(source: Tensor, pullback: Pullback, request: Ranking, of_negatives: Tensor, of_positives: Tensor) -> None:
-    (tokens, width), (rows, upstream, divisor) = of_negatives.shape, pullback[:3]
-    strides = (of_negatives if request.kind == "hinge" else source).stride()
+def backward(
+    source: Tensor, coefficients: GradCoefficients, request: Ranking, grad_negatives: Tensor, grad_positives: Tensor
+) -> None:
+    (tokens, width), (rows, grad_output, divisor) = grad_negatives.shape, coefficients[:3]
+    strides = (grad_negatives if request.kind == "hinge" else source).stride()
     unit, tiling = _tiling(width, strides)
     launch(score_gradients)[(cdiv(tokens, tiling.rows) * cdiv(width, tiling.columns),)](
-        of_negatives, of_positives, source, rows, upstream, divisor, tokens, width, *strides,
-        request.kind, upstream.dim() > 0, unit, tiling.rows, tiling.columns, num_warps=tiling.warps,
-    )  # fmt: skip
+        grad_negatives,
+        grad_positives,
+        source,
+        rows,
+        grad_output,
+        divisor,
+        tokens,
+        width,
+        *strides,
+        request.kind,
+        grad_output.dim() > 0,
+        unit,
+        tiling.rows,
+        tiling.columns,
+        num_warps=tiling.warps,
+    )

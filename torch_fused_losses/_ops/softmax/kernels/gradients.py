@@ -10,9 +10,9 @@ from .walk import CHANGING, offsets_in, outer_strides, place_rows, regrouped, ro
 @triton.jit
 def read_results(sources, tile, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
     """The upstream gradient and the result. Both are zero outside a row's range of keys."""
-    upstream, upstream_rows, upstream_stride, result, rows, stride, band = sources
+    grad_output, grad_output_rows, grad_output_stride, result, rows, stride, band = sources
     wanted = within(tile, band, 1 if LAYOUT == "strided" else 8)
-    at = upstream + offsets_in(upstream_rows, upstream_stride, tile, LAYOUT != "strided")
+    at = grad_output + offsets_in(grad_output_rows, grad_output_stride, tile, LAYOUT != "strided")
     g = tl.load(at, wanted, other=0.0, eviction_policy=EVICTION)
     at = result + offsets_in(rows, stride, tile, LAYOUT != "strided")
     y = tl.load(at, wanted, other=0.0, eviction_policy=EVICTION)
@@ -42,21 +42,61 @@ def write_score_gradients(
     tl.store(out + at, gradient, tile[2], eviction_policy=EVICTION)
 
 
-@triton.jit(do_not_specialize=[*CHANGING, *outer_strides("upstream", "out")])
+@triton.jit(do_not_specialize=[*CHANGING, *outer_strides("grad_output", "out")])
 def softmax_gradients(
-    upstream, out, result, unscaled, partials, size1, size2, run, length, query_step, lowest, highest, scale,
-    upstream0, upstream1, upstream2, upstream3, upstream_stride, out0, out1, out2, out3, out_stride,
-    LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, RUN_UNIT: tl.constexpr,
-    KEY_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
-):  # fmt: skip
+    grad_output,
+    out,
+    result,
+    unscaled,
+    partials,
+    size1,
+    size2,
+    run,
+    length,
+    query_step,
+    lowest,
+    highest,
+    scale,
+    grad_output0,
+    grad_output1,
+    grad_output2,
+    grad_output3,
+    grad_output_stride,
+    out0,
+    out1,
+    out2,
+    out3,
+    out_stride,
+    LOG: tl.constexpr,
+    PASS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    RUN_UNIT: tl.constexpr,
+    KEY_UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SHARES: tl.constexpr,
+):
     """`result` and `unscaled`, which receives the bias's gradient, have the strides of `out`."""
     place, present = place_rows(size1, size2, run, ROWS, RUN_UNIT)
     band = (place[3] * query_step, lowest, highest, length)
     rows = row_offsets(place, out0, out1, out2, out3, RUN_UNIT, KEY_UNIT)
-    upstream_rows = row_offsets(place, upstream0, upstream1, upstream2, upstream3, RUN_UNIT, KEY_UNIT)
-    sources = (upstream, upstream_rows, upstream_stride, result, rows, out_stride, band)
+    grad_output_rows = row_offsets(place, grad_output0, grad_output1, grad_output2, grad_output3, RUN_UNIT, KEY_UNIT)
+    sources = (grad_output, grad_output_rows, grad_output_stride, result, rows, out_stride, band)
     targets = (out, unscaled, rows, out_stride, scale)
     walk(
-        read_results, add_products, write_score_gradients, sources, targets, partials, rows, present,
-        length // KEY_UNIT * KEY_UNIT, 0.0, LOG, PASS, LAYOUT, COLUMNS, SHARES,
-    )  # fmt: skip
+        read_results,
+        add_products,
+        write_score_gradients,
+        sources,
+        targets,
+        partials,
+        rows,
+        present,
+        length // KEY_UNIT * KEY_UNIT,
+        0.0,
+        LOG,
+        PASS,
+        LAYOUT,
+        COLUMNS,
+        SHARES,
+    )

@@ -30,18 +30,38 @@ def _run(kernel: Any, operands: list[Any], dense: list[Any], request: Softmax, f
     # The ends of a ragged row need no room in a tile.
     length, itemsize = shape[request.dim], max(read.itemsize, written.itemsize)
     rows, columns, warps, held, row_blocks, splits = schedule = plans.schedule(
-        length // VECTOR * VECTOR if layout.kind == "ragged" else length, layout.sizes[-1], layout.runs, itemsize,
-        layout.adjacent, kernel is softmax_gradients, chip,
-    )  # fmt: skip
+        length // VECTOR * VECTOR if layout.kind == "ragged" else length,
+        layout.sizes[-1],
+        layout.runs,
+        itemsize,
+        layout.adjacent,
+        kernel is softmax_gradients,
+        chip,
+    )
     partials = None if held else read.new_empty(2 * splits * row_blocks * rows, dtype=torch.float32)
 
     def run_pass(start: Callable[..., Any], name: str) -> None:
         start(
-            *operands, *dense, partials, *layout.sizes[1:], length, layout.query_step, request.lowest, request.highest,
-            None if request.scale == 1 else request.scale, *sum(layout.strides, ()), *flags, name,
-            layout.kind, layout.run_unit, layout.key_unit, rows, columns, plans.shares(schedule, layout),
+            *operands,
+            *dense,
+            partials,
+            *layout.sizes[1:],
+            length,
+            layout.query_step,
+            request.lowest,
+            request.highest,
+            None if request.scale == 1 else request.scale,
+            *sum(layout.strides, ()),
+            *flags,
+            name,
+            layout.kind,
+            layout.run_unit,
+            layout.key_unit,
+            rows,
+            columns,
+            plans.shares(schedule, layout),
             num_warps=warps,
-        )  # fmt: skip
+        )
 
     if not statically_known_true(splits == 1):
         # A graph for any row count has this pass even when nothing is split, and then it should be small.
@@ -56,5 +76,5 @@ def forward(input: Tensor, request: Softmax, out: Tensor) -> None:
     _run(softmax_rows, operands, [], request, [request.excludes_keys, request.log])
 
 
-def backward(upstream: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None) -> None:
-    _run(softmax_gradients, [upstream, out], [result, unscaled], request, [request.log])
+def backward(grad_output: Tensor, result: Tensor, request: Softmax, out: Tensor, unscaled: Tensor | None) -> None:
+    _run(softmax_gradients, [grad_output, out], [result, unscaled], request, [request.log])

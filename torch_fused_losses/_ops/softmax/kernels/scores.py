@@ -10,8 +10,8 @@ from .walk import CHANGING, offsets_in, outer_strides, place_rows, regrouped, ro
 @triton.jit
 def any_of_vector(keep):
     vectors = tl.max(tl.reshape(keep.to(tl.int32), (keep.shape[0], keep.shape[1] // 8, 8)), 2)
-    spread = tl.broadcast_to(vectors[:, :, None], (keep.shape[0], keep.shape[1] // 8, 8))
-    return tl.max_constancy(tl.reshape(spread, keep.shape) != 0, [1, 8])
+    repeated = tl.broadcast_to(vectors[:, :, None], (keep.shape[0], keep.shape[1] // 8, 8))
+    return tl.max_constancy(tl.reshape(repeated, keep.shape) != 0, [1, 8])
 
 
 @triton.jit
@@ -41,41 +41,99 @@ def read_scores(sources, tile, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
 @triton.jit
 def add_scores(state, values, LOG: tl.constexpr, LAYOUT: tl.constexpr):
     z = regrouped(values, state, LAYOUT)
-    peak = tl.maximum(state[0], tl.max(z, 1))
-    shift = shift_for(peak)
-    return peak, state[1] * exp(state[0] - shift) + tl.sum(exp(z - shift[:, None]), 1)
+    row_max = tl.maximum(state[0], tl.max(z, 1))
+    shift = shift_for(row_max)
+    return row_max, state[1] * exp(state[0] - shift) + tl.sum(exp(z - shift[:, None]), 1)
 
 
 @triton.jit
 def write_probabilities(targets, tile, z, state, LOG: tl.constexpr, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
-    out, rows, stride, of_no_keys = targets
+    out, rows, stride, if_no_keys = targets
     centred, total = z - shift_for(state[0])[:, None], state[1]
     if LOG:
         result = centred - tl.log(total)[:, None]
     else:
-        result = exp(centred) * tl.where(total == 0.0, of_no_keys, 1.0 / total)[:, None]
+        result = exp(centred) * tl.where(total == 0.0, if_no_keys, 1.0 / total)[:, None]
     tl.store(out + offsets_in(rows, stride, tile, LAYOUT != "strided"), result, tile[2], eviction_policy=EVICTION)
 
 
 @triton.jit(do_not_specialize=[*CHANGING, *outer_strides("input", "out", "mask", "bias")])
 def softmax_rows(
-    input, out, mask, bias, partials, size1, size2, run, length, query_step, lowest, highest, scale,
-    input0, input1, input2, input3, input_stride, out0, out1, out2, out3, out_stride,
-    mask0, mask1, mask2, mask3, mask_stride, bias0, bias1, bias2, bias3, bias_stride,
-    ZEROS: tl.constexpr, LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, RUN_UNIT: tl.constexpr,
-    KEY_UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
-):  # fmt: skip
+    input,
+    out,
+    mask,
+    bias,
+    partials,
+    size1,
+    size2,
+    run,
+    length,
+    query_step,
+    lowest,
+    highest,
+    scale,
+    input0,
+    input1,
+    input2,
+    input3,
+    input_stride,
+    out0,
+    out1,
+    out2,
+    out3,
+    out_stride,
+    mask0,
+    mask1,
+    mask2,
+    mask3,
+    mask_stride,
+    bias0,
+    bias1,
+    bias2,
+    bias3,
+    bias_stride,
+    ZEROS: tl.constexpr,
+    LOG: tl.constexpr,
+    PASS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    RUN_UNIT: tl.constexpr,
+    KEY_UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SHARES: tl.constexpr,
+):
     """`out` may be the input. `ZEROS` says what a row without a finite score gives."""
     place, present = place_rows(size1, size2, run, ROWS, RUN_UNIT)
     band = (place[3] * query_step, lowest, highest, length)
     rows = row_offsets(place, out0, out1, out2, out3, RUN_UNIT, KEY_UNIT)
     sources = (
-        input, row_offsets(place, input0, input1, input2, input3, RUN_UNIT, KEY_UNIT), input_stride,
-        mask, row_offsets(place, mask0, mask1, mask2, mask3, 1, KEY_UNIT), mask_stride,
-        bias, row_offsets(place, bias0, bias1, bias2, bias3, 1, KEY_UNIT), bias_stride, band, scale,
-    )  # fmt: skip
+        input,
+        row_offsets(place, input0, input1, input2, input3, RUN_UNIT, KEY_UNIT),
+        input_stride,
+        mask,
+        row_offsets(place, mask0, mask1, mask2, mask3, 1, KEY_UNIT),
+        mask_stride,
+        bias,
+        row_offsets(place, bias0, bias1, bias2, bias3, 1, KEY_UNIT),
+        bias_stride,
+        band,
+        scale,
+    )
     targets = (out, rows, out_stride, 0.0 if ZEROS else float("nan"))
     walk(
-        read_scores, add_scores, write_probabilities, sources, targets, partials, rows, present,
-        length // KEY_UNIT * KEY_UNIT, -float("inf"), LOG, PASS, LAYOUT, COLUMNS, SHARES,
-    )  # fmt: skip
+        read_scores,
+        add_scores,
+        write_probabilities,
+        sources,
+        targets,
+        partials,
+        rows,
+        present,
+        length // KEY_UNIT * KEY_UNIT,
+        -float("inf"),
+        LOG,
+        PASS,
+        LAYOUT,
+        COLUMNS,
+        SHARES,
+    )

@@ -7,9 +7,9 @@ into the rows' (peak, total), and `write` stores the result.
 import triton
 import triton.language as tl
 
-from ...common.kernels.constants import PEAK, TOTAL
+from ...common.kernels.constants import MAX, SUM_EXP
 from ...common.kernels.rows import row_body, row_ends
-from ...common.kernels.splits import merge_peaks, merge_sums
+from ...common.kernels.splits import merge_maxima, merge_sums
 from ...common.kernels.tiles import exp, shift_for
 
 # The kernels' arguments that a new batch or sequence length changes. No kernel is compiled for their values.
@@ -62,10 +62,10 @@ def within(tile, band, UNIT: tl.constexpr):
 
 
 @triton.jit
-def numbered_tile(head, body, present, number, COLUMNS: tl.constexpr):
+def numbered_tile(lead, body, present, number, COLUMNS: tl.constexpr):
     """(offset, lanes, exists), for the columns `offset + lanes`."""
     lanes = tl.arange(0, COLUMNS)[None, :]
-    return head + number * COLUMNS, lanes, (lanes < (body - number * COLUMNS)[:, None]) & present[:, None]
+    return lead + number * COLUMNS, lanes, (lanes < (body - number * COLUMNS)[:, None]) & present[:, None]
 
 
 @triton.jit
@@ -84,9 +84,9 @@ def regrouped(values, state, LAYOUT: tl.constexpr):
 @triton.jit
 def joined(shares, ROWS: tl.constexpr):
     SHARES: tl.constexpr = shares[0].shape[0] // ROWS
-    peaks, totals = tl.reshape(shares[0], (ROWS, SHARES)), tl.reshape(shares[1], (ROWS, SHARES))
-    peak = tl.max(peaks, 1)
-    return peak, tl.sum(totals * exp(peaks - shift_for(peak)[:, None]), 1)
+    maxima, totals = tl.reshape(shares[0], (ROWS, SHARES)), tl.reshape(shares[1], (ROWS, SHARES))
+    row_max = tl.max(maxima, 1)
+    return row_max, tl.sum(totals * exp(maxima - shift_for(row_max)[:, None]), 1)
 
 
 @triton.jit
@@ -101,15 +101,28 @@ def merged_state(partials, present, ROWS: tl.constexpr):
     mine, field, stride = partials_of(partials, ROWS)
     splits = tl.num_programs(1)
     SPLITS: tl.constexpr = max(1, 256 // ROWS)
-    peak = merge_peaks(mine, field, stride, splits, present, SPLITS)
-    return peak, merge_sums(mine, field, stride, splits, present, shift_for(peak), False, False, False, SPLITS)[0]
+    row_max = merge_maxima(mine, field, stride, splits, present, SPLITS)
+    return row_max, merge_sums(mine, field, stride, splits, present, shift_for(row_max), False, False, False, SPLITS)[0]
 
 
 @triton.jit
 def walk(
-    read, add, write, sources, targets, partials, rows, present, length, start,
-    LOG: tl.constexpr, PASS: tl.constexpr, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr, SHARES: tl.constexpr,
-):  # fmt: skip
+    read,
+    add,
+    write,
+    sources,
+    targets,
+    partials,
+    rows,
+    present,
+    length,
+    start,
+    LOG: tl.constexpr,
+    PASS: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SHARES: tl.constexpr,
+):
     """Grid: (row blocks, splits). The splits of a row take turns at its tiles, and `start` is the peak of no tile.
 
     A "held" pass has one tile. A "streamed" one sums its tiles from the last to the first, which it holds, and then
@@ -118,23 +131,23 @@ def walk(
     """
     EVICTION: tl.constexpr = "evict_first" if PASS == "streamed" else ""  # for what is not needed again
     split, splits = 0 if PASS == "held" else tl.program_id(1), tl.num_programs(1)
-    _, head, body = row_body(rows, length, LAYOUT)
+    _, lead, body = row_body(rows, length, LAYOUT)
     zeros = tl.zeros((rows.shape[0] * SHARES,), tl.float32)
     state = (zeros + start, zeros)
     if PASS != "held":
         later = tl.cdiv(tl.cdiv(length, COLUMNS) - split, splits) - 1
         for step in range(tl.where(splits > 1 if PASS == "partial" else splits == 1, later, 0)):
-            other = numbered_tile(head, body, present, split + (later - step) * splits, COLUMNS)
+            other = numbered_tile(lead, body, present, split + (later - step) * splits, COLUMNS)
             state = add(state, read(sources, other, LAYOUT, "evict_last"), LOG, LAYOUT)
-    tile = numbered_tile(head, body, present, split, COLUMNS)
+    tile = numbered_tile(lead, body, present, split, COLUMNS)
     values = read(sources, tile, LAYOUT, EVICTION)
     if PASS != "held":
         state = add(state, values, LOG, LAYOUT)
     if SHARES > 1:  # joining one share, Triton 3.6 would give each thread a whole row of the tile
         state = joined(state, rows.shape[0])
     if LAYOUT == "ragged":
-        columns, exist = row_ends(head, body, length)
-        ends = (0 * head, columns, exist & present[:, None] & (split == 0))
+        columns, exist = row_ends(lead, body, length)
+        ends = (0 * lead, columns, exist & present[:, None] & (split == 0))
         end_values = read(sources, ends, "strided", "")
         state = add(state, end_values, LOG, "strided")
     if PASS == "held":
@@ -145,8 +158,8 @@ def walk(
 
     if PASS == "partial":
         mine, field, stride = partials_of(partials, rows.shape[0])
-        tl.store(mine + PEAK * field + split * stride, state[0])
-        tl.store(mine + TOTAL * field + split * stride, state[1])
+        tl.store(mine + MAX * field + split * stride, state[0])
+        tl.store(mine + SUM_EXP * field + split * stride, state[1])
     else:
         write(targets, tile, values, state, LOG, LAYOUT, EVICTION)
         if LAYOUT == "ragged":
@@ -155,5 +168,5 @@ def walk(
             write(targets, ends, end_values, state, LOG, "strided", "")
         if PASS == "streamed":
             for step in range(later):
-                other = numbered_tile(head, body, present, split + (step + 1) * splits, COLUMNS)
+                other = numbered_tile(lead, body, present, split + (step + 1) * splits, COLUMNS)
                 write(targets, other, read(sources, other, LAYOUT, EVICTION), state, LOG, LAYOUT, EVICTION)

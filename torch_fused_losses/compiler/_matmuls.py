@@ -12,7 +12,7 @@ from ._steps import is_supported
 _SUMS = {"add", "add_", "iadd"}
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     nodes: tuple[Node, ...]  # the one that gives the logits first
     input: Node
     weight: Node
@@ -25,33 +25,33 @@ class Product(NamedTuple):
         return value(self.nodes[-1]).dtype
 
 
-def product_of(node: Any) -> Product | None:
+def matmul_of(node: Any) -> Matmul | None:
     """`node` as one weight matrix applied to every token, with the classes last."""
     name = operation(node) if isinstance(node, Node) and is_supported(value(node)) else None
     if name == "linear" and (given := arguments(node, "input weight bias", bias=None)):
-        product = Product((node,), given["input"], given["weight"], given["bias"], False)
+        matmul = Matmul((node,), given["input"], given["weight"], given["bias"], False)
     elif name in ("matmul", "mm") and (given := arguments(node, "input other") or arguments(node, "input mat2")):
-        product = Product((node,), given["input"], given.get("other") or given["mat2"], None, True)
+        matmul = Matmul((node,), given["input"], given.get("other") or given["mat2"], None, True)
     elif name == "addmm" and (given := arguments(node, "input mat1 mat2")):
-        product = Product((node,), given["mat1"], given["mat2"], given["input"], True)
+        matmul = Matmul((node,), given["mat1"], given["mat2"], given["input"], True)
     elif name in _SUMS and (given := arguments(node, "input other")):
         biased = _with_bias(node, given["input"], given["other"])
         return biased or (_with_bias(node, given["other"], given["input"]) if name == "add" else None)
     else:
         return None
-    fits = is_supported(value(product.input)) and is_supported(value(product.weight))
-    fits = fits and value(product.weight).dim() == 2 and not statically_known_true(value(product.weight).numel() == 0)
-    return product if fits and (product.bias is None or _is_bias(product.bias, node)) else None
+    fits = is_supported(value(matmul.input)) and is_supported(value(matmul.weight))
+    fits = fits and value(matmul.weight).dim() == 2 and not statically_known_true(value(matmul.weight).numel() == 0)
+    return matmul if fits and (matmul.bias is None or _is_bias(matmul.bias, node)) else None
 
 
-def _with_bias(node: Node, unbiased: Any, bias: Any) -> Product | None:
+def _with_bias(node: Node, unbiased: Any, bias: Any) -> Matmul | None:
     # A sum has its bias already, and looking into it would walk the whole residual stream.
     is_sum = isinstance(unbiased, Node) and operation(unbiased) in _SUMS
-    product = None if is_sum else product_of(unbiased)
-    if product is None or product.bias is not None or not _is_bias(bias, unbiased):
+    matmul = None if is_sum else matmul_of(unbiased)
+    if matmul is None or matmul.bias is not None or not _is_bias(bias, unbiased):
         return None
     # A wider bias would be rounded on its way into the fused op.
-    return product._replace(nodes=(node, unbiased), bias=bias) if value(bias).dtype == product.dtype else None
+    return matmul._replace(nodes=(node, unbiased), bias=bias) if value(bias).dtype == matmul.dtype else None
 
 
 def _is_bias(node: Any, of: Node) -> bool:
