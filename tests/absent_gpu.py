@@ -14,8 +14,7 @@ from unittest import mock
 import pytest
 import torch
 
-from torch_fused_losses._runtime import chips
-from torch_fused_losses._runtime import op as definition
+from torch_fused_losses._runtime import chips, runner
 
 # What one program may use, by compute capability.
 SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
@@ -62,7 +61,7 @@ def pretend(driver):
 
     triton.runtime.driver.set_active(driver)
     torch.Tensor.new_empty = _new_filled
-    definition.on_kernel_device = lambda tensor: True
+    runner.on_kernel_device = lambda tensor: True
     chips.chip_of = lambda device: chip(driver.capability)
 
 

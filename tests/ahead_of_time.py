@@ -34,10 +34,9 @@ from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
 from torch_fused_losses._ops.embedding_bag.kernels import lookups, pooling, runs
-from torch_fused_losses._ops.ranking.kernels import passes as ranking
-from torch_fused_losses._ops.softmax.kernels import passes as softmax
-from torch_fused_losses._runtime import launch_cache, precompile
-from torch_fused_losses._runtime.launch import launch
+from torch_fused_losses._ops.ranking.kernels import launches as ranking
+from torch_fused_losses._ops.softmax.kernels import launches as softmax
+from torch_fused_losses._runtime import launch, launch_cache, precompile
 
 GEMMS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
 OPAQUE = GEMMS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
@@ -275,7 +274,7 @@ BY_TOKENS = {
 
 def print_later_compiles():
     def note(*, fn, key, **_):
-        is_rehearsal = launch(None) is not None
+        is_rehearsal = launch._wrapper.get() is not None
         (ahead if is_rehearsal else launched).add((fn.name, key))
         return True  # in place of compiling
 

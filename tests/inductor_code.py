@@ -75,7 +75,7 @@ STEPS = {
 
 def inlinable_ops():
     ops = [value for value in gc.get_objects() if type(value) is Op]
-    return {op._gate._op for op in ops if op.definition._torch_dispatch_fns}
+    return {op.name for op in ops if op.definition._torch_dispatch_fns}
 
 
 def run(step):

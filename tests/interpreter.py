@@ -12,9 +12,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
-from torch_fused_losses._ops.common.kernels import tiles
-from torch_fused_losses._runtime import chips, launch_cache
-from torch_fused_losses._runtime import op as definition
+from torch_fused_losses._ops.common.kernels import transform
+from torch_fused_losses._runtime import chips, launch_cache, runner
 
 # Few multiprocessors, so that small inputs already make programs loop over tiles.
 CHIP = chips.Chip(multiprocessors=3, shared_bytes=227 * 1024, has_tma=True)
@@ -154,7 +153,7 @@ def use(monkeypatch):
         interpreter.interpreter_builder.options, allowed_dot_input_precisions=precisions, sanitize_overflow=False
     )
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
-    monkeypatch.setattr(tiles, "tanh", _tanh)
+    monkeypatch.setattr(transform, "tanh", _tanh)
     # An interpreted kernel cannot be traced, so compiled graphs call the ops.
-    monkeypatch.setattr(definition, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))
+    monkeypatch.setattr(runner, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))
     monkeypatch.setattr(chips, "chip_of", lambda device: CHIP)

@@ -21,8 +21,7 @@ from triton.runtime.jit import JITFunction
 
 import torch_fused_losses as tfl
 from torch_fused_losses._ops.softmax.kernels.scores import softmax_rows
-from torch_fused_losses._runtime import launch_cache
-from torch_fused_losses._runtime import op as definition
+from torch_fused_losses._runtime import launch_cache, runner
 
 HEADER = "x", "y", "z", "stream", "function", "packed metadata"  # then three places for hooks, and the arguments
 _tensors = []  # a call's arguments, and then those that it makes, in their order
@@ -138,7 +137,7 @@ def op_calls(function):
         calls.append((body, [value.detach() if isinstance(value, torch.Tensor) else value for value in args]))
         return body(*args)
 
-    with mock.patch.object(definition, "run_or_replay", note):
+    with mock.patch.object(runner, "run_or_replay", note):
         output = function()
         output.backward(torch.ones_like(output))
     return calls

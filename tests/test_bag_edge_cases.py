@@ -6,7 +6,7 @@ from bags import MODES, arguments, assert_matches
 from reference import results
 
 from torch_fused_losses import embedding_bag
-from torch_fused_losses._runtime.op import runs_kernels
+from torch_fused_losses._runtime.runner import runs_kernels
 
 NAN, INF = float("nan"), float("inf")
 

@@ -11,22 +11,25 @@ from helpers import Recorder
 from reference import assert_as_accurate, assert_matches, relative_error, results
 
 import torch_fused_losses as tfl
-from torch_fused_losses._ops.linear.schedule import WeightForm
-from torch_fused_losses._runtime import op as definition
-from torch_fused_losses.functional import _linear_cross_entropy as functional
+from torch_fused_losses._ops.linear import schedule
+from torch_fused_losses._runtime import runner
 
 
 @pytest.fixture
 def early_in_any_workspace(monkeypatch):
     """Compute gradients during forward even in chunks too short to pay, so that small inputs have many."""
-    choose = functional.early_gradients
-    monkeypatch.setattr(functional, "early_gradients", lambda head, loss, _: choose(head, loss, 2**60))
+    against = schedule._against_gradients_in_forward
+    monkeypatch.setattr(
+        schedule,
+        "_against_gradients_in_forward",
+        lambda head, loss, wanted, _, several_ids: against(head, loss, wanted, 2**60, several_ids),
+    )
 
 
-@pytest.mark.parametrize("wide_sum", [False, True])
+@pytest.mark.parametrize("form", ["narrow", "wide"])
 @pytest.mark.parametrize("options", ["smoothing", "softcap"])
-def test_early_gradients_in_chunks(device, early_in_any_workspace, monkeypatch, wide_sum, options):
-    monkeypatch.setattr(functional, "weight_form", lambda *_: WeightForm(wide_sum))
+def test_early_gradients_in_chunks(device, early_in_any_workspace, monkeypatch, form, options):
+    monkeypatch.setattr(schedule, "_weight_form", lambda *_: form)
     made = arguments(device, torch.bfloat16, (520,), hidden=32, bias=True, workspace_bytes=90000, **OPTIONS[options])
     made["target"][128:256] = -100
     assert_matches(loss, made)
@@ -86,7 +89,7 @@ def test_few_tokens_pass_opcheck(kernel_device):
 
 
 def test_few_tokens_whose_count_depends_on_data(kernel_device, monkeypatch):
-    monkeypatch.setattr(definition, "on_kernel_device", lambda _: True)  # also when traced, as on a GPU
+    monkeypatch.setattr(runner, "on_kernel_device", lambda _: True)  # also when traced, as on a GPU
 
     def of_some(input, linear_weight, target):
         some = (target >= 10).nonzero()[:, 0]

@@ -11,8 +11,7 @@ from formulas import assert_matches
 from helpers import traced
 from programs import PROGRAMS
 
-from torch_fused_losses._runtime import op as definition
-from torch_fused_losses._runtime import placement
+from torch_fused_losses._runtime import placement, runner
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +33,7 @@ def without_triton(monkeypatch):
 @pytest.mark.parametrize("machine", [on_rocm, without_triton])
 def test_every_op_takes_the_pytorch_path_after_one_warning(kernel_device, monkeypatch, machine):
     machine(monkeypatch)
-    monkeypatch.delattr(definition, "run_or_replay")
+    monkeypatch.delattr(runner, "run_or_replay")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for function, formula, draw in PROGRAMS.values():
@@ -47,8 +46,8 @@ def test_every_op_takes_the_pytorch_path_after_one_warning(kernel_device, monkey
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_compiled_graph_takes_the_pytorch_path_on_an_unfit_chip(monkeypatch, name):
     monkeypatch.setattr(placement, "_FAMILIES", ())
-    monkeypatch.delattr(definition, "run_or_replay")
-    monkeypatch.delattr(definition, "wrap_triton")
+    monkeypatch.delattr(runner, "run_or_replay")
+    monkeypatch.delattr(runner, "wrap_triton")
     function, formula, draw = PROGRAMS[name]
     with pytest.warns(UserWarning, match="no launch plan fits"):
         assert_matches(traced(function, True), formula, draw("cuda"), any_size=True)

@@ -18,7 +18,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 import torch_fused_losses as tfl
-from torch_fused_losses._ops.linear.schedule import rescale
+from torch_fused_losses._ops.linear.finishing_ops import rescale
+from torch_fused_losses._ops.linear.spec import RescaleArgs
 from torch_fused_losses._runtime import launch_cache
 from torch_fused_losses._runtime.launch import launch
 
@@ -127,7 +128,7 @@ def test_threads_share_a_replay(kernel_device):
 
     def body(tensor):
         doubled = tensor * 2
-        launch(Meeting())[1,]()
+        launch(Meeting(), (1,))
         return doubled + tensor
 
     class Meeting:
@@ -153,8 +154,8 @@ def test_threads_share_a_replay(kernel_device):
 def test_arguments_that_were_one_tensor_may_differ_later(kernel_device):
     gradient, two, eight = (torch.tensor(value, device=kernel_device) for value in ([1.0, 3.0], 2.0, 8.0))
     for _ in range(REPLAY):
-        rescale(gradient, two, two, torch.float32)
-    assert rescale(gradient, eight, two, torch.float32).tolist() == [4, 12]
+        rescale(RescaleArgs(gradient, two, two, torch.float32))
+    assert rescale(RescaleArgs(gradient, eight, two, torch.float32)).tolist() == [4, 12]
 
 
 def test_a_recording_keeps_no_tensor(kernel_device):

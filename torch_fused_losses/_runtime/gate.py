@@ -2,23 +2,23 @@
 
 A kernel takes an address, and trusts it. But a tensor may stand for values that are not in its memory (a lazy
 negation, autograd's zeros, a sparse gradient), may have lost its memory (FSDP frees it), or may come back from a
-saved-tensor hook with other strides. The gate makes a plain copy where one can be made, and raises where none can.
+saved-tensor hook with other strides. The gate makes a dense copy where one can be made, and raises where none can.
 """
 
-import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .spec import Leaf
 from .torch_internals import has_storage, is_zero_tensor
 
 
 class _Parameter(NamedTuple):
     position: int
     name: str
-    is_strided: bool  # the op takes any strides. All other tensors reach it contiguous
+    is_strided: bool
     is_written: bool
 
 
@@ -44,22 +44,23 @@ def _has_its_memory(tensor: Tensor) -> bool:
 
 
 class Gate:
-    """For an op whose schema has these `declarations`, and which takes the `strided` tensors in any layout."""
+    """For the op of this name, whose flat arguments are these `leaves`."""
 
-    def __init__(self, op: str, declarations: Sequence[str], strided: Collection[str]) -> None:
-        self._op, self._parameters = op, []
-        for position, declaration in enumerate(declarations):
-            if found := re.fullmatch(r"Tensor(\(\w!\))?\?? (\w+)", declaration):
-                self._parameters.append(_Parameter(position, found[2], found[2] in strided, bool(found[1])))
-        assert set(strided) <= {parameter.name for parameter in self._parameters}
+    def __init__(self, op: str, leaves: Sequence[Leaf]) -> None:
+        self._op = op
+        self._parameters = [
+            _Parameter(position, leaf.name, leaf.is_strided, leaf.is_mutated)
+            for position, leaf in enumerate(leaves)
+            if leaf.kind is Tensor
+        ]
         self.written = [parameter for parameter in self._parameters if parameter.is_written]
 
     def admit(self, args: Sequence[Any]) -> list[Any]:
-        """The arguments as plain memory on one device. After the op, `write_back` must see them."""
+        """The arguments as dense memory on one device. After the op, `write_back` must see them."""
         admitted, device = list(args), args[0].device
         for parameter in self._parameters:
             if (tensor := args[parameter.position]) is not None:
-                admitted[parameter.position] = self._plain(parameter, tensor, device)
+                admitted[parameter.position] = self._dense(parameter, tensor, device)
         if self.written:
             self._separate(admitted)
         return admitted
@@ -81,7 +82,7 @@ class Gate:
     def _refuse(self, parameter: _Parameter, fault: str) -> RuntimeError:
         return RuntimeError(f"fused_losses::{self._op}: {parameter.name} {fault}")
 
-    def _plain(self, parameter: _Parameter, tensor: Tensor, device: torch.device) -> Tensor:
+    def _dense(self, parameter: _Parameter, tensor: Tensor, device: torch.device) -> Tensor:
         if tensor.device != device:
             raise self._refuse(
                 parameter, f"is on {tensor.device} and the first argument on {device}; move them to one device"

@@ -1,4 +1,4 @@
-"""How a Triton kernel is started: `launch(kernel)[grid](*arguments)`."""
+"""How a Triton kernel is started: `launch(kernel, grid, name=value, ...)`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,9 +9,15 @@ from typing import Any, NamedTuple
 _wrapper: ContextVar[Callable[[Any], Any] | None] = ContextVar("wrapper", default=None)
 
 
-def launch(kernel: Any) -> Any:
+def _start(kernel: Any, wrapped: Any, grid: tuple[int, ...], arguments: dict[str, Any]) -> None:
+    values = [arguments.pop(name) for name in kernel.arg_names]  # a replay needs them all, by position
+    wrapped[grid](*values, **arguments)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], /, **arguments: Any) -> None:
+    """Takes each of the kernel's arguments by name, and Triton's options, such as `num_warps`."""
     wrap = _wrapper.get()
-    return kernel if wrap is None else wrap(kernel)
+    _start(kernel, kernel if wrap is None else wrap(kernel), grid, arguments)
 
 
 @contextmanager
@@ -44,12 +50,15 @@ class Precompilation:
         return CompileOnly(kernel)
 
 
-def precompile(kernel: Any) -> Callable[..., Any] | None:
-    """What compiles a variant for other token counts, so that no later step waits. None while tracing or recording."""
-    wrap = _wrapper.get()
-    if wrap is None:
-        return CompileOnly(kernel)[1,]
-    return wrap(kernel)[1,] if isinstance(wrap, Precompilation) else None
+def can_precompile() -> bool:
+    """Not while launches are traced or recorded."""
+    return isinstance(_wrapper.get(), Precompilation | None)
+
+
+def precompile(kernel: Any, /, **arguments: Any) -> None:
+    """Compile a variant that other token counts need, so that no later step waits. A dtype may stand for a tensor."""
+    assert can_precompile()
+    _start(kernel, (_wrapper.get() or CompileOnly)(kernel), (1,), arguments)
 
 
 @cache

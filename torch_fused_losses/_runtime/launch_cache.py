@@ -21,7 +21,8 @@ from .torch_internals import TorchDispatchMode, allocator_of, in_this_thread, st
 CALLS_BEFORE_RECORDING = 2  # a shape that does not come back is not worth it
 _MOST_KNOWN_CALLS = 1024
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "new_empty")
-_NO_TENSORS = frozenset((float, bool, str, list, torch.dtype))  # `isinstance` is slow to say no
+_NO_TENSORS = frozenset((float, bool, str, torch.dtype))  # `isinstance` is slow to say no
+_STREAM = 3  # its place among the values that Triton's launcher takes, after the grid
 _bits = struct.Struct("d").pack
 
 known_calls: dict[tuple[Any, ...], Any] = {}  # how often each was made, and then its replay
@@ -69,7 +70,7 @@ def _launch(
     stream: int,
 ) -> None:
     values = values.copy()
-    values[3] = stream
+    values[_STREAM] = stream
     for place, slot, offset in pointers:
         values[place] = addresses[slot] + offset
     for place, make in nested:
@@ -79,6 +80,13 @@ def _launch(
 
 def _as_sequence(result: Any) -> Sequence[Any]:
     return result if isinstance(result, tuple | list) else (result,)
+
+
+def _holds_tensor(value: Any) -> bool:
+    """A dataclass is a tensor descriptor."""
+    if isinstance(value, tuple):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Tensor) or dataclasses.is_dataclass(value)
 
 
 def _at_address(descriptor: Any, source: _Source, addresses: Addresses) -> Any:
@@ -158,15 +166,15 @@ class _Recorder(TorchDispatchMode):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
         compiled = kernel[grid](*arguments, **options)
-        assert len(arguments) == len(kernel.arg_names), "a replay passes every argument by position"
         # What Triton's own launch passes to `run`: the grid, a stream, the code, no hooks, and the arguments.
         values = [*(*grid, 1, 1)[:3], 0, compiled.function, compiled.packed_metadata, None, None, None, *arguments]
         pointers, nested = [], []
         for place, value in enumerate(arguments, len(values) - len(arguments)):
             if isinstance(value, Tensor):  # the usual case, spared a call
-                pointers.append((place, *self._use(value)[:2]))
+                source = self._use(value)
+                pointers.append((place, source.slot, source.offset))
                 values[place] = None
-            elif isinstance(value, tuple) or dataclasses.is_dataclass(value):
+            elif _holds_tensor(value):
                 nested.append((place, self._by_address(value)))
                 values[place] = None
         step = partial(_launch, compiled.run, values, pointers, nested)
@@ -225,7 +233,7 @@ def run_or_replay(body: Callable[..., Any], args: Sequence[Any]) -> Any:
         elif kind is bool:
             facts.append(b"true" if value else b"false")
         else:
-            facts.append((kind, tuple(value) if kind is list else value))
+            facts.append((kind, value))
     known = known_calls.get(call := tuple(facts), 0)
     # Only Triton's own launch calls the hooks. Their owner may also have it instrument kernels, which must not be kept.
     if known and has_launch_hooks():

@@ -20,7 +20,7 @@ from torch.library import CustomOpDef
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _pop_mode, _push_mode
 
-_ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, list, torch.dtype, type(None)))
+_ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, torch.dtype, type(None)))
 _BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")  # set under `is_grads_batched`
 _LONGEST_DEVICE_MESSAGE = 254  # CUDA's assert refuses more, even if its condition holds
 
@@ -57,7 +57,9 @@ def is_differentiated_by_transform(arguments: Sequence[Any]) -> bool:
         if any(level.key() in (TransformType.Grad, TransformType.Jvp) for level in get_interpreter_stack()):
             return True
     return forward_ad._current_level >= 0 and any(
-        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in arguments
+        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+        for argument in arguments
+        for value in (argument if isinstance(argument, list) else [argument])
     )
 
 
@@ -149,7 +151,7 @@ def inline_when_compiled(
 @cache
 def _digest_of_sources() -> str:
     digest = hashlib.sha256()
-    for source in sorted(Path(__file__).parent.rglob("*.py")):
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()
 

@@ -5,8 +5,8 @@ import warnings
 import torch
 from torch import Tensor
 
+from .._ops.common.options import check_smoothing
 from .._runtime.checks import check_tensor
-from ..functional._options import check_smoothing
 from ..functional._shards import Group, group_size
 from ..functional._unreduced import unreduced
 

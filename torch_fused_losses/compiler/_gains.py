@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.common.options import Loss
-from .._ops.linear.schedule import early_gradients
+from .._ops.common.loss import Loss
+from .._ops.common.transform import LogitTransform
+from .._ops.linear.schedule import choose_schedule
 from .._ops.linear.spec import Head
 from .._runtime.placement import why_no_kernels
 from ..functional._head import WORKSPACE_BYTES
@@ -147,22 +148,17 @@ def _takes_fewest_matmuls(chain: Chain, matmul: Matmul, request: Request) -> boo
 
     factors = (value(step.factor) for step in chain.steps if isinstance(step, Scale))
     learned = next((factor for factor in factors if isinstance(factor, Tensor) and factor.requires_grad), None)
+    transform = LogitTransform(logit_scale=learned, softcap=1.0 if chain.has(Tanh) else None)
     loss = Loss(
         request.target,
-        None,
-        None,
-        learned,
-        None,
-        1.0 if chain.has(Tanh) else None,
-        -100,
         _size(chain.classes),
-        request.label_smoothing,
-        0.0,
         request.reduction,
+        label_smoothing=request.label_smoothing,
+        transform=transform,
     )
     head = Head(stand_in(matmul.input), stand_in(matmul.weight), stand_in(matmul.bias))
     with torch.enable_grad():
-        return not request.several_ids and any(early_gradients(head, loss, WORKSPACE_BYTES))
+        return any(choose_schedule(head, loss, WORKSPACE_BYTES, several_ids=request.several_ids).in_forward)
 
 
 def _runs_at_full_speed(matmul: Matmul) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from ..functional._options import NO_ID
+from .._ops.common.loss import NO_ID
 from ._chain import follow
 from ._dynamo_internals import is_plain_tensor, known_number
 from ._findings import Obstacle, Outcome

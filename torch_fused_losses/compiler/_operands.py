@@ -12,7 +12,7 @@ from torch.fx import Node, Proxy
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from .._ops.common.spec import statistics_dtype
+from .._ops.common.dtypes import statistics_dtype
 from ._chain import Chain
 from ._dynamo_internals import autocast_off_in, is_view
 from ._matmuls import Matmul

@@ -1,6 +1,5 @@
 """The ops as functions."""
 
-from .._ops import flops as _flops  # noqa: F401  registers the formulas
 from ._cross_entropy import cross_entropy
 from ._embedding_bag import embedding_bag
 from ._linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_with_stats

@@ -7,15 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.cross_entropy.ops import Backward
+from .._ops.common.loss import checked_loss
 from .._ops.cross_entropy.ops import cross_entropy as cross_entropy_op
+from .._ops.cross_entropy.spec import Backward, CrossEntropyArgs
 from .._ops.vocab_parallel.function import Request, sharded
+from .._runtime.checks import check_tensor
 from .._runtime.gate import overlaps_itself
-from . import _options
 from ._dtensor import local_logits
+from ._public_ops import op_options, options_schema, public_op, with_option_docs
+from ._rows import check_target, class_dimension, finish, kernel_row_shape, reshape_rows
 from ._shards import Group, flat_loss, local_probabilities, take_shard
 
 
+@with_option_docs
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -41,19 +45,8 @@ def cross_entropy(
     Args:
         input: Logits, with the classes along `dim` (dimension 0 of a vector).
         target: Class ids, shaped like `input` without `dim`, or probabilities shaped like `input`.
-        weight: One weight per class.
         dim: The class dimension. Pass -1 for `(batch, time, vocabulary)`.
         overwrite_input: Let backward write the gradient over `input`, which nothing may read afterwards.
-        reduction: "mean", "sum" or "none".
-        label_smoothing: The share of the label that is spread evenly over the classes.
-        sample_weight: Multiplies each row's loss and its share of the mean's divisor.
-        z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each row.
-        normalizer: Replaces the mean's divisor.
-        ignore_index: Rows with this target give zero and no gradient.
-        logit_scale: Multiplies the logits. A 0-d tensor may be learned.
-        softcap: Turns the scaled logits `z` into `softcap * tanh(z / softcap)`.
-        temperature: Divides the logits last. A number, or a tensor of one element or of the tokens' shape.
-        vocab_size: The true number of classes. Later columns are padding.
         group: The process group or 1-D mesh over which the classes are sharded. A `DTensor` needs none.
         vocab_start: The id of this rank's first class, if the shards are not equal. Needs `vocab_size`.
     """
@@ -76,7 +69,7 @@ def cross_entropy(
     )
     input, target = local_logits(("input", "target"), input, target, options)
     if torch.compiler.is_compiling():
-        return torch.ops.fused_losses.cross_entropy(input, target, **_options.op_options(options))
+        return torch.ops.fused_losses.cross_entropy(input, target, **op_options(options))
     return _cross_entropy(input, target, **options)
 
 
@@ -102,12 +95,12 @@ def _cross_entropy(
     *,
     dim: int = 1,
     overwrite_input: bool = False,
-    backward: Backward = Backward.ALLOCATE,
+    backward: Backward = "allocate",
     **options: Any,
 ) -> Tensor:
-    _options.check_tensor("input", input)
-    _options.check_target(target, input)
-    dim = _options.class_dimension("input", input, dim)
+    check_tensor("input", input)
+    check_target(target, input)
+    dim = class_dimension("input", input, dim)
     row_shape = (*input.shape[:dim], *input.shape[dim + 1 :])
     shard, columns = take_shard(options, input.shape[dim])
     target = local_probabilities(target, dim, input.shape[dim], shard, (columns, options.get("vocab_size")))
@@ -115,32 +108,30 @@ def _cross_entropy(
     if overwrite_input:
         if overlaps_itself(input):
             raise ValueError("overwrite_input needs an input whose elements do not share memory; this one is expanded")
-        backward = Backward.OVERWRITE
+        backward = "overwrite"
     if dim != input.dim() - 1:
         input = input.movedim(dim, -1)
         target = target.movedim(dim, -1) if target.is_floating_point() else target
-    loss = _options.checked_loss(input, row_shape, columns, target, weight, **options)
+    loss = checked_loss(input, row_shape, columns, target, options | {"weight": weight})
     if input.dim() != 2:
-        shape = _options.kernel_row_shape(input)
-        input, loss = input.reshape(*shape, input.shape[-1]), _options.reshape_rows(loss, shape)
+        shape = kernel_row_shape(input)
+        input, loss = input.reshape(*shape, input.shape[-1]), reshape_rows(loss, shape)
     if shard is None:
-        value, _, _ = cross_entropy_op(input, backward.value, *loss)
+        value = cross_entropy_op(CrossEntropyArgs(input, backward, loss)).value
     else:
-        (value,) = sharded(
-            Request(shard, backward=backward), [input], flat_loss(loss, math.prod(row_shape), shard)
-        ).values
-    return _options.finish(value, loss, row_shape, options.get("normalizer"))
+        value = sharded(Request(shard, backward=backward), input, flat_loss(loss, math.prod(row_shape), shard)).value
+    return finish(value, loss, row_shape, options.get("normalizer"))
 
 
-_options.public_op(
+public_op(
     "cross_entropy",
     "(Tensor input, Tensor target, Tensor? weight=None, *, int dim=1, bool overwrite_input=False, "
-    f"{_options.OPTIONS_SCHEMA}, {_options.TEMPERATURE_SCHEMA}) -> Tensor",
+    f"{options_schema()}) -> Tensor",
     _cross_entropy,
 )
 # What the compiler backends call.
-_options.public_op(
+public_op(
     "_cross_entropy_for_inductor",
-    f"(Tensor input, Tensor target, Tensor? weight=None, *, {_options.OPTIONS_SCHEMA}) -> Tensor",
-    partial(_cross_entropy, dim=-1, backward=Backward.POINTWISE),
+    f"(Tensor input, Tensor target, Tensor? weight=None, *, {options_schema()}) -> Tensor",
+    partial(_cross_entropy, dim=-1, backward="pointwise"),
 )

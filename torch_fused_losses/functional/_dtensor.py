@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from ._options import checked_classes, class_dimension
+from .._ops.common.options import checked_classes
+from ._rows import class_dimension
 from ._shards import group_options, process_group
 
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._ops.embedding_bag import ops
-from .._ops.embedding_bag.spec import NO_ROW, Bags
+from .._ops.embedding_bag.spec import NO_ROW, BagArgs, Bags, RenormArgs
 from .._runtime.checks import check_integer, check_tensor
 from .._runtime.torch_internals import is_exporting
-from ._options import public_op
+from ._public_ops import public_op
 
 _INDICES = (torch.int64, torch.int32)
 MOST_LOOKUPS = 2**30  # the kernels number them in 32 bits
@@ -180,8 +180,8 @@ def _embedding_bag(
                 f"max_norm must not be negative and norm_type must be positive, got {max_norm}, {norm_type}"
             )
         with torch.no_grad():
-            ops.renorm_(weight, float(max_norm), float(norm_type), *bags)
-    return ops.embedding_bag(weight, bool(sparse), *bags)[0]
+            ops.renorm_(RenormArgs(weight, float(max_norm), float(norm_type), bags))
+    return ops.embedding_bag(BagArgs(weight, bool(sparse), bags)).values
 
 
 _outside_the_graph = torch.compiler.disable(

@@ -10,10 +10,9 @@ from torch import Tensor
 from .._ops.linear.spec import Head
 from .._ops.vocab_parallel.sequence_parallel import TokenShards
 from .._ops.vocab_parallel.shards import Shard
-from . import _options
+from .._runtime.checks import check_integer, check_tensor
 
 WORKSPACE_BYTES = 2**30
-SEQUENCE_SCHEMA = "int? sequence_dim=None, SymInt? sequence_length=None"
 _LAYOUT_CHANGES = "View", "Reshape", "UnsafeView", "Transpose", "Permute", "Slice", "Clone", "ToCopy"
 
 
@@ -54,8 +53,8 @@ def dequantized(weight: Any) -> Any:
 
 def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
     """Cast as autocast asks, with the input as (N, D)."""
-    _options.check_tensor("input", input)
-    _options.check_tensor("linear_weight", weight, input)
+    check_tensor("input", input)
+    check_tensor("linear_weight", weight, input)
     if input.dim() == 0:
         raise ValueError("input must have a hidden dimension, got a 0-d tensor")
     if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
@@ -65,7 +64,7 @@ def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
             f"got {tuple(weight.shape)}{hint}"
         )
     if bias is not None:
-        _options.check_tensor("linear_bias", bias, input)
+        check_tensor("linear_bias", bias, input)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"linear_bias must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
     head = Head(*in_one_dtype(input=input, linear_weight=weight, linear_bias=bias))
@@ -75,7 +74,7 @@ def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
 
 
 def checked_workspace(workspace_bytes: int) -> int:
-    if (workspace_bytes := _options.check_integer("workspace_bytes", workspace_bytes)) <= 0:
+    if (workspace_bytes := check_integer("workspace_bytes", workspace_bytes)) <= 0:
         raise ValueError(f"workspace_bytes must be positive, got {workspace_bytes}")
     return workspace_bytes
 

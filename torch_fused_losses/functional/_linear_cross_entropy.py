@@ -1,22 +1,26 @@
 """Cross entropy fused with the output layer."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._ops.common.loss import checked_loss
 from .._ops.common.objective import token_statistics
 from .._ops.linear.ops import linear_cross_entropy as linear_cross_entropy_op
-from .._ops.linear.schedule import early_gradients, weight_form
+from .._ops.linear.schedule import choose_schedule
+from .._ops.linear.spec import LinearArgs
 from .._ops.vocab_parallel.function import Request, sharded
-from . import _options
 from ._dtensor import local_head
-from ._head import SEQUENCE_SCHEMA, WORKSPACE_BYTES, checked_head, checked_workspace, dequantized, take_tokens
+from ._head import WORKSPACE_BYTES, checked_head, checked_workspace, dequantized, take_tokens
+from ._public_ops import op_options, options_schema, public_op, with_option_docs
+from ._rows import check_target, finish, reshape_rows
 from ._shards import Group, flat_loss, local_probabilities, take_shard
 from ._token_stats import TokenStats, named, shaped_by_token
 
 
+@with_option_docs
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -41,14 +45,13 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target, dim=-1)` without holding the logits.
 
-    Ignored tokens cost no matrix product. The options not listed here are those of `cross_entropy`.
+    Ignored tokens cost no matrix product. `group` and `vocab_start` are as in `cross_entropy`.
 
     Args:
         input: Hidden states, `(..., D)`.
         linear_weight: `(V, D)`, as in `torch.nn.Linear`.
         target: Class ids `(...)`, or probabilities `(..., V)`.
         linear_bias: `(V,)`.
-        weight: One weight per class.
         workspace_bytes: How much memory may stand in for the logits. Less is slower.
         options: Only None, so that a call of PyTorch's function with its defaults carries over.
     """
@@ -75,7 +78,7 @@ def linear_cross_entropy(
     )
     input, linear_weight, target = local_head("target", input, dequantized(linear_weight), target, given)
     if torch.compiler.is_compiling():
-        return torch.ops.fused_losses.linear_cross_entropy(input, linear_weight, target, **_options.op_options(given))
+        return torch.ops.fused_losses.linear_cross_entropy(input, linear_weight, target, **op_options(given))
     return _loss_alone(input, linear_weight, target, **given)
 
 
@@ -130,11 +133,18 @@ def linear_cross_entropy_with_stats(
     input, linear_weight, target = local_head("target", input, dequantized(linear_weight), target, options)
     if torch.compiler.is_compiling():
         op = torch.ops.fused_losses.linear_cross_entropy_with_stats
-        outputs = op(input, linear_weight, target, **_options.op_options(options))
+        outputs = op(input, linear_weight, target, **op_options(options))
     else:
         outputs = _loss_with_stats(input, linear_weight, target, **options)
     value, log_prob, *others = outputs
     return value, named([None if target.is_floating_point() else log_prob, *others], entropy, argmax)
+
+
+class _Result(NamedTuple):
+    loss: Tensor
+    rows: Tensor
+    argmax: Tensor  # flat
+    row_shape: tuple[int, ...]
 
 
 def _run(
@@ -143,15 +153,13 @@ def _run(
     target: Tensor,
     *,
     linear_bias: Tensor | None = None,
-    weight: Tensor | None = None,
     entropy: bool = False,
     argmax: bool = False,
     workspace_bytes: int = WORKSPACE_BYTES,
     **options: Any,
-) -> tuple[Tensor, Tensor, Tensor, tuple[int, ...]]:
-    """The loss, the `Row` table, the flat argmax, and the tokens' shape."""
+) -> _Result:
     head = checked_head(input, linear_weight, linear_bias)
-    _options.check_target(target, input)
+    check_target(target, input)
     width = linear_weight.shape[0]
     shard, columns = take_shard(options, width)
     row_shape, token_shards = take_tokens(options, input, shard)
@@ -162,22 +170,26 @@ def _run(
             f"{(*row_shape, width)}, got {target.dtype} of shape {tuple(target.shape)}"
         )
     workspace_bytes = checked_workspace(workspace_bytes)
-    loss = _options.checked_loss(head.input, row_shape, columns, target, weight, **options)
+    loss = checked_loss(head.input, row_shape, columns, target, options)
     if shard is None:
         if input.dim() != 2:
-            loss = _options.reshape_rows(loss, head.input.shape[:1])
-        schedule = early_gradients(head, loss, workspace_bytes), weight_form(head, loss, workspace_bytes).value
-        value, _, rows, best, *_ = linear_cross_entropy_op(*head, workspace_bytes, *schedule, entropy, argmax, *loss)
+            loss = reshape_rows(loss, head.input.shape[:1])
+        schedule = choose_schedule(head, loss, workspace_bytes)
+        out = linear_cross_entropy_op(
+            LinearArgs(head, workspace_bytes, schedule.in_forward, schedule.weight_form, entropy, argmax, loss)
+        )
+        value, rows, best = out.forward.value, out.forward.rows, out.argmax
     else:
         request = Request(
             shard, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes, token_shards=token_shards
         )
-        (value,), rows, best = sharded(request, head, flat_loss(loss, math.prod(row_shape), shard))
-    return _options.finish(value, loss, row_shape, options.get("normalizer")), rows, best, row_shape
+        merged = sharded(request, head, flat_loss(loss, math.prod(row_shape), shard))
+        value, rows, best = merged.value, merged.rows, merged.argmax
+    return _Result(finish(value, loss, row_shape, options.get("normalizer")), rows, best, row_shape)
 
 
 def _loss_alone(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> Tensor:
-    return _run(input, linear_weight, target, **options)[0]
+    return _run(input, linear_weight, target, **options).loss
 
 
 def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **options: Any) -> tuple[Tensor, ...]:
@@ -192,12 +204,9 @@ def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **opt
 
 
 _HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None"
-_LAST_SCHEMA = (
-    f"int workspace_bytes={WORKSPACE_BYTES}, {_options.OPTIONS_SCHEMA}, {SEQUENCE_SCHEMA}, "
-    f"{_options.TEMPERATURE_SCHEMA}"
-)
-_options.public_op("linear_cross_entropy", f"({_HEAD_SCHEMA}, {_LAST_SCHEMA}) -> Tensor", _loss_alone)
-_options.public_op(
+_LAST_SCHEMA = f"int workspace_bytes={WORKSPACE_BYTES}, {options_schema(for_head=True)}"
+public_op("linear_cross_entropy", f"({_HEAD_SCHEMA}, {_LAST_SCHEMA}) -> Tensor", _loss_alone)
+public_op(
     "linear_cross_entropy_with_stats",
     f"({_HEAD_SCHEMA}, bool entropy=False, bool argmax=False, {_LAST_SCHEMA})"
     " -> (Tensor loss, Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)",

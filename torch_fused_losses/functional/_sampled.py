@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.common.options import Loss
-from .._ops.common.spec import statistics_dtype
-from .._ops.linear.schedule import early_gradients
+from .._ops.common.dtypes import statistics_dtype
+from .._ops.common.loss import Loss
+from .._ops.common.options import check_reduction, checked_row_weight
+from .._ops.common.transform import checked_scale
+from .._ops.linear.schedule import choose_schedule
 from .._ops.linear.spec import Head, Sampled
 from .._ops.ranking.sampled_ops import sampled_softmax
-from . import _options
+from .._ops.ranking.spec import SampledArgs
+from .._runtime.checks import FLOATS, IDS, check_shape, check_tensor
 from ._head import WORKSPACE_BYTES, checked_workspace, in_one_dtype
-from ._logit_options import checked_scale
+from ._public_ops import op_options, public_op
 
 
 def sampled_softmax_loss(
@@ -54,7 +57,7 @@ def sampled_softmax_loss(
     )
     if torch.compiler.is_compiling():
         op = torch.ops.fused_losses.sampled_softmax_loss
-        return op(query, positive, negatives, weight, **_options.op_options(options))
+        return op(query, positive, negatives, weight, **op_options(options))
     return _run(query, positive, negatives, weight, **options)
 
 
@@ -62,7 +65,7 @@ def _checked_embeddings(query: Tensor, positive: Tensor, negatives: Tensor) -> l
     """Cast as autocast asks."""
     given = {"query": query, "positive": positive, "negatives": negatives}
     for name, tensor in given.items():
-        _options.check_tensor(name, tensor, query)
+        check_tensor(name, tensor, query)
     if query.dim() != 2:
         raise ValueError(f"query must have shape (P, D), got {tuple(query.shape)}")
     if positive.shape != query.shape:
@@ -89,18 +92,18 @@ def _run(
     query, positive, negatives = _checked_embeddings(query, positive, negatives)
     rows, classes, wide = query.shape[0], negatives.shape[0], statistics_dtype(query)
     for name, tensor, dtypes, count in (
-        ("positive_log_q", positive_log_q, _options.FLOATS, rows),
-        ("negative_log_q", negative_log_q, _options.FLOATS, classes),
-        ("positive_ids", positive_ids, _options.IDS, rows),
-        ("negative_ids", negative_ids, _options.IDS, classes),
+        ("positive_log_q", positive_log_q, FLOATS, rows),
+        ("negative_log_q", negative_log_q, FLOATS, classes),
+        ("positive_ids", positive_ids, IDS, rows),
+        ("negative_ids", negative_ids, IDS, classes),
     ):
         if tensor is not None:
-            _options.check_tensor(name, tensor, query, dtypes)
-            _options.check_shape(name, tensor, (count,), name.partition("_")[0])
+            check_tensor(name, tensor, query, dtypes)
+            check_shape(name, tensor, (count,), name.partition("_")[0])
     if (positive_ids is None) != (negative_ids is None):
         raise ValueError("positive_ids and negative_ids must be given together")
-    _options.check_reduction(reduction)
-    weight = _options.checked_row_weight("weight", weight, query, (rows,))
+    check_reduction(reduction)
+    weight = checked_row_weight("weight", weight, query, (rows,))
     scale, workspace_bytes = checked_scale(logit_scale, query), checked_workspace(workspace_bytes)
 
     positives = (query.to(wide) * positive).sum(1)
@@ -110,14 +113,15 @@ def _run(
         positives = positives - positive_log_q.to(wide)
     head = Head(query, negatives, None if negative_log_q is None else -negative_log_q.to(wide))
     target = query.new_full((rows,), classes, dtype=torch.int64)
-    loss = Loss(target, None, weight, None, None, None, _options.NO_ID, classes, 0.0, 0.0, reduction)
+    loss = Loss(target, classes, reduction, sample_weight=weight)
     learns_scale = torch.is_grad_enabled() and scale is not None and scale.requires_grad
-    early = early_gradients(head, loss, workspace_bytes, of_input=learns_scale)
     sampled = Sampled(positives, scale, positive_ids, negative_ids)
-    return sampled_softmax(*head, workspace_bytes, early, learns_scale, *sampled, *loss)[0]
+    schedule = choose_schedule(head, loss, workspace_bytes, sampled=sampled)
+    args = SampledArgs(head, workspace_bytes, schedule.in_forward, learns_scale, sampled, loss)
+    return sampled_softmax(args).forward.value
 
 
-_options.public_op(
+public_op(
     "sampled_softmax_loss",
     "(Tensor query, Tensor positive, Tensor negatives, Tensor? weight=None, *, Tensor? positive_log_q=None, "
     "Tensor? negative_log_q=None, Tensor? positive_ids=None, Tensor? negative_ids=None, float logit_scale=1.0, "

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.distributed import GroupMember, ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._ops.common.options import Loss
-from .._ops.common.spec import statistics_dtype
+from .._ops.common.dtypes import statistics_dtype
+from .._ops.common.loss import Loss
 from .._ops.vocab_parallel.shards import Shard, local_smoothing
-from . import _options
+from .._runtime.checks import check_integer
+from ._rows import reshape_rows
 
 Group: TypeAlias = ProcessGroup | DeviceMesh
 
@@ -62,7 +63,7 @@ def take_shard(options: dict[str, Any], width: int) -> tuple[Shard | None, int]:
     # A model's vocabulary does not change, so these may be constants of a graph.
     width, size = int(width), options.get("vocab_size")
     if size is not None:
-        size = options["vocab_size"] = int(_options.check_integer("vocab_size", size))
+        size = options["vocab_size"] = int(check_integer("vocab_size", size))
     if start is None:
         start, columns = rank * width, ranks * width
         if size is not None and size > columns:
@@ -73,7 +74,7 @@ def take_shard(options: dict[str, Any], width: int) -> tuple[Shard | None, int]:
     elif size is None:
         raise ValueError("vocab_start needs vocab_size, the number of classes on all ranks together")
     else:
-        start, columns = int(_options.check_integer("vocab_start", start)), size
+        start, columns = int(check_integer("vocab_start", start)), size
         if not 0 <= start <= size:
             raise ValueError(f"vocab_start must be between 0 and vocab_size ({size}), got {start}")
     end = columns if size is None else size
@@ -99,7 +100,7 @@ def local_probabilities(
 
 def flat_loss(loss: Loss, tokens: int, shard: Shard) -> Loss:
     """The request as `sharded` takes it."""
-    loss = _options.reshape_rows(loss, (tokens,)).contiguous()
+    loss = reshape_rows(loss, (tokens,)).contiguous()
     if loss.probabilities is None or loss.label_smoothing == 0 or shard.classes in (0, loss.classes):
         return loss
     # A pass weighs the probabilities by one less its own smoothing, which is only the shard's part of the whole.

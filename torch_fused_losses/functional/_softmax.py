@@ -7,8 +7,9 @@ from torch import Tensor
 
 from .._ops.softmax.ops import softmax as softmax_op
 from .._ops.softmax.ops import softmax_ as softmax_in_place
-from .._ops.softmax.spec import Softmax
-from . import _options
+from .._ops.softmax.spec import InPlaceArgs, Softmax, SoftmaxArgs
+from .._runtime.checks import FLOATS, check_integer, check_number, check_tensor
+from ._public_ops import public_op
 
 _NARROW = (torch.bfloat16, torch.float16)
 _LONGEST_ROW = 2**31 - 2**16  # columns are 32-bit numbers, and a tile may reach past the last
@@ -58,11 +59,11 @@ def overwrite_with_softmax(input: Tensor, **options: Any) -> None:
     if trains or torch.compiler.is_compiling():  # a compiler drops the copy, unless the graph was given this tensor
         input.copy_(softmax(input, dtype=input.dtype, **options))
     else:
-        softmax_in_place(input, *_checked(input, -1, **options))
+        softmax_in_place(InPlaceArgs(input, _checked(input, -1, **options)))
 
 
 def _check_broadcasts(name: str, tensor: Tensor, input: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
-    _options.check_tensor(name, tensor, input, dtypes)
+    check_tensor(name, tensor, input, dtypes)
     pairs = zip(tensor.shape[::-1], input.shape[::-1], strict=False)
     if tensor.dim() > input.dim() or not all(size == 1 or size == wanted for size, wanted in pairs):
         raise ValueError(f"{name} must broadcast to the input's shape {tuple(input.shape)}, got {tuple(tensor.shape)}")
@@ -85,24 +86,24 @@ def _checked(
     query_offset: int = 0,
     log: bool = False,
 ) -> Softmax:
-    rank, dim = max(input.dim(), 1), _options.check_integer("dim", dim)
+    rank, dim = max(input.dim(), 1), check_integer("dim", dim)
     if not -rank <= dim < rank:
         raise ValueError(f"dim must name one of input's {input.dim()} dimensions, got {dim}")
     dim %= rank
     if input.dim() and isinstance(length := input.shape[dim], int) and length > _LONGEST_ROW:
         raise ValueError(f"a row may have at most {_LONGEST_ROW} elements, got {length}")
     if mask is not None:
-        _check_broadcasts("mask", mask, input, (torch.bool, *_options.FLOATS))
+        _check_broadcasts("mask", mask, input, (torch.bool, *FLOATS))
     if bias is not None:
-        _check_broadcasts("bias", bias, input, _options.FLOATS)
+        _check_broadcasts("bias", bias, input, FLOATS)
     if not isinstance(causal, bool | torch.SymBool):
         raise TypeError(f"causal must be a bool, got {type(causal).__name__}")
-    query_offset = _options.check_integer("query_offset", query_offset)
-    if window is not None and (window := _options.check_integer("window", window)) < 1:
+    query_offset = check_integer("query_offset", query_offset)
+    if window is not None and (window := check_integer("window", window)) < 1:
         raise ValueError(f"window must be at least 1, or None for no window, got {window}")
     lowest = None if window is None else _within_reach(query_offset - window + 1)
     highest = _within_reach(query_offset) if causal else None
-    request = Softmax(mask, bias, dim, _options.check_number("scale", scale), lowest, highest, log)
+    request = Softmax(mask, bias, dim, check_number("scale", scale), lowest, highest, log)
     if request.is_banded and (rank < 2 or dim != rank - 1):
         raise ValueError(
             f"causal and window need (..., queries, keys) scores and dim=-1, got shape {tuple(input.shape)} "
@@ -112,16 +113,17 @@ def _checked(
 
 
 def _softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
-    if dtype is not None and dtype not in _options.FLOATS:
+    if dtype is not None and dtype not in FLOATS:
         raise TypeError(f"dtype must be float32, bfloat16, float16, float64 or None, got {dtype}")
     if dtype is not None and isinstance(input, Tensor) and (dtype != torch.float32 or input.dtype not in _NARROW):
         input = input.to(dtype)
-    _options.check_tensor("input", input)
+    check_tensor("input", input)
     if dtype is None:
         widens = input.is_cuda and input.dtype in _NARROW and torch.is_autocast_enabled("cuda")
         dtype = torch.float32 if widens else input.dtype
     request = _checked(input, dim, **options)
-    return softmax_op(input, dtype, *request) if input.dim() else softmax_op(input[None], dtype, *request)[0]
+    result = softmax_op(SoftmaxArgs(input if input.dim() else input[None], dtype, request))
+    return result if input.dim() else result[0]
 
 
 def _log_softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -129,10 +131,10 @@ def _log_softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = No
 
 
 _SCHEMA = "Tensor input, int dim=-1, *, ScalarType? dtype=None"
-_options.public_op(
+public_op(
     "softmax",
     f"({_SCHEMA}, float scale=1.0, Tensor? mask=None, Tensor? bias=None, bool causal=False, SymInt? window=None, "
     "SymInt query_offset=0) -> Tensor",
     _softmax,
 )
-_options.public_op("log_softmax", f"({_SCHEMA}) -> Tensor", _log_softmax)
+public_op("log_softmax", f"({_SCHEMA}) -> Tensor", _log_softmax)

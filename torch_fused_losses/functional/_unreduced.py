@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.common.options import Loss
-from .._ops.common.spec import GradCoefficients
+from .._ops.common.loss import NO_ID, Loss, checked_loss
+from .._ops.common.spec import GradCoefficients, Row, Wanted
 from .._ops.cross_entropy import ops as cross_entropy
-from .._ops.cross_entropy.ops import Backward
+from .._ops.cross_entropy.spec import Backward, BackwardArgs
 from .._ops.vocab_parallel.function import Request, shaped_like, sharded
 from .._ops.vocab_parallel.shards import ELSEWHERE, Shard, local_loss
 from .._runtime.torch_internals import reshape_as_new
-from . import _options
+from ._public_ops import GROUP_SCHEMA, public_op
+from ._rows import kernel_row_shape
 from ._shards import Group, group_options, take_shard
 
 
@@ -34,11 +35,14 @@ def unreduced(
 
 def _softmax(logits: Tensor, rows: Tensor, loss: Loss, shard: Shard) -> Tensor:
     """It is the gradient of a row whose target is on another shard."""
-    local = local_loss(loss, shard, torch.full_like(rows[0], ELSEWHERE, dtype=torch.int64))
+    local = local_loss(loss, shard, torch.full_like(rows[Row.SHIFT], ELSEWHERE, dtype=torch.int64))
     one = rows.new_ones(())
-    return cross_entropy.backward(
-        logits.detach(), False, False, *GradCoefficients(rows, one, one), *shaped_like(logits, local)
-    )[0]
+    args = BackwardArgs(
+        logits.detach(), Wanted(grad_input=True), GradCoefficients(rows, one, one), shaped_like(logits, local)
+    )
+    probabilities = cross_entropy.backward(args).logits
+    assert probabilities is not None
+    return probabilities
 
 
 def _unreduced(
@@ -51,7 +55,7 @@ def _unreduced(
     argmax: bool = False,
     softmax: bool = False,
     overwrite_input: bool = False,
-    ignore_index: int = _options.NO_ID,
+    ignore_index: int = NO_ID,
     **group: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     shape, tokens, several = logits.shape, math.prod(logits.shape[:-1]), index.shape[-1] > 1
@@ -60,25 +64,24 @@ def _unreduced(
     ids, silent = index.long().reshape(tokens, index.shape[-1]), None if ignored is None else ignored.flatten()
     if silent is not None:
         ids = ids.masked_fill(silent[:, None], 0)  # so that they are live
-    ignore_index = ignore_index or _options.NO_ID
-    loss = _options.checked_loss(
-        logits, (tokens,), columns, ids if several else ids[:, 0], None, reduction="none", ignore_index=ignore_index
-    )
+    ignore_index = ignore_index or NO_ID
+    options = {"reduction": "none", "ignore_index": ignore_index}
+    loss = checked_loss(logits, (tokens,), columns, ids if several else ids[:, 0], options)
     loss = loss._replace(label_smoothing=float(label_smoothing)).contiguous()
-    logits = logits.reshape(*_options.kernel_row_shape(logits), shape[-1])
-    backward = Backward.OVERWRITE if overwrite_input else Backward.ALLOCATE
+    logits = logits.reshape(*kernel_row_shape(logits), shape[-1])
+    backward: Backward = "overwrite" if overwrite_input else "allocate"
     request = Request(shard, several, argmax=argmax, strays=strays, backward=backward)
-    (value, *_), rows, best = sharded(request, [logits], loss, silent)
-    value = -value.mean(1) if several else value
+    out = sharded(request, logits, loss, silent)
+    value = -out.stats.log_prob.mean(1) if several else out.value
     value = value if silent is None else value.masked_fill(silent, 0)
-    probabilities = _softmax(logits, rows, loss, shard).reshape(shape) if softmax else logits.new_empty(0)
-    return reshape_as_new(value, shape[:-1]), best.view(shape[:-1]) if argmax else best, probabilities
+    probabilities = _softmax(logits, out.rows, loss, shard).reshape(shape) if softmax else logits.new_empty(0)
+    return reshape_as_new(value, shape[:-1]), out.argmax.view(shape[:-1]) if argmax else out.argmax, probabilities
 
 
-_options.public_op(
+public_op(
     "_unreduced",
     "(Tensor logits, Tensor index, Tensor? ignored, *, float label_smoothing=0.0, bool strays=False, "
     "bool argmax=False, bool softmax=False, bool overwrite_input=False, "
-    f"int ignore_index={_options.NO_ID}, {_options.GROUP_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f"int ignore_index={NO_ID}, {GROUP_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _unreduced,
 )

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from .._ops.common.spec import statistics_dtype
+from .._ops.common.dtypes import statistics_dtype
+from .._ops.embedding_bag.spec import FusedTable, LookupArgs
 from .._ops.embedding_bag.update_ops import check_optimizer, embedding_bag_to_update
-from .._runtime.checks import check_integer, check_number, check_tensor
+from .._runtime.checks import check_integer, check_number, check_scalar, check_tensor
 from .._runtime.gate import overlaps_itself
 from .._runtime.training_internals import is_replica
 from ..functional._embedding_bag import checked_bags, embedding_bag, is_trained, unnest
-from ..functional._options import check_scalar
 
 _SHARDED = (
     "fuse_optimizer cannot update a table that is a DTensor, or that FSDP gathers into a copy: "
@@ -74,8 +74,9 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         bags = checked_bags(
             input, self.weight, offsets, self.scale_grad_by_freq, self.mode, weights, has_end, self.padding_idx
         )
-        arguments = self.weight, self._updates, self.adagrad_sum, self.lr, self._eps, self._anchor, *bags
-        return embedding_bag_to_update(*arguments)[0]
+        assert self._eps is not None
+        fused = FusedTable(self.weight, self._updates, self.adagrad_sum, self.lr, self._eps)
+        return embedding_bag_to_update(LookupArgs(fused, self._anchor, bags)).pooled.values
 
     def _check_table(self) -> None:
         """A step must reach the memory that the next lookup reads."""

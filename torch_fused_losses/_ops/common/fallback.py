@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_internals import assert_on_device
-from .objective import Statistics, describe_rows, has_target, live_rows, shift_for, through_cap, transform
-from .options import Loss
-from .spec import LEAST_EXPONENT, GradCoefficients, Gradients, Partial, Row, ShardStats, as_integers, statistics_dtype
+from .dtypes import as_integers, statistics_dtype
+from .loss import Loss
+from .objective import Statistics, describe_rows, has_target, live_rows, shift_for
+from .spec import LEAST_EXPONENT, GradCoefficients, Gradients, Partial, Row, ShardStats
 
 WORKSPACE_BYTES = 2**26  # for logits that are in memory already
 _TEMPORARIES = 6  # the most copies of a chunk that are alive at once
@@ -39,8 +40,10 @@ def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Ten
     for first in range(0, len(tokens), size):
         index = tokens[first : first + size]
         sample_weight = None if loss.sample_weight is None else loss.sample_weight.flatten()[index]
-        inverse = None if loss.inverse_temperature is None else loss.inverse_temperature[index]
-        yield index, loss._replace(target=target[index], sample_weight=sample_weight, inverse_temperature=inverse)
+        yield (
+            index,
+            loss._replace(target=target[index], sample_weight=sample_weight, transform=loss.transform.of_rows(index)),
+        )
 
 
 def soft_label(loss: Loss, like: Tensor) -> Tensor:
@@ -61,7 +64,7 @@ def _put(matrix: Tensor, columns: Tensor, values: Tensor) -> None:
 
 
 def _statistics(raw: Tensor, loss: Loss, entropy: bool) -> Statistics:
-    z = transform(raw, loss)
+    z = loss.transform.apply(raw)
     row_max = z.amax(1)
     centred = z - shift_for(row_max)[:, None]
     target_logit = nothing = torch.full_like(row_max, -torch.inf)
@@ -113,7 +116,7 @@ def shard_stats(raw: Tensor, loss: Loss, entropy: bool, with_argmax: bool, index
 
 
 def argmax(raw: Tensor, loss: Loss) -> Tensor:
-    return transform(raw, loss).argmax(1).where(live_rows(loss), 0)
+    return loss.transform.apply(raw).argmax(1).where(live_rows(loss), 0)
 
 
 def select_rows(coefficients: GradCoefficients, index: Tensor) -> GradCoefficients:
@@ -126,7 +129,7 @@ def gradient(raw: Tensor, loss: Loss, coefficients: GradCoefficients, index: Ten
     """The gradient of logits without padding. Also adds this chunk to the target's and the scale's in `out`."""
     rows, factors = coefficients.rows, coefficients.grad_output / coefficients.divisor
     rate, at_target, share = ((rows[f] * factors)[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT))
-    z = transform(raw, loss)
+    z = loss.transform.apply(raw)
     result = z - rows[Row.SHIFT, :, None]
     if out.target is not None:
         surprise = (rows[Row.LOG_SUM, :, None] - result).mul_(share * (1 - loss.label_smoothing))
@@ -142,15 +145,15 @@ def gradient(raw: Tensor, loss: Loss, coefficients: GradCoefficients, index: Ten
         result.addcmul_(soft_label(loss, result), share, value=-1)
     if loss.ids is not None:
         _put(result, loss.ids.long()[:, None], at_target)
-    result = through_cap(result, z, loss)
+    result = loss.transform.grad_scaled(result, z)
     del z
     if not raw.is_cpu:
         result.masked_fill_(~live_rows(loss)[:, None], 0)
     if out.logit_scale is not None:
         # A masked logit would give 0 * -inf.
         out.logit_scale.add_((result * raw).masked_fill_(result == 0, 0).sum())
-    if loss.logit_scale is not None:
-        result *= loss.logit_scale
+    if loss.transform.logit_scale is not None:
+        result *= loss.transform.logit_scale
     if coefficients.ids is not None and coefficients.entries is not None:
         _put(result, coefficients.ids, coefficients.entries)
     return result

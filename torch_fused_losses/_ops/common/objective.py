@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .options import Loss
-from .spec import LEAST_EXPONENT, Forward, Row, statistics_dtype
+from .loss import Loss
+from .spec import LEAST_EXPONENT, Forward, Row, Stats
 
 
 class Statistics(NamedTuple):
@@ -18,26 +18,6 @@ class Statistics(NamedTuple):
     moment: Tensor | None  # sum of c * exp(c) likewise, if the entropy is wanted
     mass: Tensor  # sum of q
     dot: Tensor  # sum of q * c
-
-
-def transform(raw: Tensor, loss: Loss) -> Tensor:
-    """Scale, soft-cap and temper logits, which have a row for each token."""
-    z = raw.to(statistics_dtype(raw))
-    if loss.logit_scale is not None:
-        z = z * loss.logit_scale
-    if loss.softcap is not None:
-        z = (z / loss.softcap).tanh_().mul_(loss.softcap)
-    if loss.inverse_temperature is not None:
-        z = z * loss.inverse_temperature.view(*z.shape[:-1], 1)
-    return z
-
-
-def through_cap(gradient: Tensor, z: Tensor, loss: Loss) -> Tensor:
-    """From the gradient of `z`, the result of `transform`, to that of the scaled logits."""
-    inverse = 1 if loss.inverse_temperature is None else loss.inverse_temperature.view(*z.shape[:-1], 1)
-    if loss.softcap is not None:
-        gradient = (z / (loss.softcap * inverse)).square_().neg_().add_(1).mul_(gradient)
-    return gradient if loss.inverse_temperature is None else gradient * inverse
 
 
 def shift_for(row_max: Tensor) -> Tensor:
@@ -108,12 +88,12 @@ def reduce_rows(rows: Tensor, reduction: str) -> Forward:
     return Forward(losses if reduction == "none" else losses.sum() / divisor, divisor, rows)
 
 
-def token_statistics(rows: Tensor, gaps: Tensor | None, entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The log-probs, the log-sum-exp, and the entropy or an empty tensor. None is a view, as backward reads `rows`."""
-    return (
-        rows[Row.LOG_PROB].clone() if gaps is None else rows[Row.LOG_PROB, :, None] + gaps,
-        rows[Row.SHIFT] + rows[Row.LOG_SUM],
-        rows[Row.ENTROPY].clone() if entropy else rows.new_empty(0),
+def token_statistics(rows: Tensor, gaps: Tensor | None, entropy: bool) -> Stats:
+    """No field is a view of `rows`, which backward reads."""
+    return Stats(
+        log_prob=rows[Row.LOG_PROB].clone() if gaps is None else rows[Row.LOG_PROB, :, None] + gaps,
+        lse=rows[Row.SHIFT] + rows[Row.LOG_SUM],
+        entropy=rows[Row.ENTROPY].clone() if entropy else rows.new_empty(0),
     )
 
 

@@ -1,4 +1,7 @@
-"""What the layers hand one another: the loss that was asked for, and what forward keeps of each row."""
+"""The tables and groups that every loss shares::
+
+logits --(a pass over the classes)--> `Partial` --(the objective)--> `Row` --(backward)--> `Gradients`
+"""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -6,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .options import Loss
+from ..._runtime.autograd import Needs
+from .dtypes import statistics_dtype
+from .loss import Loss
 
 
 class Partial(IntEnum):
@@ -63,6 +68,17 @@ class Forward(NamedTuple):
         )
 
 
+class Stats(NamedTuple):
+    """The differentiable statistics of each token."""
+
+    log_prob: Tensor  # (N,), or (N, K) for K ids a token
+    lse: Tensor
+    entropy: Tensor  # empty unless it was asked for
+
+    def present(self, with_entropy: bool) -> tuple[Tensor, ...]:
+        return self if with_entropy else (self.log_prob, self.lse)
+
+
 class GradCoefficients(NamedTuple):
     """What backward rebuilds the logits' gradient from: each row's as in `Row`, times ``grad_output / divisor``.
 
@@ -77,11 +93,33 @@ class GradCoefficients(NamedTuple):
     entries: Tensor | None = None
 
 
-PULLBACK_SCHEMA = "Tensor rows, Tensor grad_output, Tensor divisor, Tensor? slope, Tensor? ids, Tensor? entries"
-
 # The exponential of less is zero even in float64. Stopping here keeps `c * exp(c)` from becoming `-inf * 0`.
 LEAST_EXPONENT = -1000.0
 TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
+
+
+class Wanted(NamedTuple):
+    """Which of the `Gradients` a pass computes. For logits in memory, they are the input."""
+
+    grad_input: bool = False
+    grad_weight: bool = False
+    grad_bias: bool = False
+    grad_target: bool = False
+    grad_scale: bool = False
+
+    @staticmethod
+    def of(needs: Needs) -> "Wanted":
+        """For an op that takes a head and a loss."""
+        return Wanted(
+            needs["input"], needs["linear_weight"], needs["linear_bias"], needs["target"], needs["logit_scale"]
+        )
+
+
+class OptionGradients(NamedTuple):
+    """Those of a probability target and of the scale, which only a pass over the logits can compute."""
+
+    target: Tensor | None = None
+    logit_scale: Tensor | None = None
 
 
 class Gradients(NamedTuple):
@@ -106,10 +144,9 @@ class ShardStats(NamedTuple):
         return ShardStats(partials, partials.new_empty(tokens))
 
 
-def as_integers(statistics: Tensor) -> Tensor:
-    """The same bits."""
-    return statistics.view(torch.int64 if statistics.dtype == torch.float64 else torch.int32)
+def argmax_buffer(like: Tensor, tokens: int, wanted: bool) -> Tensor | None:
+    return like.new_empty(tokens, dtype=torch.int64) if wanted else None
 
 
-def statistics_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+def or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
+    return like.new_empty(0) if tensor is None else tensor

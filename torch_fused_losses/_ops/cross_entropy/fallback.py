@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from ..common import fallback as chunks
+from ..common.dtypes import statistics_dtype
+from ..common.loss import Loss
 from ..common.objective import live_rows, reduce_rows
-from ..common.options import Loss
-from ..common.spec import Forward, GradCoefficients, Gradients, Row, ShardStats, statistics_dtype
+from ..common.spec import Forward, GradCoefficients, Gradients, Row, ShardStats
 
 
 def _select(logits: Tensor, index: Tensor, classes: int) -> tuple[Tensor | slice, ...]:

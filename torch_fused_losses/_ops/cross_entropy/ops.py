@@ -1,120 +1,86 @@
-"""`_cross_entropy`: logits of two or three dimensions, classes last."""
+"""`_cross_entropy` on logits in memory, and its backward."""
 
 import math
-from collections.abc import Sequence
-from enum import IntEnum
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
-from ..common.autograd import Saved, option_gradients, or_empty, save, unflatten
-from ..common.options import LOSS_SCHEMA, Loss
-from ..common.spec import PULLBACK_SCHEMA, Forward, GradCoefficients, Gradients
+from ..common.autograd import SavedLoss, option_buffers
+from ..common.spec import Forward, Gradients, OptionGradients, Wanted
 from . import pointwise
-
-_BACKWARD_SCHEMA = f"bool of_target, bool of_scale, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}"
-
-
-class Backward(IntEnum):
-    """How the logits' gradient is written."""
-
-    ALLOCATE = 0
-    OVERWRITE = 1
-    POINTWISE = 2  # by Inductor's own kernel
+from .passes import PASSES, Passes
+from .spec import Backward, BackwardArgs, CrossEntropyArgs, InPlaceBackwardArgs, LogitGradients
 
 
-@op(
-    "_cross_entropy",
-    f"(Tensor logits, int backward, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    "cross_entropy",
-    strided=["logits"],
-    inline=True,
-)
-def cross_entropy(passes: ModuleType, logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(passes.forward(logits, Loss(*options), False, None))
+@op("_cross_entropy", PASSES, inline=True)
+def cross_entropy(passes: Passes, args: CrossEntropyArgs) -> Forward:
+    return passes.forward(args.logits, args.loss, entropy=False, argmax=None)
 
 
 @cross_entropy.register_fake
-def _(logits: Tensor, backward: int, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(Forward.empty(logits, math.prod(logits.shape[:-1]), Loss(*options).reduction))
+def _(args: CrossEntropyArgs) -> Forward:
+    return Forward.empty(args.logits, math.prod(args.logits.shape[:-1]), args.loss.reduction)
 
 
-def _write_gradient(
-    passes: ModuleType, into: Tensor, logits: Tensor, of_target: bool, of_scale: bool, *arguments: Any
-) -> tuple[Tensor, ...]:
-    coefficients, loss = unflatten(arguments)
-    out = Gradients(into, **option_gradients(logits, loss, of_target, of_scale))
-    passes.backward(logits, loss, coefficients, out)
-    return or_empty(logits, out.target, out.logit_scale)
+def _write_gradient(passes: Passes, args: BackwardArgs | InPlaceBackwardArgs, grad_logits: Tensor) -> OptionGradients:
+    options = option_buffers(args.logits, args.loss, args.wanted)
+    out = Gradients(grad_logits, target=options.target, logit_scale=options.logit_scale)
+    passes.backward(args.logits, args.loss, args.coefficients, out)
+    return options
 
 
-def _fake_option_gradients(logits: Tensor, of_target: bool, of_scale: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    return or_empty(logits, *option_gradients(logits, unflatten(arguments)[1], of_target, of_scale).values())
-
-
-@op(
-    "_cross_entropy_backward",
-    f"(Tensor logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    "cross_entropy",
-    strided=["logits"],
-    inline=True,
-)
-def backward(passes: ModuleType, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    gradient = torch.empty_like(logits)
-    return gradient, *_write_gradient(passes, gradient, logits, *arguments)
+@op("_cross_entropy_backward", PASSES, inline=True)
+def backward(passes: Passes, args: BackwardArgs) -> LogitGradients:
+    """It writes the logits' gradient even if that is not wanted, since the others come from the same pass."""
+    grad_logits = torch.empty_like(args.logits)
+    return LogitGradients(grad_logits, _write_gradient(passes, args, grad_logits))
 
 
 @backward.register_fake
-def _(logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return torch.empty_like(logits), *_fake_option_gradients(logits, *arguments)
+def _(args: BackwardArgs) -> LogitGradients:
+    return LogitGradients(torch.empty_like(args.logits), option_buffers(args.logits, args.loss, args.wanted))
 
 
-@op(
-    "_cross_entropy_backward_",
-    f"(Tensor(a!) logits, {_BACKWARD_SCHEMA}) -> (Tensor, Tensor)",
-    "cross_entropy",
-    strided=["logits"],
-    inline=True,
-)
-def _backward_in_place(passes: ModuleType, logits: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return _write_gradient(passes, logits, logits, *arguments)
+@op("_cross_entropy_backward_", PASSES, inline=True)
+def _backward_in_place(passes: Passes, args: InPlaceBackwardArgs) -> OptionGradients:
+    return _write_gradient(passes, args, args.logits)
 
 
-_backward_in_place.register_fake(_fake_option_gradients)
+@_backward_in_place.register_fake
+def _(args: InPlaceBackwardArgs) -> OptionGradients:
+    return option_buffers(args.logits, args.loss, args.wanted)
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, ctx.way, *options = inputs
-    save(ctx, Loss(*options), output[1:], logits)
+def gradients(args: BackwardArgs, how: Backward) -> LogitGradients:
+    logits, wanted, coefficients, loss = args
+    if not any(wanted):
+        return LogitGradients(None, OptionGradients())
+    if how == "pointwise" and not (wanted.grad_target or wanted.grad_scale):
+        return LogitGradients(pointwise.gradient(logits, loss, coefficients), OptionGradients())
+    if how == "overwrite" and wanted.grad_input:
+        logits = logits.detach()
+        return LogitGradients(logits, _backward_in_place(InPlaceBackwardArgs(logits, wanted, coefficients, loss)))
+    return backward(args)
 
 
-def gradients(
-    logits: Tensor, way: int, wanted: Sequence[bool], coefficients: GradCoefficients, loss: Loss
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those of the logits, of a probability target and of the scale."""
-    of_logits, *of_options = wanted
-    gradient = target = scale = None
-    if way == Backward.POINTWISE and not any(of_options):
-        gradient = pointwise.gradient(logits, loss, coefficients) if of_logits else None
-    elif way == Backward.OVERWRITE and of_logits:
-        gradient = logits.detach()
-        target, scale = _backward_in_place(gradient, *of_options, *coefficients, *loss)
-    elif any(wanted):
-        gradient, target, scale = backward(logits, *of_options, *coefficients, *loss)
-    return gradient if of_logits else None, target, scale
+class _Saved(NamedTuple):
+    common: SavedLoss
+    logits: Tensor
+    backward: Backward
 
 
-def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if grad_output is None:
-        return (None,) * len(ctx.needs_input_grad)
-    saved = Saved(ctx)
-    wanted = ctx.needs_input_grad[0], saved.of_target, saved.of_scale
-    coefficients = GradCoefficients(saved.rows, grad_output, saved.divisor)
-    gradient, target, scale = gradients(saved.tensors[0], ctx.way, wanted, coefficients, saved.loss)
-    return gradient, None, *saved.loss_gradients(grad_output, target, scale)
+def _setup(ctx: Any, args: CrossEntropyArgs, out: Forward) -> None:
+    save_for_backward(ctx, _Saved(SavedLoss(out.divisor, out.rows, args.loss), args.logits, args.backward))
 
 
-cross_entropy.register_autograd(_differentiate, _setup)
+def _differentiate(ctx: Any, grads: Forward, needs: Needs) -> GradientsByName:
+    common, logits, how = load_saved(ctx)
+    wanted = Wanted(needs["logits"], grad_target=needs["target"], grad_scale=needs["logit_scale"])
+    found = gradients(BackwardArgs(logits, wanted, common.coefficients(grads.value), common.loss), how)
+    return {"logits": found.logits, **common.option_gradients(needs, grads.value, found.options)}
+
+
+cross_entropy.register_autograd(_setup, _differentiate, differentiable=lambda args, out: [out.value])

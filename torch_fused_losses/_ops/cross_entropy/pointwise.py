@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..common.fallback import soft_label
-from ..common.objective import live_rows, through_cap, transform
-from ..common.options import Loss
+from ..common.loss import Loss
+from ..common.objective import live_rows
 from ..common.spec import GradCoefficients, Row
 
 
@@ -21,7 +21,7 @@ def gradient(logits: Tensor, loss: Loss, coefficients: GradCoefficients) -> Tens
         return values.view(*logits.shape[:-1], 1)
 
     rows, factors = coefficients.rows, coefficients.grad_output / coefficients.divisor
-    z = transform(logits[..., : loss.classes], loss)
+    z = loss.transform.apply(logits[..., : loss.classes])
     # With `exp`, or with 64-bit ids, arithmetic and not memory would set the kernel's speed.
     result = by_row(rows[Row.RATE] * factors) * ((z - by_row(rows[Row.SHIFT])) * math.log2(math.e)).exp2()
     if loss.has_soft_label:
@@ -29,8 +29,8 @@ def gradient(logits: Tensor, loss: Loss, coefficients: GradCoefficients) -> Tens
     if loss.ids is not None:
         is_target = torch.arange(loss.classes, dtype=torch.int32, device=z.device) == loss.ids.int()[..., None]
         result = by_row(rows[Row.TARGET_GRADIENT] * factors).where(is_target, result)
-    result = through_cap(result, z, loss)
-    if loss.logit_scale is not None:
-        result = result * loss.logit_scale
+    result = loss.transform.grad_scaled(result, z)
+    if loss.transform.logit_scale is not None:
+        result = result * loss.transform.logit_scale
     result = result.where(live_rows(loss)[..., None], 0).to(logits.dtype)
     return F.pad(result, (0, logits.shape[-1] - loss.classes))

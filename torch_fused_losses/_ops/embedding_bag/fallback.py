@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.torch_internals import assert_on_device
-from ..common.spec import statistics_dtype
+from ..common.dtypes import statistics_dtype
 from .spec import NO_ROW, Bags, Lookups, Pooled, RowGradients, Update, key_dtype
 
 _CHUNK_ELEMENTS = 2**24
@@ -56,22 +56,22 @@ def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
     order, starts = (keys == NO_ROW).argsort(stable=True), F.pad((keys != NO_ROW).cumsum(0), (1, 0))[bounds]
     picks, counts = keys[order].clamp(min=0), starts.diff()
     factors = None if bags.weights is None else bags.weights[order].to(wide)
-    divisors = counts.clamp(min=1)[:, None] if bags.mode == "mean" else 1
-    if bags.mode == "mean":
+    divisors = counts.clamp(min=1)[:, None] if bags.pooling == "mean" else 1
+    if bags.pooling == "mean":
         out.counts.copy_(counts)
     if table.numel() == 0 or bags.lookups == 0:
         out.values.zero_()
         out.winners.zero_()
-    elif table.dtype == wide and bags.mode != "max":
+    elif table.dtype == wide and bags.pooling != "max":
         sums = F.embedding_bag(picks, table.detach(), starts, mode="sum", per_sample_weights=factors)
         torch.div(sums[:-1], divisors, out=out.values)
     else:
         for columns in _column_chunks(bags.lookups, table.shape[1]):
             rows = table[:, columns].index_select(0, picks).to(wide)
             rows = rows if factors is None else rows.mul_(factors[:, None])
-            values, winners = _reduce(rows, starts, _MAX if bags.mode == "max" else _SUM)
+            values, winners = _reduce(rows, starts, _MAX if bags.pooling == "max" else _SUM)
             out.values[:, columns] = values[:-1] / divisors
-            if bags.mode == "max":
+            if bags.pooling == "max":
                 out.winners[:, columns] = order[winners[:-1]]
 
 
@@ -80,7 +80,7 @@ def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> 
     keys = _keys(table_rows, bags, bounds)
     owners = torch.searchsorted(bounds, torch.arange(bags.lookups, device=like.device), side="right") - 1
     factors = None if bags.weights is None else bags.weights.to(wide).where(keys != NO_ROW, 0)
-    if bags.mode == "mean" and counts is not None:
+    if bags.pooling == "mean" and counts is not None:
         factors = F.pad(counts, (0, 1)).clamp(min=1).to(wide).reciprocal()[owners]
     # One past the last bag, where `_padded` has zeros.
     return Lookups(keys.to(key_dtype(table_rows)), owners.where(keys != NO_ROW, bags.size), factors)

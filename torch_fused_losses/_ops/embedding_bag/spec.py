@@ -1,25 +1,23 @@
-"""What the layers of the embedding bag hand one another."""
+"""What the ops and the passes of the embedding bag take and return."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..common.spec import statistics_dtype
+from ..._runtime.spec import Mutated, Strided, StridedMutated
+from ..common.dtypes import statistics_dtype
 
 NO_ROW = -1  # the key of a lookup that does not count: padding, or one past the last bag
 
-# An op that changes an argument cannot be traced if another is named `mode`.
-BAGS_SCHEMA = "Tensor ids, Tensor offsets, Tensor? weights, str kind, bool has_end, SymInt padding, bool by_frequency"
-
 
 class Bags(NamedTuple):
-    """One call's lookups. Ops take these fields flat, last among their arguments."""
+    """One call's lookups."""
 
     ids: Tensor
     offsets: Tensor
     weights: Tensor | None
-    mode: str
+    pooling: str  # PyTorch's `mode`. An op that changes an argument cannot be traced if another has that name
     has_end: bool  # the last offset ends the last bag
     padding: int  # a row, or `NO_ROW`
     by_frequency: bool
@@ -31,6 +29,10 @@ class Bags(NamedTuple):
     @property
     def lookups(self) -> int:
         return self.ids.shape[0]
+
+    @property
+    def learns_weights(self) -> bool:
+        return self.weights is not None and self.weights.requires_grad
 
 
 class Pooled(NamedTuple):
@@ -45,8 +47,8 @@ class Pooled(NamedTuple):
         shape = bags.size, table.shape[1]
         return Pooled(
             table.new_empty(shape),
-            table.new_empty(bags.size if bags.mode == "mean" else 0, dtype=torch.int32),
-            table.new_empty(shape if bags.mode == "max" else 0, dtype=torch.int32),
+            table.new_empty(bags.size if bags.pooling == "mean" else 0, dtype=torch.int32),
+            table.new_empty(shape if bags.pooling == "max" else 0, dtype=torch.int32),
         )
 
 
@@ -59,7 +61,7 @@ class Lookups(NamedTuple):
 
     @staticmethod
     def empty(like: Tensor, rows: int, bags: Bags) -> "Lookups":
-        scaled = bags.weights is not None or bags.mode == "mean"
+        scaled = bags.weights is not None or bags.pooling == "mean"
         return Lookups(
             like.new_empty(bags.lookups, dtype=key_dtype(rows)),
             like.new_empty(bags.lookups, dtype=torch.int32),
@@ -82,6 +84,79 @@ class Update(NamedTuple):
     lr: Tensor
     state: Tensor | None
     eps: float
+
+
+class BagArgs(NamedTuple):
+    table: Strided
+    sparse: bool
+    bags: Bags
+
+
+class GradPooled(NamedTuple):
+    """A `Pooled` with the gradient in place of its values."""
+
+    grad_output: Strided
+    counts: Tensor
+    winners: Tensor
+
+
+GradLayout = Literal["dense", "sparse"]
+
+
+class BackwardArgs(NamedTuple):
+    upstream: GradPooled
+    table_rows: int
+    layout: GradLayout | None  # None if the table needs no gradient
+    table: Strided | None  # given if the per-sample weights need one
+    bags: Bags
+
+
+class BagGradients(NamedTuple):
+    table: Tensor | None  # if sparse, a row for each lookup
+    keys: Tensor | None  # and then the table's row for each
+    weights: Tensor | None
+
+
+class RenormArgs(NamedTuple):
+    table: StridedMutated
+    max_norm: float
+    norm_type: float
+    bags: Bags
+
+
+class FusedTable(NamedTuple):
+    """A table with the optimizer that its backward runs."""
+
+    table: Strided
+    updates: Tensor  # counts the steps so far
+    state: Tensor | None
+    lr: Tensor
+    eps: float
+
+
+class LookupArgs(NamedTuple):
+    fused: FusedTable
+    anchor: Tensor
+    bags: Bags
+
+
+class LookupResults(NamedTuple):
+    pooled: Pooled
+    seen: Tensor  # the count of updates at this lookup
+
+
+class UpdateArgs(NamedTuple):
+    """It begins with the fields of a `FusedTable`, three of which it writes to."""
+
+    table: StridedMutated
+    updates: Mutated
+    state: Mutated | None
+    lr: Tensor
+    eps: float
+    seen: Tensor  # empty in a graph that was traced with two lookups of a table
+    needs_grad_weights: bool
+    upstream: GradPooled
+    bags: Bags
 
 
 def key_dtype(rows: int) -> torch.dtype:

@@ -5,19 +5,20 @@ for the sake of an empty `anchor`.
 """
 
 from functools import partial
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._runtime.op import Op, op
+from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
+from ..._runtime.op import op
 from ..._runtime.torch_internals import assert_on_device, is_in_backward, version_of
 from ..._runtime.training_internals import at_end_of_backward, is_replicated_by_ddp
-from ..common.autograd import or_empty
-from .ops import UPSTREAM_SCHEMA, bag_gradients, bag_sizes, locate, pool, save_bags, saved_bags, weight_gradients
+from . import ops
+from .ops import bag_sizes, locate, pool
+from .passes import PASSES, Passes
 from .pending_lookups import REPEATED, arrive, identity, is_traced, note_if_compiled, note_lookup, note_step
-from .spec import BAGS_SCHEMA, Bags, Pooled, Update
+from .spec import BackwardArgs, Bags, GradPooled, LookupArgs, LookupResults, Pooled, Update, UpdateArgs
 
 _STALE = (
     "the table has changed since this lookup. With fuse_optimizer, look a table up once for each backward: "
@@ -43,7 +44,8 @@ def check_optimizer(table: Tensor, state: Tensor | None, lr: Tensor) -> None:
             )
 
 
-def _before_lookup(table: Tensor, updates: Tensor, state: Tensor | None, *_: Any) -> None:
+def _before_lookup(args: LookupArgs) -> None:
+    table, updates, state = args.fused.table, args.fused.updates, args.fused.state
     if is_in_backward():
         raise RuntimeError(
             "an activation checkpoint, or torch.compile's activation_memory_budget, repeats this lookup in backward, "
@@ -59,118 +61,89 @@ def _before_lookup(table: Tensor, updates: Tensor, state: Tensor | None, *_: Any
     note_if_compiled(table, updates, state)
 
 
-class _LookupOp(Op):
-    """Checks each call with its arguments, also where the body's steps are replayed."""
-
-    def _run(self, *args: Any) -> Any:
-        _before_lookup(*args)
-        return super()._run(*args)
-
-
-@partial(
-    _LookupOp,
-    "_embedding_bag_to_update",
-    f"(Tensor table, Tensor updates, Tensor? state, Tensor lr, float eps, Tensor anchor, {BAGS_SCHEMA}) "
-    "-> (Tensor, Tensor, Tensor, Tensor)",
-    "embedding_bag",
-    strided=["table"],
-    sizes=bag_sizes,
-)
-def embedding_bag_to_update(passes: ModuleType, table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """A `Pooled`, and how many `updates` the table has had so far."""
-    return *pool(passes, table, Bags(*arguments[4:])), updates.clone()
+@op("_embedding_bag_to_update", PASSES, sizes=bag_sizes, before=_before_lookup)
+def embedding_bag_to_update(passes: Passes, args: LookupArgs) -> LookupResults:
+    return LookupResults(pool(passes, args.fused.table, args.bags), args.fused.updates.clone())
 
 
 @embedding_bag_to_update.register_fake
-def _(table: Tensor, updates: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    return *Pooled.empty(table, Bags(*arguments[4:])), updates.clone()
+def _(args: LookupArgs) -> LookupResults:
+    return LookupResults(Pooled.empty(args.fused.table, args.bags), args.fused.updates.clone())
 
 
-@op(
-    "_embedding_bag_update_",
-    "(Tensor(a!) table, Tensor(b!) updates, Tensor(c!)? state, Tensor lr, float eps, Tensor seen, bool of_weights, "
-    f"{UPSTREAM_SCHEMA}, {BAGS_SCHEMA}) -> Tensor",
-    "embedding_bag",
-    strided=["table", "grad_output"],
-    sizes=bag_sizes,
-    check=note_step,
-)
-def _update(
-    passes: ModuleType,
-    table: Tensor,
-    updates: Tensor,
-    state: Tensor | None,
-    lr: Tensor,
-    eps: float,
-    seen: Tensor,
-    of_weights: bool,
-    grad_output: Tensor,
-    counts: Tensor,
-    winners: Tensor,
-    *fields: Any,
-) -> Tensor:
-    """Returns the per-sample weights' gradient, which must be taken before the table changes.
-
-    `seen` is the count of `updates` at the lookup. It is empty in a graph that was traced with two lookups of a table.
-    """
-    if seen.numel() == 0:
+@op("_embedding_bag_update_", PASSES, sizes=bag_sizes, before=lambda _: note_step())
+def _update(passes: Passes, args: UpdateArgs) -> Tensor:
+    """Returns the per-sample weights' gradient, which must be taken before the table changes."""
+    table, grad_output, weights = args.table, args.upstream.grad_output, args.bags.weights
+    if args.seen.numel() == 0:
         raise RuntimeError(REPEATED)
     if table.shape[1:] != grad_output.shape[1:]:
         raise RuntimeError(_RESIZED)
-    check_optimizer(table, state, lr)
+    check_optimizer(table, args.state, args.lr)
     # The replay of a CUDA graph runs no Python, so only the device can count.
-    assert_on_device(updates == seen, f"torch_fused_losses: {_STALE}")
-    updates.add_(1)
-    bags = Bags(*fields)
-    gradients = locate(passes, grad_output, counts, winners, len(table), bags)
-    weights = None
-    if of_weights and bags.weights is not None:
-        weights = passes.weight_gradients(grad_output, table, gradients.lookups, bags.weights.dtype)
-    passes.update_table(gradients, table, Update(lr, state, eps))
-    return or_empty(table, weights)[0]
+    assert_on_device(args.updates == args.seen, f"torch_fused_losses: {_STALE}")
+    args.updates.add_(1)
+    gradients = locate(passes, args.upstream, len(table), args.bags)
+    if args.needs_grad_weights and weights is not None:
+        grad_weights = passes.weight_gradients(grad_output, table, gradients.lookups, weights.dtype)
+    else:
+        grad_weights = table.new_empty(0)
+    passes.update_table(gradients, table, Update(args.lr, args.state, args.eps))
+    return grad_weights
 
 
 @_update.register_fake
-def _(table: Tensor, *arguments: Any) -> Tensor:
-    of_weights, bags = arguments[5], Bags(*arguments[9:])
-    return bags.weights.new_empty(bags.lookups) if of_weights and bags.weights is not None else table.new_empty(0)
+def _(args: UpdateArgs) -> Tensor:
+    if args.needs_grad_weights and args.bags.weights is not None:
+        return args.bags.weights.new_empty(args.bags.lookups)
+    return args.table.new_empty(0)
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+class _Saved(NamedTuple):
+    bags: Bags
+    counts: Tensor
+    winners: Tensor
+    seen: Tensor
+
+
+def _setup(ctx: Any, args: LookupArgs, out: LookupResults) -> None:
+    fused = args.fused
     # Not saved for backward, since a hook on saved tensors may hand back copies.
-    ctx.optimizer, ctx.version, ctx.table_shape = inputs[:5], version_of(inputs[0]), inputs[0].shape
-    save_bags(ctx, inputs[6:], output[1:])
-    note_lookup(ctx, *inputs[:3])
+    ctx.fused, ctx.version, ctx.table_shape = fused, version_of(fused.table), fused.table.shape
+    save_for_backward(ctx, _Saved(args.bags, out.pooled.counts, out.pooled.winners, out.seen))
+    note_lookup(ctx, fused.table, fused.updates, fused.state)
 
 
-def _step(ctx: Any, grad_output: Tensor) -> Tensor:
+def _step(ctx: Any, grad_output: Tensor, needs_grad_weights: bool) -> Tensor | None:
     """Returns the per-sample weights' gradient."""
-    table, (bags, counts, winners, seen) = ctx.optimizer[0], saved_bags(ctx)
-    rest = grad_output, counts, winners, *bags
+    saved: _Saved = load_saved(ctx)
+    table, updates, state, lr, eps = ctx.fused
+    upstream = GradPooled(grad_output, saved.counts, saved.winners)
+    step = UpdateArgs(table, updates, state, lr, eps, saved.seen, needs_grad_weights, upstream, saved.bags)
     if table.shape != ctx.table_shape:
         raise RuntimeError(_RESIZED)
     if torch.compiler.is_dynamo_compiling():  # compiled autograd, where only the device's count can tell a change
-        return _update(*ctx.optimizer, seen, ctx.learns_weights, *rest)
+        return _update(step)
     backward = arrive(ctx)
     if backward.repeated and is_traced(table):
         # A compiled function may never run its backward, so the error must wait for that.
-        return _update(*ctx.optimizer, seen.new_empty(0), ctx.learns_weights, *rest)
+        return _update(step._replace(seen=saved.seen.new_empty(0)))
     if version_of(table) != ctx.version:
         raise RuntimeError(_STALE)
     if not backward.repeated:
-        return _update(*ctx.optimizer, seen, ctx.learns_weights, *rest)
+        return _update(step)
     # The other lookup may yet get no gradient. Until that is known, no table changes.
     if identity(table) in backward.reached:
         raise RuntimeError(REPEATED)
     backward.reached.add(identity(table))
-    at_end_of_backward(partial(torch.no_grad()(_update.__call__), *ctx.optimizer, seen, False, *rest))
-    return weight_gradients(grad_output, counts, winners, table, bags) if ctx.learns_weights else table.new_empty(0)
+    at_end_of_backward(partial(torch.no_grad()(_update.__call__), step._replace(needs_grad_weights=False)))
+    if not needs_grad_weights:
+        return None
+    return ops.backward(BackwardArgs(upstream, len(table), layout=None, table=table, bags=saved.bags)).weights
 
 
-def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if grad_output is None:
-        return (None,) * len(ctx.needs_input_grad)
-    return *[None] * 6, *bag_gradients(ctx, _step(ctx, grad_output))
+def _differentiate(ctx: Any, grads: LookupResults, needs: Needs) -> GradientsByName:
+    return {"weights": _step(ctx, grads.pooled.values, needs["weights"])}
 
 
-embedding_bag_to_update.register_autograd(_differentiate, _setup)
+embedding_bag_to_update.register_autograd(_setup, _differentiate, differentiable=lambda args, out: [out.pooled.values])

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..common import fallback as chunks
+from ..common.dtypes import statistics_dtype
+from ..common.loss import Loss
 from ..common.objective import live_rows, reduce_rows
-from ..common.options import Loss
-from ..common.spec import Forward, GradCoefficients, Gradients, Row, ShardStats, statistics_dtype
-from .spec import Head, Sampled, SavedLogits, with_positive
+from ..common.spec import Forward, GradCoefficients, Gradients, Row, ShardStats
+from .spec import Head, Sampled, SavedLogits, WeightFactors, with_positive
 
 
 def gathered_logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
@@ -47,7 +48,7 @@ def logit_chunks(
     saved_logits: SavedLogits | None = None,
     sampled: Sampled | None = None,
 ) -> Iterator[tuple[Tensor, Loss, Tensor, Tensor]]:
-    """Row numbers, the loss on those rows, their hidden states, and their logits or what is `saved_logits` of them."""
+    """Row numbers, the loss on those rows, their hidden states, and their logits or their `saved_logits`."""
     bias = None if head.linear_bias is None else head.linear_bias[: loss.classes]
     for index, part in chunks.chunks(loss if sampled is None else with_positive(loss), head.input, workspace_bytes):
         hidden = head.input[index].where(live_rows(part)[:, None], 0)
@@ -99,7 +100,12 @@ def forward_with_gradients(
     workspace_bytes: int,
     out: Gradients,
     sampled: Sampled | None = None,
+    weight_factors: WeightFactors | None = None,
 ) -> Forward:
+    if weight_factors is not None:
+        weight_factors.exponentials.zero_()
+        weight_factors.hidden.zero_()
+        weight_factors.live.fill_(len(head.input))
     if sampled is None:
         chunks.check_ids(loss)
     rows = head.input.new_zeros((len(Row), len(head.input)), dtype=statistics_dtype(head.input))
@@ -111,8 +117,13 @@ def forward_with_gradients(
             rows[:, index] = described = chunks.describe(raw, part, entropy)
             if argmax is not None:
                 argmax[index] = chunks.argmax(raw, part)
-            if any(gradient is not None for gradient in out):
-                sums.add(index, hidden, chunks.gradient(raw, part, GradCoefficients(described, one, one), index, out))
+            if weight_factors is not None or any(buffer is not None for buffer in out):
+                gradient = chunks.gradient(raw, part, GradCoefficients(described, one, one), index, out)
+                sums.add(index, hidden, gradient)
+                if weight_factors is not None:
+                    weight_factors.block(loss.classes)[index] = gradient.to(hidden.dtype)
+                    weight_factors.hidden[index] = hidden
+                del gradient  # before the next chunk makes its own
     sums.finish()
     return reduce_rows(rows, loss.reduction)
 
@@ -171,3 +182,10 @@ def rescale(gradient: Tensor, grad_output: Tensor, divisor: Tensor, out: Tensor)
     torch.mul(gradient, factor[:, None] if factor.dim() else factor, out=out)
     # With every token ignored the factor is infinite, and the gradient still zero.
     out.masked_fill_(gradient == 0, 0)
+
+
+def multiply_factors(factors: WeightFactors, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
+    is_live = torch.arange(len(factors.hidden), device=out.device)[:, None] < factors.live
+    block, hidden = (matrix.where(is_live, 0).float() for matrix in (factors.block(len(out)), factors.hidden))
+    with torch.autocast(out.device.type, enabled=False):
+        rescale(block.T @ hidden, grad_output, divisor, out)

@@ -1,157 +1,163 @@
-"""`_linear_cross_entropy`: an (N, D) input. Its loops stay opaque: Inductor would keep every chunk alive."""
+"""`_linear_cross_entropy` and its backward. Their loops stay opaque: Inductor would keep every chunk alive."""
 
-from collections.abc import Sequence
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
-from ..common.autograd import Saved, argmax_buffer, classes_of, option_gradients, or_empty, save, unflatten
-from ..common.options import LOSS_SCHEMA, Loss
-from ..common.spec import PULLBACK_SCHEMA, Forward, GradCoefficients, Gradients
-from .schedule import WeightForm, check_early, multiply, rescale
-from .spec import Head, SavedLogits, WeightFactors
-
-HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor? linear_bias, SymInt workspace_bytes"
-HEAD_STRIDED = "input", "linear_weight"
-
-
-def gradient_buffers(
-    head: Head, wanted: Sequence[bool], classes: int, wide_weight: bool = False
-) -> list[Tensor | None]:
-    dtypes = None, torch.float32 if wide_weight else None, None
-    buffers = [
-        t.new_empty(t.shape, dtype=dtype) if t is not None and want else None
-        for t, want, dtype in zip(head, wanted, dtypes, strict=True)
-    ]
-    for by_class in buffers[1:]:
-        if by_class is not None and classes < by_class.shape[0]:
-            by_class[classes:].zero_()
-    return buffers
-
-
-def forward_pass(
-    passes: ModuleType | None,
-    head: Head,
-    loss: Loss,
-    workspace_bytes: int,
-    early: Sequence[bool],
-    form: int,
-    entropy: bool,
-    argmax: bool,
-) -> tuple[Tensor, ...]:
-    """A `Forward`, the argmax, the summed loss's three gradients, and `WeightFactors`. Without `passes`, empty ones."""
-    input, tokens = head.input, head.input.shape[0]
-    factors = WeightFactors.empty(input, loss.classes) if early[1] and form == WeightForm.FACTORS else None
-    wanted = early[0], early[1] and factors is None, early[2]
-    best = argmax_buffer(input, tokens, argmax)
-    gradients = gradient_buffers(head, wanted, loss.classes, form == WeightForm.WIDE)
-    if passes is None:
-        forward = Forward.empty(input, tokens, loss.reduction)
-    else:
-        arguments = head, loss, entropy, best, workspace_bytes
-        if factors is not None:
-            forward = passes.forward_with_gradients(*arguments, Gradients(*gradients), weight_factors=factors)
-        elif any(early):
-            forward = passes.forward_with_gradients(*arguments, Gradients(*gradients))
-        else:
-            forward = passes.forward(*arguments)
-    return *forward, *or_empty(input, best, *gradients, *(factors or [None] * 3))
-
-
-@op(
-    "_linear_cross_entropy",
-    f"({HEAD_SCHEMA}, bool[] early, int form, bool entropy, bool argmax, {LOSS_SCHEMA})"
-    f" -> ({', '.join(['Tensor'] * 10)})",
-    "linear",
-    strided=HEAD_STRIDED,
+from ..common.autograd import SavedLoss, option_buffers
+from ..common.spec import Forward, Gradients, OptionGradients, Wanted, argmax_buffer, or_empty
+from .finishing_ops import multiply_factors, refuse_stale_trace, rescale
+from .passes import PASSES, Passes
+from .spec import (
+    BackwardArgs,
+    BackwardResults,
+    Head,
+    HeadGradients,
+    LinearArgs,
+    LinearResults,
+    MultiplyArgs,
+    RescaleArgs,
+    WeightFactors,
 )
-def linear_cross_entropy(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
-    return forward_pass(passes, Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
+
+
+def gradient_buffers(head: Head, wanted: Wanted, classes: int, wide_weight: bool = False) -> HeadGradients:
+    """The rows of padding, which no pass writes, are zero."""
+
+    def by_class(like: Tensor, dtype: torch.dtype) -> Tensor:
+        buffer = like.new_empty(like.shape, dtype=dtype)
+        if classes < like.shape[0]:
+            buffer[classes:].zero_()
+        return buffer
+
+    input, weight, bias = head
+    return HeadGradients(
+        input.new_empty(input.shape) if wanted.grad_input else None,
+        by_class(weight, torch.float32 if wide_weight else weight.dtype) if wanted.grad_weight else None,
+        by_class(bias, bias.dtype) if wanted.grad_bias and bias is not None else None,
+    )
+
+
+def _forward_buffers(args: LinearArgs) -> tuple[Tensor | None, HeadGradients, WeightFactors | None]:
+    input, wanted, factors = args.head.input, args.in_forward, None
+    if args.weight_form == "factors":
+        wanted, factors = wanted._replace(grad_weight=False), WeightFactors.empty(input, args.loss.classes)
+    argmax = argmax_buffer(input, input.shape[0], args.argmax)
+    return argmax, gradient_buffers(args.head, wanted, args.loss.classes, args.weight_form == "wide"), factors
+
+
+# A gradient that forward takes on is counted there, even if it leaves the matmul to `_multiply_factors`.
+@op("_linear_cross_entropy", PASSES, flops=lambda args: args.head.flops(args.in_forward, with_logits=True))
+def linear_cross_entropy(passes: Passes, args: LinearArgs) -> LinearResults:
+    argmax, gradients, factors = _forward_buffers(args)
+    request = args.head, args.loss, args.entropy, argmax, args.workspace_bytes
+    if any(args.in_forward):
+        forward = passes.forward_with_gradients(*request, Gradients(*gradients), weight_factors=factors)
+    else:
+        forward = passes.forward(*request)
+    return LinearResults(forward, or_empty(argmax, args.head.input), gradients, factors)
 
 
 @linear_cross_entropy.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return forward_pass(None, Head(*arguments[:3]), Loss(*arguments[8:]), *arguments[3:8])
+def _(args: LinearArgs) -> LinearResults:
+    input, (argmax, gradients, factors) = args.head.input, _forward_buffers(args)
+    forward = Forward.empty(input, input.shape[0], args.loss.reduction)
+    return LinearResults(forward, or_empty(argmax, input), gradients, factors)
 
 
-def _gradients(head: Head, loss: Loss, wanted: Sequence[bool]) -> Gradients:
-    return Gradients(
-        *gradient_buffers(head, wanted[:3], loss.classes), **option_gradients(head.input, loss, *wanted[3:])
-    )
+def _backward_buffers(args: BackwardArgs, wanted: Wanted) -> BackwardResults:
+    head, loss = args.head, args.loss
+    return BackwardResults(gradient_buffers(head, wanted, loss.classes), option_buffers(head.input, loss, wanted))
 
 
 @op(
     "_linear_cross_entropy_backward",
-    f"({HEAD_SCHEMA}, bool[] wanted, Tensor? saved_logits, Tensor? maxima, {PULLBACK_SCHEMA}, {LOSS_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    "linear",
-    strided=HEAD_STRIDED,
-    sizes=classes_of,
+    PASSES,
+    sizes=lambda args: [args.loss.classes],
+    flops=lambda args: args.head.flops(args.wanted, with_logits=False),
 )
-def backward(
-    passes: ModuleType,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    workspace_bytes: int,
-    wanted: list[bool],
-    values: Tensor | None,
-    maxima: Tensor | None,
-    *arguments: Any,
-) -> tuple[Tensor, ...]:
-    """The gradients of `Gradients`' fields. Without a `SavedLogits`, the logits are computed again."""
-    head, (coefficients, loss) = Head(input, weight, bias), unflatten(arguments)
-    out, saved_logits = (
-        _gradients(head, loss, [False, *wanted[1:]]),
-        None if values is None else SavedLogits(values, maxima),
+def backward(passes: Passes, args: BackwardArgs) -> BackwardResults:
+    # The pass allocates the input's gradient last, in the place of its workspace.
+    head, options = _backward_buffers(args, args.wanted._replace(grad_input=False))
+    grad_input = passes.backward(
+        args.head,
+        args.loss,
+        args.coefficients,
+        args.saved_logits,
+        args.workspace_bytes,
+        Gradients(*head, *options),
+        args.wanted.grad_input,
     )
-    return or_empty(
-        input, passes.backward(head, loss, coefficients, saved_logits, workspace_bytes, out, wanted[0]), *out[1:]
+    return BackwardResults(head._replace(input=grad_input), options)
+
+
+backward.register_fake(lambda args: _backward_buffers(args, args.wanted))
+
+
+class _SavedHead(NamedTuple):
+    """For a backward that recomputes the logits."""
+
+    common: SavedLoss
+    head: Head
+    workspace_bytes: int
+
+
+class _SavedGradients(NamedTuple):
+    """For a backward that finishes the gradients of forward."""
+
+    common: SavedLoss
+    gradients: HeadGradients
+    factors: WeightFactors | None
+    in_forward: Wanted
+    dtype: torch.dtype
+    weight_rows: int
+
+
+def _setup(ctx: Any, args: LinearArgs, out: LinearResults) -> None:
+    common, (input, weight, _) = SavedLoss(out.forward.divisor, out.forward.rows, args.loss), args.head
+    if any(args.in_forward):
+        factors = out.factors if args.weight_form == "factors" else None
+        save_for_backward(
+            ctx, _SavedGradients(common, out.gradients, factors, args.in_forward, input.dtype, weight.shape[0])
+        )
+    else:
+        save_for_backward(ctx, _SavedHead(common, args.head, args.workspace_bytes))
+
+
+def _finish(saved: _SavedGradients, grad_output: Tensor, wanted: Wanted) -> HeadGradients:
+    refuse_stale_trace("linear_cross_entropy", saved.in_forward, wanted)
+    divisor, classes = saved.common.divisor, saved.common.loss.classes
+
+    def rescaled(gradient: Tensor | None, is_wanted: bool) -> Tensor | None:
+        if gradient is None or not is_wanted:
+            return None
+        return rescale(RescaleArgs(gradient, grad_output, divisor, saved.dtype))
+
+    grad_input = rescaled(saved.gradients.input, wanted.grad_input)
+    if wanted.grad_weight and saved.factors is not None:
+        grad_weight = multiply_factors(MultiplyArgs(saved.factors, grad_output, divisor, saved.weight_rows, classes))
+        return HeadGradients(grad_input, grad_weight, rescaled(saved.gradients.linear_bias, wanted.grad_bias))
+    return HeadGradients(
+        grad_input,
+        rescaled(saved.gradients.linear_weight, wanted.grad_weight),
+        rescaled(saved.gradients.linear_bias, wanted.grad_bias),
     )
 
 
-@backward.register_fake
-def _(
-    input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, wanted: list[bool], *arguments: Any
-) -> tuple[Tensor, ...]:
-    return or_empty(input, *_gradients(Head(input, weight, bias), unflatten(arguments[2:])[1], wanted))
-
-
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.dtype, ctx.weight_rows = inputs[0].dtype, inputs[1].shape[0]
-    ctx.workspace_bytes, ctx.early, ctx.form = inputs[3:6]
-    save(ctx, Loss(*inputs[8:]), output[1:], *(output[4:] if any(ctx.early) else inputs[:3]))
-
-
-def _scaled_gradients(ctx: Any, saved: Saved, grad_output: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-    """The head's, from those of forward."""
-    is_factored = wanted[1] and ctx.form == WeightForm.FACTORS
-    scaled = [
-        rescale(gradient, grad_output, saved.divisor, ctx.dtype) if want else None
-        for gradient, want in zip(saved.tensors, (wanted[0], wanted[1] and not is_factored, wanted[2]), strict=False)
-    ]
-    if is_factored:
-        scaled[1] = multiply(*saved.tensors[3:], grad_output, saved.divisor, ctx.weight_rows, saved.loss.classes)
-    return scaled
-
-
-def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    if grad_output is None:
-        return (None,) * len(ctx.needs_input_grad)
-    saved = Saved(ctx)
-    wanted = [*ctx.needs_input_grad[:3], saved.of_target, saved.of_scale]
-    gradients: Sequence[Tensor | None] = [None] * 5
-    if any(ctx.early):
-        check_early("linear_cross_entropy", ctx.early, wanted)
-        gradients = [*_scaled_gradients(ctx, saved, grad_output, wanted[:3]), None, None]
+def _differentiate(ctx: Any, grads: LinearResults, needs: Needs) -> GradientsByName:
+    saved, wanted, grad_output = load_saved(ctx), Wanted.of(needs), grads.forward.value
+    head, options = HeadGradients(), OptionGradients()
+    if isinstance(saved, _SavedGradients):
+        head = _finish(saved, grad_output, wanted)
     elif any(wanted):
-        coefficients = GradCoefficients(saved.rows, grad_output, saved.divisor)
-        gradients = backward(*saved.tensors, ctx.workspace_bytes, wanted, None, None, *coefficients, *saved.loss)
-    *of_head, target, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
-    return *of_head, *[None] * 5, *saved.loss_gradients(grad_output, target, scale)
+        coefficients = saved.common.coefficients(grad_output)
+        head, options = backward(
+            BackwardArgs(saved.head, saved.workspace_bytes, wanted, coefficients, saved.common.loss)
+        )
+    return {**head.by_name(), **saved.common.option_gradients(needs, grad_output, options)}
 
 
-linear_cross_entropy.register_autograd(_differentiate, _setup)
+linear_cross_entropy.register_autograd(_setup, _differentiate, differentiable=lambda args, out: [out.forward.value])

@@ -1,20 +1,43 @@
 """What the ops of the fused output layer take and return."""
 
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..common.options import Loss
-from ..common.spec import TILE_ROWS
+from ..._runtime.spec import Strided
+from ..common.loss import Loss
+from ..common.spec import TILE_ROWS, Forward, GradCoefficients, OptionGradients, Wanted
+from ..token_stats.spec import StatsRequest, StatsResults
 
 
 class Head(NamedTuple):
-    """The linear ops' operands: ``logits = input @ weight.T + bias``."""
+    """The output layer, with an (N, D) input: ``logits = input @ linear_weight.T + linear_bias``."""
 
-    input: Tensor
-    linear_weight: Tensor
+    input: Strided
+    linear_weight: Strided
     linear_bias: Tensor | None
+
+    def detach(self) -> "Head":
+        bias = None if self.linear_bias is None else self.linear_bias.detach()
+        return Head(self.input.detach(), self.linear_weight.detach(), bias)
+
+    def flops(self, wanted: Wanted, with_logits: bool) -> int:
+        """Those of the unfused matmuls, so that a model's count and utilisation stay the same when its loss is fused.
+
+        Logits that backward recomputes are not counted. Ignored tokens are, since only the device knows their number.
+        """
+        (tokens, hidden), (classes, _) = self.input.shape, self.linear_weight.shape
+        return (with_logits + wanted.grad_input + wanted.grad_weight) * 2 * tokens * hidden * classes
+
+
+class HeadGradients(NamedTuple):
+    input: Tensor | None = None
+    linear_weight: Tensor | None = None
+    linear_bias: Tensor | None = None
+
+    def by_name(self) -> dict[str, Any]:
+        return dict(zip(self._fields, self, strict=True))
 
 
 class Sampled(NamedTuple):
@@ -64,10 +87,7 @@ RUN = 64
 
 
 class WeightFactors(NamedTuple):
-    """A weight's gradient as ``exponentials.T @ hidden``, over the first `live` rows.
-
-    Only the kernels make these, and leave the other rows and the padding unwritten.
-    """
+    """A weight's gradient as ``exponentials.T @ hidden``, over the first `live` rows. The rest may hold anything."""
 
     exponentials: Tensor
     hidden: Tensor
@@ -86,3 +106,74 @@ class WeightFactors(NamedTuple):
 
     def block(self, classes: int) -> Tensor:
         return self.exponentials[:, :classes]
+
+
+# How a weight's gradient that forward computes waits for backward to scale it:
+# - "narrow": in the weight's dtype;
+# - "wide": as the float32 sum over several chunks, which saves a pass over it;
+# - "factors": as `WeightFactors`, which saves two passes and a copy.
+WeightForm = Literal["narrow", "wide", "factors"]
+
+
+class LinearArgs(NamedTuple):
+    head: Head
+    workspace_bytes: int
+    in_forward: Wanted  # this and the form are the `Schedule`'s
+    weight_form: WeightForm
+    entropy: bool
+    argmax: bool
+    loss: Loss
+
+
+class LinearResults(NamedTuple):
+    forward: Forward
+    argmax: Tensor
+    gradients: HeadGradients  # of the summed loss
+    factors: WeightFactors | None
+
+
+class BackwardArgs(NamedTuple):
+    head: Head
+    workspace_bytes: int
+    wanted: Wanted
+    coefficients: GradCoefficients
+    loss: Loss
+    saved_logits: SavedLogits | None = None  # without them, the logits are recomputed
+
+
+class BackwardResults(NamedTuple):
+    head: HeadGradients
+    options: OptionGradients
+
+
+class RescaleArgs(NamedTuple):
+    gradient: Tensor
+    grad_output: Tensor  # 0-d, or one for each row
+    divisor: Tensor
+    dtype: torch.dtype  # the result's
+
+
+class MultiplyArgs(NamedTuple):
+    factors: WeightFactors
+    grad_output: Tensor
+    divisor: Tensor
+    weight_rows: int
+    classes: int  # the rows past these are padding
+
+
+class GatherArgs(NamedTuple):
+    head: Head
+    workspace_bytes: int
+    loss: Loss
+
+
+class LinearStatsArgs(NamedTuple):
+    head: Head
+    workspace_bytes: int
+    grad_input_in_forward: bool
+    request: StatsRequest
+
+
+class LinearStatsResults(NamedTuple):
+    results: StatsResults
+    grad_input: Tensor | None  # of each token's negated log-prob

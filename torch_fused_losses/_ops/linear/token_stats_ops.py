@@ -1,108 +1,91 @@
-"""`_linear_token_stats`: `_token_stats` fused with the output layer, for an (N, D) input."""
+"""`_linear_token_stats`: `_token_stats` fused with the output layer."""
 
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
-from ..common.autograd import Saved, classes_of, save
-from ..common.objective import token_statistics
-from ..common.options import LOSS_SCHEMA, Loss
-from ..token_stats.backward_ops import coefficients_of
-from ..token_stats.gather_ops import _empty_logits
-from ..token_stats.ops import OUTPUTS, REQUEST_SCHEMA, constant_outputs, request_gradients
-from ..token_stats.spec import GradStats
-from . import ops as linear_cross_entropy
-from .ops import HEAD_SCHEMA, HEAD_STRIDED
-from .schedule import WeightForm, rescale
-from .spec import Head
+from ..common.autograd import SavedLoss
+from ..common.spec import Forward, Gradients, Wanted, argmax_buffer
+from ..token_stats.backward_ops import begin_backward
+from ..token_stats.gather_ops import empty_gathered_logits
+from ..token_stats.ops import stats_results
+from ..token_stats.spec import Gathered, GradStats
+from .finishing_ops import rescale
+from .ops import backward
+from .passes import PASSES, Passes
+from .spec import BackwardArgs, GatherArgs, Head, LinearStatsArgs, LinearStatsResults, RescaleArgs
 
 
-@op(
-    "_gathered_logits",
-    f"({HEAD_SCHEMA}, {LOSS_SCHEMA}) -> Tensor",
-    "linear",
-    strided=HEAD_STRIDED,
-    inline=True,
-    sizes=classes_of,
-)
-def gathered_logits(
-    passes: ModuleType, input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, *options: Any
-) -> Tensor:
+@op("_gathered_logits", PASSES, inline=True, sizes=lambda args: [args.loss.classes])
+def gathered_logits(passes: Passes, args: GatherArgs) -> Tensor:
     """The raw logits of the loss's (N, K) int64 target. Those of masked ids and bad ones mean nothing."""
-    head, loss = Head(input, weight, bias), Loss(*options)
-    out = _empty_logits(input, loss)
-    passes.gathered_logits(head, loss, workspace_bytes, out)
+    out = empty_gathered_logits(args.head.input, args.loss)
+    passes.gathered_logits(args.head, args.loss, args.workspace_bytes, out)
     return out
 
 
-def _outputs(
-    passes: ModuleType | None,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    workspace_bytes: int,
-    early: bool,
-    ids: Tensor | None,
-    raw: Tensor | None,
-    gaps: Tensor | None,
-    entropy: bool,
-    argmax: bool,
-    *options: Any,
-) -> tuple[Tensor, ...]:
-    head, loss = Head(input, weight, bias), Loss(*options)
-    _, one, rows, best, of_input, *_ = linear_cross_entropy.forward_pass(
-        passes, head, loss, workspace_bytes, [early, False, False], WeightForm.NARROW, entropy, argmax
-    )
-    return *token_statistics(rows, gaps, entropy), one, rows, best, of_input
+gathered_logits.register_fake(lambda args: empty_gathered_logits(args.head.input, args.loss))
+gathered_logits.register_constant()
+
+
+def _buffers(args: LinearStatsArgs) -> tuple[Tensor | None, Tensor | None]:
+    input = args.head.input
+    argmax = argmax_buffer(input, input.shape[0], args.request.argmax)
+    return argmax, input.new_empty(input.shape) if args.grad_input_in_forward else None
 
 
 @op(
     "_linear_token_stats",
-    f"({HEAD_SCHEMA}, bool early, {REQUEST_SCHEMA}) -> ({OUTPUTS}, Tensor)",
-    "linear",
-    strided=HEAD_STRIDED,
+    PASSES,
+    flops=lambda args: args.head.flops(Wanted(args.grad_input_in_forward), with_logits=True),
 )
-def linear_token_stats(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
-    """With `early`, the last output is the input's gradient of each token's negated log-prob."""
-    return _outputs(passes, *arguments)
+def linear_token_stats(passes: Passes, args: LinearStatsArgs) -> LinearStatsResults:
+    argmax, grad_input = _buffers(args)
+    request = args.head, args.request.loss, args.request.entropy, argmax, args.workspace_bytes
+    if grad_input is None:
+        forward = passes.forward(*request)
+    else:
+        forward = passes.forward_with_gradients(*request, Gradients(grad_input))
+    return LinearStatsResults(stats_results(forward, argmax, args.request), grad_input)
 
 
 @linear_token_stats.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return _outputs(None, *arguments)
+def _(args: LinearStatsArgs) -> LinearStatsResults:
+    input, (argmax, grad_input) = args.head.input, _buffers(args)
+    forward = Forward.empty(input, input.shape[0], "none")
+    return LinearStatsResults(stats_results(forward, argmax, args.request), grad_input)
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.workspace_bytes, early = inputs[3:5]
-    constants = constant_outputs(output, inputs[8])
-    save(ctx, Loss(*inputs[10:]), constants, *inputs[5:8], *inputs[:3], output[-1] if early else None)
+class _Saved(NamedTuple):
+    common: SavedLoss
+    gathered: Gathered | None
+    head: Head
+    workspace_bytes: int
+    grad_input: Tensor | None
 
 
-def _differentiate(ctx: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
-    grad_output = GradStats(*of_outputs[:3])
-    if all(gradient is None for gradient in grad_output):
-        return (None,) * len(ctx.needs_input_grad)
-    saved = Saved(ctx)
-    (*head, early), wanted = saved.tensors[3:], [*ctx.needs_input_grad[:3], False, saved.of_scale]
-    coefficients, scale_part = coefficients_of(saved, grad_output)
-    if early is not None and grad_output.lse is None and grad_output.entropy is None and not any(wanted[1:]):
-        gradients = [rescale(early, coefficients.grad_output, coefficients.divisor, early.dtype), *[None] * 4]
-    else:
-        gradients = linear_cross_entropy.backward(
-            *head, ctx.workspace_bytes, wanted, None, None, *coefficients, *saved.loss
-        )
-    *of_head, _, scale = (gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
-    return *of_head, None, None, *request_gradients(saved, scale, scale_part)
+def _setup(ctx: Any, args: LinearStatsArgs, out: LinearStatsResults) -> None:
+    common = SavedLoss(out.results.divisor, out.results.rows, args.request.loss)
+    grad_input = out.grad_input if args.grad_input_in_forward else None
+    save_for_backward(ctx, _Saved(common, args.request.gathered, args.head, args.workspace_bytes, grad_input))
 
 
-linear_token_stats.register_autograd(_differentiate, _setup)
+def _differentiate(ctx: Any, grads: LinearStatsResults, needs: Needs) -> GradientsByName:
+    saved: _Saved = load_saved(ctx)
+    wanted, grad_output = Wanted.of(needs), GradStats(*grads.results.stats)
+    begun = begin_backward(saved.common, saved.gathered, grad_output, wanted.grad_scale)
+    coefficients = begun.coefficients
+    # What forward computed serves only if the log-probs alone get a gradient, and the input alone needs one.
+    is_enough = grad_output.lse is None and grad_output.entropy is None and not any(wanted._replace(grad_input=False))
+    if saved.grad_input is not None and is_enough:
+        scaling = RescaleArgs(saved.grad_input, coefficients.grad_output, coefficients.divisor, saved.grad_input.dtype)
+        return {"input": rescale(scaling)}
+    head, options = backward(BackwardArgs(saved.head, saved.workspace_bytes, wanted, coefficients, saved.common.loss))
+    return {**head.by_name(), "logit_scale": begun.whole_grad_scale(options.logit_scale)}
 
 
-@gathered_logits.register_fake
-def _(input: Tensor, weight: Tensor, bias: Tensor | None, workspace_bytes: int, *options: Any) -> Tensor:
-    return _empty_logits(input, Loss(*options))
-
-
-gathered_logits.register_constant()
+linear_token_stats.register_autograd(
+    _setup, _differentiate, differentiable=lambda args, out: out.results.stats.present(args.request.entropy)
+)

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.dtypes import statistics_dtype
 from ..common.objective import reduce_rows, shift_for
 from ..common.slices import row_slices
-from ..common.spec import Forward, GradCoefficients, Row, statistics_dtype
+from ..common.spec import Forward, GradCoefficients, Row
 from .spec import Ranking
 
 

@@ -1,94 +1,81 @@
 """`_ranking`: the three losses on scores of positives and negatives."""
 
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
-from ..._runtime.saved_tensors import save_tensors, saved_tensors
-from ..common.autograd import or_empty
 from ..common.objective import share_gradient
 from ..common.spec import Forward, GradCoefficients, Row
-from .spec import RANKING_SCHEMA, Ranking
+from .passes import PASSES, Passes
+from .spec import BackwardArgs, Ranking, RankingArgs, RankingResults, ScoreGradients, ScoreLayout
 
 
-@op(
-    "_ranking",
-    f"(Tensor negatives, Tensor positives, Tensor? weight, bool trains, {RANKING_SCHEMA})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    "ranking",
-    strided=["negatives"],
-    inline=True,
-    tiled=lambda negatives, *_: negatives.shape[1],
-)
-def ranking(
-    passes: ModuleType, negatives: Tensor, positives: Tensor, weight: Tensor | None, trains: bool, *fields: Any
-) -> tuple[Tensor, ...]:
-    """A `Forward` and any hinges' bits. `trains` says that the negatives will need their gradient."""
-    request = Ranking(*fields)
-    bits = request.active_bits(negatives, trains)
-    return *passes.forward(negatives, positives, weight, request, bits), *or_empty(negatives, bits)
+@op("_ranking", PASSES, inline=True, tiled=lambda args: args.negatives.shape[1])
+def ranking(passes: Passes, args: RankingArgs) -> RankingResults:
+    bits = args.request.active_bits(args.negatives, args.trains_negatives)
+    return RankingResults(passes.forward(args.negatives, args.positives, args.weight, args.request, bits), bits)
 
 
 @ranking.register_fake
-def _(negatives: Tensor, positives: Tensor, weight: Tensor | None, trains: bool, *fields: Any) -> tuple[Tensor, ...]:
-    request = Ranking(*fields)
-    forward = Forward.empty(negatives, negatives.shape[0], request.reduction)
-    return *forward, *or_empty(negatives, request.active_bits(negatives, trains))
+def _(args: RankingArgs) -> RankingResults:
+    forward = Forward.empty(args.negatives, args.negatives.shape[0], args.request.reduction)
+    return RankingResults(forward, args.request.active_bits(args.negatives, args.trains_negatives))
 
 
-def _buffers(rows: Tensor, width: int, dtype: torch.dtype, positive_dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    return rows.new_empty((rows.shape[1], width), dtype=dtype), rows.new_empty(rows.shape[1], dtype=positive_dtype)
+def _empty_gradients(args: BackwardArgs) -> ScoreGradients:
+    rows, layout = args.rows, args.layout
+    return ScoreGradients(
+        rows.new_empty((rows.shape[1], layout.width), dtype=layout.negative_dtype),
+        rows.new_empty(rows.shape[1], dtype=layout.positive_dtype),
+    )
 
 
 @op(
     "_ranking_backward",
-    "(Tensor rows, Tensor grad_output, Tensor divisor, Tensor source, SymInt width, ScalarType dtype, "
-    f"ScalarType positive_dtype, {RANKING_SCHEMA}) -> (Tensor, Tensor)",
-    "ranking",
-    strided=["source"],
+    PASSES,
     inline=True,
-    sizes=lambda *arguments: arguments[4:5],
-    tiled=lambda *arguments: arguments[4],
+    sizes=lambda args: [args.layout.width],
+    tiled=lambda args: args.layout.width,
 )
-def _backward(
-    passes: ModuleType, rows: Tensor, grad_output: Tensor, divisor: Tensor, source: Tensor, *arguments: Any
-) -> tuple[Tensor, Tensor]:
-    """The gradients of the negatives and the positives. `source` is the former, or the hinges' bits."""
-    out, request = _buffers(rows, *arguments[:3]), Ranking(*arguments[3:])
-    source = source.contiguous() if request.kind == "hinge" else source
-    passes.backward(source, GradCoefficients(rows, grad_output, divisor), request, *out)
+def _backward(passes: Passes, args: BackwardArgs) -> ScoreGradients:
+    out = _empty_gradients(args)
+    source = args.source.contiguous() if args.request.kind == "hinge" else args.source
+    coefficients = GradCoefficients(args.rows, args.grad_output, args.divisor)
+    passes.backward(source, coefficients, args.request, out.negatives, out.positives)
     return out
 
 
-@_backward.register_fake
-def _(rows: Tensor, grad_output: Tensor, divisor: Tensor, source: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    return _buffers(rows, *arguments[:3])
+_backward.register_fake(_empty_gradients)
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    negatives, positives, _, ctx.trains, *fields = inputs
-    ctx.request, ctx.layout = Ranking(*fields), (negatives.shape[1], negatives.dtype, positives.dtype)
-    save_tensors(ctx, *output[1:3], output[3] if ctx.request.kind == "hinge" or not ctx.trains else negatives)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+class _Saved(NamedTuple):
+    divisor: Tensor
+    rows: Tensor
+    source: Tensor | None  # None if the negatives are not trained
+    layout: ScoreLayout
+    request: Ranking
 
 
-def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad
-    if grad_output is None:
-        return (None,) * len(needs)
-    divisor, rows, source = saved_tensors(ctx)
-    if needs[0] and not ctx.trains:
+def _setup(ctx: Any, args: RankingArgs, out: RankingResults) -> None:
+    source = None if not args.trains_negatives else out.bits if args.request.kind == "hinge" else args.negatives
+    layout = ScoreLayout(args.negatives.shape[1], args.negatives.dtype, args.positives.dtype)
+    save_for_backward(ctx, _Saved(out.forward.divisor, out.forward.rows, source, layout, args.request))
+
+
+def _differentiate(ctx: Any, grads: RankingResults, needs: Needs) -> GradientsByName:
+    (divisor, rows, source, layout, request), grad_output = load_saved(ctx), grads.forward.value
+    if not needs["negatives"]:
+        gradients = {"positives": rows[Row.TARGET_GRADIENT] * (grad_output / divisor)}
+    elif source is None:
         raise RuntimeError("this loss was traced with neg_scores that required no gradient: trace it again")
-    if needs[0]:
-        grad_negatives, grad_positives = _backward(rows, grad_output, divisor, source, *ctx.layout, *ctx.request)
     else:
-        grad_negatives, grad_positives = None, rows[Row.TARGET_GRADIENT] * (grad_output / divisor)
-    of_weight = share_gradient(rows, grad_output, divisor, ctx.request.reduction) if needs[2] else None
-    return grad_negatives, grad_positives if needs[1] else None, of_weight, *[None] * len(needs[3:])
+        found = _backward(BackwardArgs(rows, grad_output, divisor, source, layout, request))
+        gradients = {"negatives": found.negatives, "positives": found.positives}
+    if needs["weight"]:
+        gradients["weight"] = share_gradient(rows, grad_output, divisor, request.reduction)
+    return gradients
 
 
-ranking.register_autograd(_differentiate, _setup)
+ranking.register_autograd(_setup, _differentiate, differentiable=lambda args, out: [out.forward.value])

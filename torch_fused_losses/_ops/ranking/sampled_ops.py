@@ -1,100 +1,101 @@
-"""`_sampled_softmax`: the linear loss's passes on a `Sampled` head, whose bias may be wider than its matrices."""
+"""`_sampled_softmax`: the fused head's passes on a `Sampled` head, whose bias may be wider than its matrices."""
 
-from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
-from ..common.autograd import Saved, classes_of, or_empty, save, unflatten
-from ..common.options import LOSS_SCHEMA, Loss
-from ..common.spec import PULLBACK_SCHEMA, Forward, GradCoefficients, Gradients, Row
-from ..linear.ops import HEAD_SCHEMA, HEAD_STRIDED, gradient_buffers
-from ..linear.schedule import check_early, rescale
-from ..linear.spec import Head, Sampled
-
-_SCHEMA = (
-    f"{HEAD_SCHEMA}, bool[] wanted, bool learns_scale, "
-    "Tensor positives, Tensor? scale, Tensor? positive_ids, Tensor? negative_ids"
-)
+from ..common.autograd import SavedLoss
+from ..common.spec import Forward, Gradients, OptionGradients, Row, Wanted
+from ..linear.finishing_ops import refuse_stale_trace, rescale
+from ..linear.ops import gradient_buffers
+from ..linear.passes import PASSES, Passes
+from ..linear.spec import HeadGradients, RescaleArgs
+from .spec import SampledArgs, SampledBackwardArgs, SampledResults
 
 
-class _Call(NamedTuple):
-    head: Head
-    workspace_bytes: int
-    wanted: Sequence[bool]  # which of the head's gradients this pass computes
-    learns_scale: bool
-    sampled: Sampled
-    rest: Sequence[Any]
+def _buffers(args: SampledArgs) -> HeadGradients:
+    """For gradients that lack their scale, which float16 may not hold.
 
-    @staticmethod
-    def of(arguments: Sequence[Any]) -> "_Call":
-        return _Call(Head(*arguments[:3]), *arguments[3:6], Sampled(*arguments[6:10]), arguments[10:])  # type: ignore[call-arg]
-
-    def buffers(self) -> list[Tensor | None]:
-        """For gradients that lack their scale, which float16 may not hold.
-
-        The scale's gradient is the input's times the input, and its terms cancel: so that one is not rounded either.
-        """
-        input, weight, _ = self.head
-        is_half = input.dtype == torch.float16
-        dtype = self.sampled.positives.dtype if self.learns_scale or is_half else input.dtype
-        of_input = input.new_empty(input.shape, dtype=dtype) if self.wanted[0] else None
-        return [of_input, *gradient_buffers(self.head, [False, *self.wanted[1:]], weight.shape[0], is_half)[1:]]
+    The scale's gradient is the input's times the input, and its terms cancel: so that one is not rounded either.
+    """
+    input, weight, _ = args.head
+    is_half = input.dtype == torch.float16
+    dtype = args.sampled.positives.dtype if args.learns_scale or is_half else input.dtype
+    grad_input = input.new_empty(input.shape, dtype=dtype) if args.wanted.grad_input else None
+    others = gradient_buffers(args.head, args.wanted._replace(grad_input=False), weight.shape[0], wide_weight=is_half)
+    return others._replace(input=grad_input)
 
 
 @op(
     "_sampled_softmax",
-    f"({_SCHEMA}, {LOSS_SCHEMA}) -> ({', '.join(['Tensor'] * 6)})",
-    "linear",
-    strided=HEAD_STRIDED,
-    sizes=classes_of,
+    PASSES,
+    sizes=lambda args: [args.loss.classes],
+    flops=lambda args: args.head.flops(args.wanted, with_logits=True),
 )
-def sampled_softmax(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
-    """Returns a `Forward`, and the `wanted` ones of the head's gradients of the summed loss."""
-    call = _Call.of(arguments)
-    head, loss, gradients = call.head, Loss(*call.rest), call.buffers()
-    request = head, loss, False, None, call.workspace_bytes
-    if any(call.wanted):
-        forward = passes.forward_with_gradients(*request, Gradients(*gradients), call.sampled)
-    else:
-        forward = passes.forward(*request, call.sampled)
-    return *forward, *or_empty(head.input, *gradients)
+def sampled_softmax(passes: Passes, args: SampledArgs) -> SampledResults:
+    request, gradients = (args.head, args.loss, False, None, args.workspace_bytes), _buffers(args)
+    if any(args.wanted):
+        return SampledResults(passes.forward_with_gradients(*request, Gradients(*gradients), args.sampled), gradients)
+    return SampledResults(passes.forward(*request, args.sampled), gradients)
 
 
 @sampled_softmax.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    call, input = _Call.of(arguments), arguments[0]
-    return *Forward.empty(input, input.shape[0], Loss(*call.rest).reduction), *or_empty(input, *call.buffers())
+def _(args: SampledArgs) -> SampledResults:
+    input = args.head.input
+    return SampledResults(Forward.empty(input, input.shape[0], args.loss.reduction), _buffers(args))
 
 
 @op(
     "_sampled_softmax_backward",
-    f"({_SCHEMA}, {PULLBACK_SCHEMA}, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    "linear",
-    strided=HEAD_STRIDED,
-    sizes=classes_of,
+    PASSES,
+    sizes=lambda args: [args.call.loss.classes],
+    flops=lambda args: args.call.head.flops(args.call.wanted, with_logits=False),
 )
-def backward(passes: ModuleType, *arguments: Any) -> tuple[Tensor, ...]:
-    call = _Call.of(arguments)
-    head, (coefficients, loss), out = call.head, unflatten(call.rest), call.buffers()
-    passes.backward(head, loss, coefficients, None, call.workspace_bytes, Gradients(*out), call.wanted[0], call.sampled)
-    return or_empty(head.input, *out)
+def backward(passes: Passes, args: SampledBackwardArgs) -> HeadGradients:
+    call, out = args.call, _buffers(args.call)
+    passes.backward(
+        call.head,
+        call.loss,
+        args.coefficients,
+        saved_logits=None,
+        workspace_bytes=call.workspace_bytes,
+        out=Gradients(*out),
+        needs_grad_input=call.wanted.grad_input,
+        sampled=call.sampled,
+    )
+    return out
 
 
-@backward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    return or_empty(arguments[0], *_Call.of(arguments).buffers())
+backward.register_fake(lambda args: _buffers(args.call))
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    head, ctx.workspace_bytes, ctx.early, learns_scale, sampled, fields = _Call.of(inputs)
-    ctx.dtypes = head.input.dtype, head.input.dtype, sampled.positives.dtype
-    saved_logits = (*output[3:], None, sampled.scale, None, None) if any(ctx.early) else (*head, *sampled)
-    save(ctx, Loss(*fields), output[1:], *saved_logits, head.input if learns_scale else None)
+class _Saved(NamedTuple):
+    common: SavedLoss
+    call: SampledArgs | None  # if backward recomputes the scores
+    gradients: HeadGradients  # else those of forward
+    in_forward: Wanted
+    scale: Tensor | None
+    input: Tensor | None  # if the scale is learned
+    dtype: torch.dtype
+    bias_dtype: torch.dtype
+
+
+def _setup(ctx: Any, args: SampledArgs, out: SampledResults) -> None:
+    saved = _Saved(
+        SavedLoss(out.forward.divisor, out.forward.rows, args.loss),
+        call=None if any(args.wanted) else args,
+        gradients=out.gradients if any(args.wanted) else HeadGradients(),
+        in_forward=args.wanted,
+        scale=args.sampled.scale,
+        input=args.head.input if args.learns_scale else None,
+        dtype=args.head.input.dtype,
+        bias_dtype=args.sampled.positives.dtype,
+    )
+    save_for_backward(ctx, saved)
 
 
 def _boost(grad_positives: Tensor) -> Tensor:
@@ -103,30 +104,32 @@ def _boost(grad_positives: Tensor) -> Tensor:
     return 2.0**14 / F.pad(sizes, (0, 1), value=2.0**-60).amax()
 
 
-def _differentiate(ctx: Any, grad_output: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad
-    if grad_output is None:
-        return (None,) * len(needs)
-    saved = Saved(ctx)
-    unscaled, sampled, input = saved.tensors[:3], Sampled(*saved.tensors[3:7]), saved.tensors[7]
-    wanted, scale, learns_scale = [needs[0] or needs[7], *needs[1:3]], sampled.scale, input is not None
-    check_early("sampled_softmax_loss", [learns_scale, *(ctx.early if any(ctx.early) else wanted)], [needs[7], *wanted])
-    grad_positives = saved.rows[Row.TARGET_GRADIENT] * (grad_output / saved.divisor)
-    # What each of the `unscaled` gradients still lacks, besides the scale.
-    factor, divisor = grad_output, saved.divisor
-    if any(wanted) and not any(ctx.early):
+def _differentiate(ctx: Any, grads: SampledResults, needs: Needs) -> GradientsByName:
+    saved: _Saved = load_saved(ctx)
+    common, grad_output, unscaled = saved.common, grads.forward.value, saved.gradients
+    wanted = Wanted(needs["input"] or needs["scale"], needs["linear_weight"], needs["linear_bias"])
+    prepared = (saved.in_forward if saved.call is None else wanted)._replace(grad_scale=saved.input is not None)
+    refuse_stale_trace("sampled_softmax_loss", prepared, wanted._replace(grad_scale=needs["scale"]))
+    grad_positives = common.rows[Row.TARGET_GRADIENT] * (grad_output / common.divisor)
+
+    # Besides the scale, each of the `unscaled` gradients still lacks `factor / divisor`.
+    factor, divisor = grad_output, common.divisor
+    if saved.call is not None and any(wanted):
         factor = divisor.new_ones(())
-        divisor = _boost(grad_positives) if ctx.dtypes[0] == torch.float16 else factor
-        coefficients = GradCoefficients(saved.rows, grad_output * divisor, saved.divisor)
-        unscaled = backward(*unscaled, ctx.workspace_bytes, wanted, learns_scale, *sampled, *coefficients, *saved.loss)
-    scaled = factor if scale is None else factor * scale
-    of_head = (
-        rescale(gradient, by, divisor, dtype) if need else None
-        for gradient, by, dtype, need in zip(unscaled, (scaled, scaled, factor), ctx.dtypes, needs, strict=False)
-    )
-    of_scale = ((unscaled[0] * input).sum(1) * factor).sum() / divisor if needs[7] else None
-    of_sampled = grad_positives if needs[6] else None, of_scale, None, None
-    return *of_head, None, None, None, *of_sampled, *saved.loss_gradients(grad_output, None, None)
+        divisor = _boost(grad_positives) if saved.dtype == torch.float16 else factor
+        coefficients = common.coefficients(grad_output * divisor)
+        unscaled = backward(SampledBackwardArgs(saved.call._replace(wanted=wanted), coefficients))
+
+    gradients = {"positives": grad_positives, **common.option_gradients(needs, grad_output, OptionGradients())}
+    scaled = factor if saved.scale is None else factor * saved.scale
+    for name, gradient in unscaled.by_name().items():
+        if needs[name]:
+            by, dtype = (factor, saved.bias_dtype) if name == "linear_bias" else (scaled, saved.dtype)
+            gradients[name] = rescale(RescaleArgs(gradient, by, divisor, dtype))
+    if needs["scale"]:
+        assert unscaled.input is not None and saved.input is not None
+        gradients["scale"] = ((unscaled.input * saved.input).sum(1) * factor).sum() / divisor
+    return gradients
 
 
-sampled_softmax.register_autograd(_differentiate, _setup)
+sampled_softmax.register_autograd(_setup, _differentiate, differentiable=lambda args, out: [out.forward.value])

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from ..common.dtypes import statistics_dtype
 from ..common.slices import row_slices
-from ..common.spec import statistics_dtype
 from .spec import Softmax
 
 

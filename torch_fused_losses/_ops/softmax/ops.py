@@ -1,75 +1,62 @@
 """`_softmax`, which is `log_softmax` too. As in PyTorch, the result is contiguous and is all that backward needs."""
 
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
-from ..._runtime.saved_tensors import save_tensors, saved_tensors
-from ..common.autograd import or_empty
-from .spec import SOFTMAX_SCHEMA, Softmax
+from .passes import PASSES, Passes
+from .spec import BackwardArgs, InPlaceArgs, Softmax, SoftmaxArgs, SoftmaxGradients
 
 
-def _row_length(first: Tensor, *arguments: Any) -> Any:
-    return first.shape[Softmax(*arguments[-len(Softmax._fields) :]).dim]
+def _empty_result(args: SoftmaxArgs) -> Tensor:
+    return args.input.new_empty(args.input.shape, dtype=args.dtype)
 
 
-@op(
-    "_softmax",
-    f"(Tensor input, ScalarType dtype, {SOFTMAX_SCHEMA}) -> Tensor",
-    "softmax",
-    strided=["input", "mask", "bias"],
-    inline=True,
-    tiled=_row_length,
-)
-def softmax(passes: ModuleType, input: Tensor, dtype: torch.dtype, *request: Any) -> Tensor:
-    out = input.new_empty(input.shape, dtype=dtype)
-    passes.forward(input, Softmax(*request), out)
+@op("_softmax", PASSES, inline=True, tiled=lambda args: args.input.shape[args.request.dim])
+def softmax(passes: Passes, args: SoftmaxArgs) -> Tensor:
+    out = _empty_result(args)
+    passes.forward(args.input, args.request, out)
     return out
 
 
-@softmax.register_fake
-def _(input: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
-    return input.new_empty(input.shape, dtype=dtype)
+softmax.register_fake(_empty_result)
 
 
-@op("_softmax_", f"(Tensor(a!) input, {SOFTMAX_SCHEMA}) -> ()", "softmax", strided=["mask", "bias"])
-def softmax_(passes: ModuleType, input: Tensor, *request: Any) -> None:
-    passes.forward(input, Softmax(*request), input)
+@op("_softmax_", PASSES)
+def softmax_(passes: Passes, args: InPlaceArgs) -> None:
+    passes.forward(args.input, args.request, args.input)
 
 
-def _gradient_buffers(result: Tensor, dtype: torch.dtype, unscaled: bool) -> tuple[Tensor, Tensor | None]:
-    return result.new_empty(result.shape, dtype=dtype), result.new_empty(result.shape) if unscaled else None
+def _empty_gradients(args: BackwardArgs) -> SoftmaxGradients:
+    result = args.result
+    grad_input = result.new_empty(result.shape, dtype=args.dtype)
+    return SoftmaxGradients(grad_input, result.new_empty(result.shape) if args.with_unscaled else None)
 
 
-@op(
-    "_softmax_backward",
-    f"(Tensor grad_output, Tensor result, ScalarType dtype, bool unscaled, {SOFTMAX_SCHEMA}) -> (Tensor, Tensor)",
-    "softmax",
-    strided=["grad_output"],
-    inline=True,
-    tiled=_row_length,
-)
-def _backward(
-    passes: ModuleType, grad_output: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *request: Any
-) -> tuple[Tensor, ...]:
-    """The input's gradient and, if `unscaled`, that of what is added to the scaled input."""
-    buffers = _gradient_buffers(result, dtype, unscaled)
-    passes.backward(grad_output, result, Softmax(*request), *buffers)
-    return or_empty(result, *buffers)
+@op("_softmax_backward", PASSES, inline=True, tiled=lambda args: args.grad_output.shape[args.request.dim])
+def _backward(passes: Passes, args: BackwardArgs) -> SoftmaxGradients:
+    out = _empty_gradients(args)
+    passes.backward(args.grad_output, args.result, args.request, out.input, out.unscaled)
+    return out
 
 
-@_backward.register_fake
-def _(grad_output: Tensor, result: Tensor, dtype: torch.dtype, unscaled: bool, *_: Any) -> tuple[Tensor, ...]:
-    return or_empty(result, *_gradient_buffers(result, dtype, unscaled))
+_backward.register_fake(_empty_gradients)
 
 
-def _setup(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    save_tensors(ctx, output)
-    ctx.dtype, ctx.options = inputs[0].dtype, inputs[4:]
-    ctx.added = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in inputs[2:4]]
+class _Saved(NamedTuple):
+    result: Tensor
+    dtype: torch.dtype  # the input's
+    request: Softmax  # without its mask and bias, which backward does not read
+    added: dict[str, tuple[torch.Size, torch.dtype]]  # their shapes and dtypes
+
+
+def _setup(ctx: Any, args: SoftmaxArgs, out: Tensor) -> None:
+    tensors = {"mask": args.request.mask, "bias": args.request.bias}
+    added = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items() if tensor is not None}
+    save_for_backward(ctx, _Saved(out, args.input.dtype, args.request._replace(mask=None, bias=None), added))
 
 
 def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -80,15 +67,14 @@ def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return gradient.sum(dims, dtype=torch.promote_types(gradient.dtype, dtype)).view(shape).to(dtype)
 
 
-def _differentiate(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    (result,), request, learned = saved_tensors(ctx), Softmax(None, None, *ctx.options), ctx.needs_input_grad[2:4]
-    apart = any(learned) and (request.scale != 1 or ctx.dtype != result.dtype)
-    of_input, unscaled = _backward(grad_output, result, ctx.dtype, apart, *request)
-    of_added = (
-        _sum_to(unscaled if apart else of_input, *like) if wanted else None
-        for like, wanted in zip(ctx.added, learned, strict=True)
-    )
-    return of_input if ctx.needs_input_grad[0] else None, None, *of_added, *[None] * len(ctx.options)
+def _differentiate(ctx: Any, grad_output: Tensor, needs: Needs) -> GradientsByName:
+    result, dtype, request, added = load_saved(ctx)
+    learned = [name for name in added if needs[name]]
+    # What is added has the input's gradient, unless that is scaled or rounded.
+    differs = bool(learned) and (request.scale != 1 or dtype != result.dtype)
+    found = _backward(BackwardArgs(grad_output, result, dtype, differs, request))
+    grad_added = found.unscaled if differs and found.unscaled is not None else found.input
+    return {"input": found.input, **{name: _sum_to(grad_added, *added[name]) for name in learned}}
 
 
-softmax.register_autograd(_differentiate, _setup)
+softmax.register_autograd(_setup, _differentiate, differentiable=lambda args, out: [out])

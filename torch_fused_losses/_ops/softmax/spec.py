@@ -1,15 +1,18 @@
-"""What the layers of `softmax` and `log_softmax` hand one another."""
+"""What the ops of `softmax` and `log_softmax` take and return."""
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from ..._runtime.spec import Mutated, Strided
 
 
 class Softmax(NamedTuple):
-    """A checked request. The ops take these fields as their last arguments, in this order."""
+    """The checked options."""
 
-    mask: Tensor | None  # boolean or additive; like the bias, it broadcasts to the input
-    bias: Tensor | None
+    mask: Strided | None  # boolean or additive; like the bias, it broadcasts to the input
+    bias: Strided | None
     dim: int  # not negative
     scale: float
     lowest: int | None  # query q keeps the keys from q + lowest to q + highest
@@ -26,4 +29,25 @@ class Softmax(NamedTuple):
         return self.is_banded or self.mask is not None or self.bias is not None
 
 
-SOFTMAX_SCHEMA = "Tensor? mask, Tensor? bias, int dim, float scale, SymInt? lowest, SymInt? highest, bool log"
+class SoftmaxArgs(NamedTuple):
+    input: Strided
+    dtype: torch.dtype  # the result's
+    request: Softmax
+
+
+class InPlaceArgs(NamedTuple):
+    input: Mutated
+    request: Softmax
+
+
+class BackwardArgs(NamedTuple):
+    grad_output: Strided
+    result: Tensor
+    dtype: torch.dtype  # the input's
+    with_unscaled: bool
+    request: Softmax
+
+
+class SoftmaxGradients(NamedTuple):
+    input: Tensor
+    unscaled: Tensor | None  # the gradient of what is added to the scaled input

@@ -1,60 +1,57 @@
-"""`_grad_coefficients`: the first step of the per-token statistics' backward."""
+"""`_grad_coefficients`: the first step of the per-token statistics' backward. The second is a loss's backward."""
 
-from types import ModuleType
-from typing import Any
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ..._runtime.op import op
-from ..common.autograd import Saved, or_empty
-from ..common.options import LOSS_SCHEMA, Loss
+from ..common.autograd import SavedLoss
 from ..common.spec import GradCoefficients, Row
-from .spec import Gathered, GradStats
-
-GATHERED_SCHEMA = "Tensor? ids, Tensor? gathered_logits, Tensor? gaps"
-
-
-def _pullback_buffers(rows: Tensor, of_scale: bool, grad_output: GradStats, gaps: Tensor | None) -> list[Tensor | None]:
-    tokens = rows.shape[1]
-    return [
-        rows.new_empty((Row.LOG_SUM + 1, tokens)),
-        None if grad_output.entropy is None else rows.new_empty(tokens),
-        None if gaps is None else rows.new_empty(gaps.shape),
-        rows.new_empty(tokens) if gaps is not None and of_scale else None,
-    ]
+from .passes import PASSES, Passes
+from .spec import CoefficientArgs, CoefficientResults, Gathered, GradStats
 
 
-@op(
-    "_grad_coefficients",
-    "(Tensor rows, bool of_scale, Tensor? log_prob, Tensor? lse, Tensor? entropy, "
-    f"{GATHERED_SCHEMA}, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
-    "token_stats",
-    inline=True,
-)
-def _grad_coefficients(passes: ModuleType, rows: Tensor, of_scale: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    """A `GradCoefficients`'s rows, slope and entries, and what the K ids add to each row's share of the scale's gradient."""
-    grad_output = GradStats(*arguments[:3])
-    gathered, loss = None if arguments[3] is None else Gathered(*arguments[3:6]), Loss(*arguments[6:])
-    buffers = _pullback_buffers(rows, of_scale, grad_output, arguments[5])
-    passes.grad_coefficients(rows, grad_output, gathered, loss, *buffers)
-    return or_empty(rows, *buffers)
-
-
-@_grad_coefficients.register_fake
-def _(rows: Tensor, of_scale: bool, *arguments: Any) -> tuple[Tensor, ...]:
-    return or_empty(rows, *_pullback_buffers(rows, of_scale, GradStats(*arguments[:3]), arguments[5]))
-
-
-def coefficients_of(saved: Saved, grad_output: GradStats) -> tuple[GradCoefficients, Tensor | None]:
-    """Also the part of the scale's gradient that a pass over the logits does not see."""
-    one, gathered = saved.divisor, [None] * 3 if grad_output.log_prob is None else saved.tensors[:3]
-    ids = gathered[0]
-    if ids is None and grad_output.log_prob is not None and grad_output.lse is None and grad_output.entropy is None:
-        return GradCoefficients(saved.rows, -grad_output.log_prob, one), None  # the loss's own backward
-    rows, slope, entries, of_scale = _grad_coefficients(
-        saved.rows, saved.of_scale, *grad_output, *gathered, *saved.loss
+def _empty_coefficients(args: CoefficientArgs) -> CoefficientResults:
+    rows, gathered, tokens = args.rows, args.gathered, args.rows.shape[1]
+    return CoefficientResults(
+        rows=rows.new_empty((Row.LOG_SUM + 1, tokens)),
+        slope=None if args.grad_output.entropy is None else rows.new_empty(tokens),
+        entries=None if gathered is None else rows.new_empty(gathered.gaps.shape),
+        grad_scale=rows.new_empty(tokens) if gathered is not None and args.needs_grad_scale else None,
     )
-    coefficients = GradCoefficients(
-        rows, one, one, None if grad_output.entropy is None else slope, ids, None if ids is None else entries
-    )
-    return coefficients, of_scale.sum() if ids is not None and saved.of_scale else None
+
+
+@op("_grad_coefficients", PASSES, inline=True)
+def _grad_coefficients(passes: Passes, args: CoefficientArgs) -> CoefficientResults:
+    out = _empty_coefficients(args)
+    passes.grad_coefficients(args, out)
+    return out
+
+
+_grad_coefficients.register_fake(_empty_coefficients)
+
+
+class StatsBackward(NamedTuple):
+    coefficients: GradCoefficients
+    grad_scale_at_ids: Tensor | None = None  # the part of the scale's gradient that a pass over the logits does not see
+
+    def whole_grad_scale(self, from_logits: Tensor | None) -> Tensor | None:
+        if from_logits is None or self.grad_scale_at_ids is None:
+            return from_logits
+        return from_logits + self.grad_scale_at_ids
+
+
+def begin_backward(
+    saved: SavedLoss, gathered: Gathered | None, grad_output: GradStats, needs_grad_scale: bool
+) -> StatsBackward:
+    one, (grad_log_prob, grad_lse, grad_entropy) = saved.divisor, grad_output
+    if grad_log_prob is None:
+        gathered = None
+    elif gathered is None and grad_lse is None and grad_entropy is None:
+        return StatsBackward(saved.coefficients(-grad_log_prob))  # a log-prob is the negated loss
+    out = _grad_coefficients(CoefficientArgs(saved.rows, needs_grad_scale, grad_output, gathered, saved.loss))
+    coefficients = GradCoefficients(out.rows, one, one, slope=None if grad_entropy is None else out.slope)
+    if gathered is None:
+        return StatsBackward(coefficients)
+    at_ids = out.grad_scale.sum() if needs_grad_scale and out.grad_scale is not None else None
+    return StatsBackward(coefficients._replace(ids=gathered.ids, entries=out.entries), at_ids)

@@ -4,22 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..common.objective import live_rows, through_cap, transform
-from ..common.options import Loss
+from ..common.loss import Loss
+from ..common.objective import live_rows
 from ..common.spec import LEAST_EXPONENT, Row
-from .spec import Gathered, GradStats
+from .spec import CoefficientArgs, CoefficientResults, GradStats, PickedTargets
 
 
-def pick_targets(raw: Tensor, loss: Loss, target: Tensor, out: Gathered) -> None:
-    index, z = loss.target, transform(raw, loss)
+def pick_targets(raw: Tensor, loss: Loss, out: PickedTargets) -> None:
+    (target, gathered), index, z = out, loss.target, loss.transform.apply(raw)
     masked = index == loss.ignore_index
     rank = z.nan_to_num().masked_fill((index < 0) | (index >= loss.classes), torch.inf)
     place = rank.masked_fill(masked, -torch.inf).argmax(1, keepdim=True)
     top = z.gather(1, place)
     target.copy_(index.gather(1, place)[:, 0])
-    out.ids.copy_(torch.where(masked, target[:, None], index))
-    out.logits.copy_(torch.where(masked, raw.gather(1, place), raw))
-    out.gaps.copy_(torch.where(masked | (z == top), 0, z - top))
+    gathered.ids.copy_(torch.where(masked, target[:, None], index))
+    gathered.raw_logits.copy_(torch.where(masked, raw.gather(1, place), raw))
+    gathered.gaps.copy_(torch.where(masked | (z == top), 0, z - top))
 
 
 def _sum_repeats(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,16 +41,9 @@ def _at_ids(rows: Tensor, grad_output: GradStats, log_prob: Tensor, own: Tensor,
     return factor * log_prob.exp() - own * log_prob.expm1()
 
 
-def grad_coefficients(
-    rows: Tensor,
-    grad_output: GradStats,
-    gathered: Gathered | None,
-    loss: Loss,
-    out: Tensor,
-    slope: Tensor | None,
-    entries: Tensor | None,
-    grad_scale: Tensor | None,
-) -> None:
+def grad_coefficients(args: CoefficientArgs, out: CoefficientResults) -> None:
+    rows, grad_output, gathered, loss = args.rows, args.grad_output, args.gathered, args.loss
+    out_rows, slope, entries, grad_scale = out
     log_prob = rows[Row.LOG_PROB, :, None]
     own = rest = torch.zeros_like(log_prob)
     if grad_output.log_prob is not None and gathered is None:
@@ -59,18 +52,20 @@ def grad_coefficients(
         is_target = gathered.ids == loss.target.reshape(-1, 1)
         own, rest = (grad_output.log_prob.where(mask, 0).sum(1, keepdim=True) for mask in (is_target, ~is_target))
         grad_z = _at_ids(rows, grad_output, log_prob + gathered.gaps, *_sum_repeats(gathered.ids, grad_output.log_prob))
-        z = transform(gathered.logits, loss)
-        grad_raw = through_cap(grad_z, z, loss) * (1 if loss.logit_scale is None else loss.logit_scale)
+        z = loss.transform.apply(gathered.raw_logits)
+        grad_raw = loss.transform.grad_scaled(grad_z, z) * (
+            1 if loss.transform.logit_scale is None else loss.transform.logit_scale
+        )
         assert entries is not None
         entries.copy_(grad_raw.where(live_rows(loss).reshape(-1, 1), 0))
         if grad_scale is not None:
-            terms = through_cap(grad_output.log_prob, z, loss) * gathered.logits
+            terms = loss.transform.grad_scaled(grad_output.log_prob, z) * gathered.raw_logits
             grad_scale.copy_(terms.masked_fill(is_target | (grad_output.log_prob == 0), 0).sum(1))
 
     factor = -(own + rest)[:, 0] if grad_output.lse is None else grad_output.lse - (own + rest)[:, 0]
     if grad_output.entropy is not None and slope is not None:
         factor = factor - grad_output.entropy * (rows[Row.ENTROPY] - rows[Row.LOG_SUM])
         slope.copy_(-grad_output.entropy * rows[Row.RATE])
-    out.copy_(rows[: len(out)])
-    out[Row.RATE] *= factor
-    out[Row.TARGET_GRADIENT] = _at_ids(rows, grad_output, log_prob, own, rest)[:, 0]
+    out_rows.copy_(rows[: len(out_rows)])
+    out_rows[Row.RATE] *= factor
+    out_rows[Row.TARGET_GRADIENT] = _at_ids(rows, grad_output, log_prob, own, rest)[:, 0]

@@ -1,37 +1,31 @@
-"""The ops that prepare K ids a token. They have no gradient: `_grad_coefficients` accounts for it."""
-
-from types import ModuleType
-from typing import Any
+"""The op that prepares K ids a token. It has no gradient: `_grad_coefficients` accounts for it."""
 
 from torch import Tensor
 
 from ..._runtime.op import op
-from ..common.options import LOSS_SCHEMA, Loss
-from ..common.spec import statistics_dtype
-from .spec import Gathered
+from ..common.dtypes import statistics_dtype
+from ..common.loss import Loss
+from .passes import PASSES, Passes
+from .spec import Gathered, PickArgs, PickedTargets
 
 
-def _empty_logits(like: Tensor, loss: Loss) -> Tensor:
+def empty_gathered_logits(like: Tensor, loss: Loss) -> Tensor:
     return like.new_empty(loss.target.shape, dtype=statistics_dtype(like))
 
 
-def _empty_choice(logits: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    loss = Loss(*options)
-    ids = loss.target.new_empty(loss.target.shape)
-    return ids.new_empty(ids.shape[0]), ids, _empty_logits(logits, loss), _empty_logits(logits, loss)
+def _empty_targets(args: PickArgs) -> PickedTargets:
+    ids = args.loss.target.new_empty(args.loss.target.shape)
+    raw_logits, gaps = (empty_gathered_logits(args.raw_logits, args.loss) for _ in range(2))
+    return PickedTargets(ids.new_empty(ids.shape[0]), Gathered(ids, raw_logits, gaps))
 
 
-@op("_pick_targets", f"(Tensor logits, {LOSS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)", "token_stats", inline=True)
-def pick_targets(passes: ModuleType, logits: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    """From those raw logits, each token's one target and a `Gathered`.
-
-    The target is the likeliest id, unless one is out of range: then it is that one, for the loss to refuse.
-    """
-    target, *gathered = outputs = _empty_choice(logits, *options)
-    loss = Loss(*options)
-    passes.pick_targets(logits, loss, target, Gathered(*gathered))
-    return outputs
+@op("_pick_targets", PASSES, inline=True)
+def pick_targets(passes: Passes, args: PickArgs) -> PickedTargets:
+    """A token's target is its likeliest id, or else one that is out of range, for the loss to refuse."""
+    out = _empty_targets(args)
+    passes.pick_targets(args.raw_logits, args.loss, out)
+    return out
 
 
-pick_targets.register_fake(_empty_choice)
+pick_targets.register_fake(_empty_targets)
 pick_targets.register_constant()

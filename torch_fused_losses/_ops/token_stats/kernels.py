@@ -7,9 +7,10 @@ from torch import Tensor
 from ..._runtime.launch import launch
 from ..common.kernels.constants import ENTROPY, LOG_PROB, LOG_SUM, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
 from ..common.kernels.plans import cdiv, id_tiling
-from ..common.kernels.tiles import exp, finite, first_column, through_cap, transform
-from ..common.options import Loss
-from .spec import Gathered, GradStats
+from ..common.kernels.tiles import exp, finite, first_column
+from ..common.kernels.transform import apply_transform, grad_scaled, times_scale
+from ..common.loss import Loss
+from .spec import CoefficientArgs, CoefficientResults, PickedTargets
 
 
 @triton.jit
@@ -23,8 +24,9 @@ def locate_ids(row, present, first, ids_per_token, IDS: tl.constexpr):
 def pick_likeliest(
     raw_logits,
     index,
-    scale,
-    inverse_temperatures,
+    logit_scale,
+    inverse_temperature,
+    softcap,
     targets,
     gathered_ids,
     gathered_logits,
@@ -33,18 +35,18 @@ def pick_likeliest(
     ids_per_token,
     classes,
     ignore_index,
-    softcap,
     ROWS: tl.constexpr,
     IDS: tl.constexpr,
 ):
+    transform = (logit_scale, softcap)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present = row < tokens
-    inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + row, present, other=1.0)[:, None]
+    inverse = None if inverse_temperature is None else tl.load(inverse_temperature + row, present, other=1.0)[:, None]
     row_max, place = tl.full((ROWS,), -float("inf"), tl.float32), tl.zeros((ROWS,), tl.int32)
     for first in range(0, ids_per_token, IDS):
         slot, at, inside = locate_ids(row, present, first, ids_per_token, IDS)
         ids, raw = tl.load(index + at, inside), tl.load(raw_logits + at, inside).to(tl.float32)
-        live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, inverse, True)
+        live, z = inside & (ids != ignore_index), apply_transform(raw, transform, inverse, True)
         rank = tl.where(z == z, tl.minimum(tl.maximum(z, -3.4e38), 3.4e38), 0.0)
         rank = tl.where(live, tl.where((ids < 0) | (ids >= classes), float("inf"), rank), -float("inf"))
         tile_max = tl.max(rank, 1)
@@ -54,33 +56,35 @@ def pick_likeliest(
     target = tl.load(index + row * ids_per_token + place, present)
     tl.store(targets + row, target, present)
     top_raw = tl.load(raw_logits + row * ids_per_token + place, present).to(tl.float32)[:, None]
-    top = transform(top_raw, scale, softcap, inverse, True)
+    top = apply_transform(top_raw, transform, inverse, True)
     for first in range(0, ids_per_token, IDS):
         slot, at, inside = locate_ids(row, present, first, ids_per_token, IDS)
         ids, raw = tl.load(index + at, inside), tl.load(raw_logits + at, inside).to(tl.float32)
-        live, z = inside & (ids != ignore_index), transform(raw, scale, softcap, inverse, True)
+        live, z = inside & (ids != ignore_index), apply_transform(raw, transform, inverse, True)
         tl.store(gathered_ids + at, tl.where(live, ids, target[:, None]), inside)
         tl.store(gathered_logits + at, tl.where(live, raw, top_raw), inside)
         tl.store(gaps + at, tl.where(live & (z != top), z - top, 0.0), inside)
 
 
-def pick_targets(raw: Tensor, loss: Loss, target: Tensor, out: Gathered) -> None:
+def pick_targets(raw: Tensor, loss: Loss, out: PickedTargets) -> None:
     tokens, ids_per_token = raw.shape
     rows, ids = id_tiling(ids_per_token)
-    launch(pick_likeliest)[(cdiv(tokens, rows),)](
-        raw,
-        loss.target,
-        loss.logit_scale,
-        loss.inverse_temperature,
-        target,
-        *out,
-        tokens,
-        ids_per_token,
-        loss.classes,
-        loss.ignore_index,
-        loss.softcap,
-        rows,
-        ids,
+    launch(
+        pick_likeliest,
+        (cdiv(tokens, rows),),
+        raw_logits=raw,
+        index=loss.target,
+        targets=out.target,
+        gathered_ids=out.gathered.ids,
+        gathered_logits=out.gathered.raw_logits,
+        gaps=out.gathered.gaps,
+        tokens=tokens,
+        ids_per_token=ids_per_token,
+        classes=loss.classes,
+        ignore_index=loss.ignore_index,
+        **loss.transform._asdict(),
+        ROWS=rows,
+        IDS=ids,
     )
 
 
@@ -111,17 +115,18 @@ def grad_coefficient_rows(
     ids,
     gathered_logits,
     targets,
-    scale,
-    inverse_temperatures,
+    logit_scale,
+    inverse_temperature,
+    softcap,
     out,
     slopes,
     grad_scale,
     tokens,
     ids_per_token,
-    softcap,
     ROWS: tl.constexpr,
     IDS: tl.constexpr,
 ):
+    transform = (logit_scale, softcap)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present, field = row < tokens, tl.cast(tokens, tl.int64)
     zeros = tl.zeros((ROWS,), tl.float32)
@@ -129,7 +134,7 @@ def grad_coefficient_rows(
     if ids is not None:
         target = tl.load(targets + row, present)
         inverse = (
-            None if inverse_temperatures is None else tl.load(inverse_temperatures + row, present, other=1.0)[:, None]
+            None if inverse_temperature is None else tl.load(inverse_temperature + row, present, other=1.0)[:, None]
         )
         for first in range(0, ids_per_token, IDS):
             _, at, mask = locate_ids(row, present, first, ids_per_token, IDS)
@@ -141,7 +146,7 @@ def grad_coefficient_rows(
             rest += tl.sum(tl.where(is_target, 0.0, gradient), 1)
             if grad_scale is not None:
                 raw = tl.load(gathered_logits + at, mask)
-                terms = through_cap(gradient, transform(raw, scale, softcap, inverse, True), softcap, inverse) * raw
+                terms = grad_scaled(gradient, apply_transform(raw, transform, inverse, True), transform, inverse) * raw
                 scale_part += tl.sum(tl.where(is_target | (gradient == 0.0), 0.0, terms), 1)
         if grad_scale is not None:
             tl.store(grad_scale + row, scale_part, present)
@@ -173,16 +178,17 @@ def grad_coefficient_entries(
     ids,
     gathered_logits,
     gaps,
-    scale,
-    inverse_temperatures,
+    logit_scale,
+    inverse_temperature,
+    softcap,
     entries,
     tokens,
     ids_per_token,
     ignore_index,
-    softcap,
     IDS: tl.constexpr,
 ):
     """Grid: (tokens, blocks of ids). Each id is compared with all of its token's, so repeats get the same sums."""
+    transform = (logit_scale, softcap)
     row = tl.program_id(0).to(tl.int64)
     slot = tl.program_id(1) * IDS + tl.arange(0, IDS)
     at, present = row * ids_per_token + slot, slot < ids_per_token
@@ -198,58 +204,52 @@ def grad_coefficient_entries(
         rest += tl.sum(tl.where(same, 0.0, gradient), 0)
     field = tl.cast(tokens, tl.int64)
     entry = at_ids(rows, grad_lse, grad_entropy, row, True, field, tl.load(gaps + at, present), own, rest)
-    inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + row)
-    z = transform(tl.load(gathered_logits + at, present), scale, softcap, inverse, True)
-    entry = through_cap(entry, z, softcap, inverse)
-    if scale is not None:
-        entry *= tl.load(scale).to(tl.float32)
+    inverse = None if inverse_temperature is None else tl.load(inverse_temperature + row)
+    z = apply_transform(tl.load(gathered_logits + at, present), transform, inverse, True)
+    entry = times_scale(grad_scaled(entry, z, transform, inverse), transform)
     tl.store(entries + at, tl.where(mine == ignore_index, 0.0, entry), present)
 
 
-def grad_coefficients(
-    rows: Tensor,
-    grad_output: GradStats,
-    gathered: Gathered | None,
-    loss: Loss,
-    out: Tensor,
-    slope: Tensor | None,
-    entries: Tensor | None,
-    grad_scale: Tensor | None,
-) -> None:
+def grad_coefficients(args: CoefficientArgs, out: CoefficientResults) -> None:
+    rows, grad_output, gathered, loss = args.rows, args.grad_output, args.gathered, args.loss
     tokens, ids_per_token = (rows.shape[1], 1) if gathered is None else gathered.ids.shape
     ids, logits, gaps = gathered or (None, None, None)
     block_rows, block_ids = id_tiling(ids_per_token)
-    launch(grad_coefficient_rows)[(cdiv(tokens, block_rows),)](
-        rows,
-        *grad_output,
-        ids,
-        logits,
-        loss.target,
-        loss.logit_scale,
-        loss.inverse_temperature,
-        out,
-        slope,
-        grad_scale,
-        tokens,
-        ids_per_token,
-        loss.softcap,
-        block_rows,
-        block_ids,
+    launch(
+        grad_coefficient_rows,
+        (cdiv(tokens, block_rows),),
+        rows=rows,
+        grad_log_prob=grad_output.log_prob,
+        grad_lse=grad_output.lse,
+        grad_entropy=grad_output.entropy,
+        ids=ids,
+        gathered_logits=logits,
+        targets=loss.target,
+        out=out.rows,
+        slopes=out.slope,
+        grad_scale=out.grad_scale,
+        tokens=tokens,
+        ids_per_token=ids_per_token,
+        **loss.transform._asdict(),
+        ROWS=block_rows,
+        IDS=block_ids,
     )
     if gathered is not None:
-        launch(grad_coefficient_entries)[(tokens, cdiv(ids_per_token, block_ids))](
-            rows,
-            *grad_output,
-            ids,
-            logits,
-            gaps,
-            loss.logit_scale,
-            loss.inverse_temperature,
-            entries,
-            tokens,
-            ids_per_token,
-            loss.ignore_index,
-            loss.softcap,
-            block_ids,
+        launch(
+            grad_coefficient_entries,
+            (tokens, cdiv(ids_per_token, block_ids)),
+            rows=rows,
+            grad_log_prob=grad_output.log_prob,
+            grad_lse=grad_output.lse,
+            grad_entropy=grad_output.entropy,
+            ids=ids,
+            gathered_logits=logits,
+            gaps=gaps,
+            entries=out.entries,
+            tokens=tokens,
+            ids_per_token=ids_per_token,
+            ignore_index=loss.ignore_index,
+            **loss.transform._asdict(),
+            IDS=block_ids,
             num_warps=1,
         )

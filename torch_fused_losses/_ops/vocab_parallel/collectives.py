@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.torch_internals import assert_on_device, start_all_reduce, wait_for
-from ..common.options import Loss
-from ..common.spec import Partial, ShardStats, as_integers
+from ..common.dtypes import as_integers
+from ..common.loss import Loss
+from ..common.spec import Partial, ShardStats
 from .shards import Shard
 
 _PRIME = 65521  # remainders of it can be summed over 32768 ranks in an int32
@@ -23,7 +24,8 @@ def _checksum(ids: Tensor) -> Tensor:
 
 
 def _options_checksum(loss: Loss) -> int:
-    options = loss.softcap, loss.ignore_index, loss.label_smoothing, loss.z_loss, loss.reduction
+    numbers = [None if isinstance(value, Tensor) else value for value in loss.transform]
+    options = *numbers, loss.ignore_index, loss.label_smoothing, loss.z_loss, loss.reduction
     return zlib.crc32(repr(options).encode()) % _PRIME
 
 
@@ -39,9 +41,13 @@ def _sketch(values: Tensor, live: Tensor | None = None) -> Tensor:
 def _fingerprint(loss: Loss, hidden: Tensor | None) -> Tensor | None:
     """A sketch of the floats that all ranks must share. A checksum would take their last bits for a difference."""
     sketches = [
-        _sketch(values.reshape(-1, 1)) for values in (loss.class_weight, loss.logit_scale) if values is not None
+        _sketch(values.reshape(-1, 1))
+        for values in (loss.class_weight, loss.transform.logit_scale)
+        if values is not None
     ]
-    by_token = [values[:, None] for values in (loss.sample_weight, loss.inverse_temperature) if values is not None]
+    by_token = [
+        values[:, None] for values in (loss.sample_weight, loss.transform.inverse_temperature) if values is not None
+    ]
     by_token += [] if hidden is None else [hidden[:, :_COMPARED_FEATURES]]
     live = None
     if by_token and loss.ids is not None:  # an ignored token may hold anything

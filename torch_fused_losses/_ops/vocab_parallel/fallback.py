@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from ..common.dtypes import as_integers
 from ..common.fallback import check_ids
+from ..common.loss import Loss
 from ..common.objective import Statistics, describe_rows, has_target, live_rows, reduce_rows, shift_for
-from ..common.options import Loss
-from ..common.spec import Forward, Partial, as_integers
+from ..common.spec import Forward, Partial
 
 
 def merge(

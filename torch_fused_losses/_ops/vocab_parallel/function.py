@@ -1,194 +1,224 @@
-"""A loss or per-token statistics over a sharded vocabulary: summarise, exchange, merge.
+"""A loss or per-token statistics over a sharded vocabulary::
+
+    each rank: statistics of its shard --> one all-reduce --> each rank: merge them into the whole loss
 
 This is an autograd function and not an op, so that its collectives are nodes of a traced graph. Autograd must not
 differentiate them itself: every rank holds the whole loss, and the gradients would be summed once for each.
 """
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from ..._runtime.op import refuse_transforms
-from ..._runtime.torch_internals import is_exporting
-from ..common.autograd import Saved, save
+from ..._runtime.autograd import (
+    GradientsByName,
+    Needs,
+    backward_by_name,
+    load_saved,
+    mark_differentiable,
+    refuse_transforms,
+    save_for_backward,
+)
+from ..._runtime.spec import Results, Spec, spec_of
+from ..common.autograd import SavedLoss
+from ..common.loss import Loss
 from ..common.objective import token_statistics
-from ..common.options import Loss
-from ..common.spec import GradCoefficients, ShardStats
+from ..common.spec import GradCoefficients, OptionGradients, ShardStats, Stats, Wanted
 from ..cross_entropy import ops as cross_entropy
-from ..cross_entropy.ops import Backward
-from ..linear import ops as linear_cross_entropy
-from ..linear.spec import Head, SavedLogits
-from ..token_stats.backward_ops import coefficients_of
-from ..token_stats.spec import GradStats
-from . import gathered_ids as sharded_ids
+from ..cross_entropy.spec import Backward
+from ..cross_entropy.spec import BackwardArgs as LogitBackwardArgs
+from ..linear import ops as linear
+from ..linear.schedule import Schedule, choose_schedule
+from ..linear.spec import BackwardArgs, BackwardResults, Head, HeadGradients, SavedLogits
+from ..token_stats.backward_ops import StatsBackward, begin_backward
+from ..token_stats.spec import Gathered, GradStats
+from . import gathered_ids
 from .collectives import exchange, sum_over_ranks
-from .ops import linear_shard_stats, merge, saved_logit_gradients, shard_stats
+from .ops import grad_saved_logits, linear_shard_stats, merge, shard_stats
 from .sequence_parallel import TokenShards
 from .shards import IGNORED, Shard, local_loss
+from .spec import GradSavedLogitsArgs, LinearShardStatsArgs, MergeArgs, ShardStatsArgs
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True)
+class Request:
+    """It holds no tensor, so it travels as one argument."""
+
     shard: Shard
-    statistics: bool = False  # differentiate the per-token statistics and not the loss
+    statistics: bool = False  # return the per-token statistics and not the loss
     entropy: bool = False
     argmax: bool = False
     strays: bool = False  # a target out of range counts as the row's maximum, held constant
-    backward: Backward = Backward.ALLOCATE
+    backward: Backward = "allocate"
     workspace_bytes: int = 0
     token_shards: TokenShards | None = None
 
 
-class Outputs(NamedTuple):
-    values: Sequence[Tensor]  # the loss alone, or what `token_statistics` gives
+class _Args(NamedTuple):
+    request: Request
+    logits: Tensor | None  # or else a head and its schedule
+    head: Head | None
+    schedule: Schedule | None
+    loss: Loss
+    silent: Tensor | None
+
+
+class Sharded(NamedTuple):
+    """It has the loss's value or the statistics, as the `Request` says. The others are empty."""
+
+    value: Tensor
+    stats: Stats
+    divisor: Tensor
     rows: Tensor
     argmax: Tensor
 
 
-def sharded(request: Request, operands: Sequence[Tensor | None], loss: Loss, silent: Tensor | None = None) -> Outputs:
-    """`operands` are logits of two or three dimensions, or a `Head`. The `loss` has one row dimension.
+class _Saved(NamedTuple):
+    common: SavedLoss
+    request: Request
+    gathered: Gathered | None
+    logits: Tensor | None
+    head: Head | None
+    schedule: Schedule | None
+    saved_logits: SavedLogits | None
+    local_target: Tensor
+
+
+_ARGUMENTS: Spec[_Args] = spec_of(_Args)
+_RESULTS: Results[Sharded] = Results(Sharded)
+
+
+def sharded(request: Request, source: Tensor | Head, loss: Loss, silent: Tensor | None = None) -> Sharded:
+    """`source` is logits of two or three dimensions, or a head. The `loss` has one row dimension.
 
     Its target may hold K ids a token. Rows marked `silent` have their statistics, and no gradient whatever they hold.
     """
-    refuse_transforms([*operands, *loss])
-    input, weight, bias = (*operands, None, None)[:3]
-    # Only a GEMM has the raw logits that these two gradients need.
-    may_save = _trains(*operands) and not _trains(loss.target, loss.logit_scale)
-    *values, _, rows, best = _Sharded.apply(request, may_save, silent, input, weight, bias, *loss)
-    return Outputs(values, rows, best)
-
-
-def _trains(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def _saved_bytes(hidden: Tensor, shard: Shard) -> int:
-    return hidden.shape[0] * SavedLogits.row_bytes(hidden, shard.classes)
-
-
-def _spare_bytes(hidden: Tensor, request: Request) -> int:
-    """The workspace that kept logits leave. It may always be as large as the hidden states."""
-    least = torch.sym_max(1, hidden.numel() * hidden.itemsize)
-    return torch.sym_max(request.workspace_bytes - _saved_bytes(hidden, request.shard), least)
+    if isinstance(source, Head):
+        schedule = choose_schedule(source, loss, request.workspace_bytes, shard_classes=request.shard.classes)
+        flat = _ARGUMENTS.flatten(_Args(request, None, source, schedule, loss, silent))
+    else:
+        flat = _ARGUMENTS.flatten(_Args(request, source, None, None, loss, silent))
+    refuse_transforms(flat)
+    return _RESULTS.unpack(_Sharded.apply(*flat))
 
 
 def shaped_like(logits: Tensor, loss: Loss) -> Loss:
     return loss._replace(target=loss.target.view(*logits.shape[:-1], *loss.target.shape[1:]))
 
 
+def _local_stats(args: _Args, head: Head | None, local: Loss) -> tuple[ShardStats, SavedLogits | None]:
+    entropy, argmax, schedule = args.request.entropy, args.request.argmax, args.schedule
+    if head is None or schedule is None:
+        assert args.logits is not None
+        return shard_stats(ShardStatsArgs(args.logits, entropy, argmax, shaped_like(args.logits, local))), None
+    out = linear_shard_stats(
+        LinearShardStatsArgs(head, schedule.workspace_bytes, schedule.saves_logits, entropy, argmax, local)
+    )
+    return out.stats, out.saved_logits if schedule.saves_logits else None
+
+
+def _forward(ctx: Any, args: _Args) -> Sharded:
+    request, head, loss = args.request, args.head, args.loss
+    shard, entropy, argmax = request.shard, request.entropy, request.argmax
+    hidden = None if head is None else head.input  # the exchange checks that the ranks agree on these
+    if head is not None and request.token_shards is not None:
+        head, hidden = head._replace(input=request.token_shards.gather(head.input, shard)), None
+
+    local, raw_logits = local_loss(loss, shard), None
+    if loss.ids is not None and loss.ids.dim() == 2:
+        local, raw_logits = gathered_ids.pick_local_targets(args.logits, head, request.workspace_bytes, local)
+    shard_statistics, saved_logits = _local_stats(args, head, local)
+
+    if raw_logits is None:
+        owned, gathered = [shard_statistics.target_logits], None
+        partials, target_logits = exchange(shard_statistics, owned, shard, loss, hidden, entropy, argmax)
+    else:
+        partials, target_logits, loss, gathered = gathered_ids.join(
+            shard_statistics, raw_logits, local, shard, loss, hidden, entropy, argmax
+        )
+        local = local_loss(loss, shard)
+    (value, divisor, rows), best = merge(MergeArgs(partials, target_logits, request.strays, entropy, argmax, loss))
+
+    local_target = local.target if args.silent is None else local.target.masked_fill(args.silent, IGNORED)
+    common = SavedLoss(divisor, rows, loss)
+    save_for_backward(
+        ctx, _Saved(common, request, gathered, args.logits, head, args.schedule, saved_logits, local_target)
+    )
+    if request.statistics:
+        stats = token_statistics(rows, None if gathered is None else gathered.gaps, entropy)
+        return Sharded(rows.new_empty(0), stats, divisor, rows, best)
+    return Sharded(value, Stats(*[rows.new_empty(0)] * len(Stats._fields)), divisor, rows, best)
+
+
+def _begin_backward(saved: _Saved, grads: Sharded, needs_grad_scale: bool) -> StatsBackward:
+    """The coefficients, with any K ids as this shard numbers them."""
+    if not saved.request.statistics:
+        return StatsBackward(saved.common.coefficients(grads.value))
+    grad_output, gathered = GradStats(*grads.stats), saved.gathered
+    if grad_output.log_prob is None and gathered is not None and saved.saved_logits is not None:
+        # Saved logits lack the id that this rank left out, so its entry must be written all the same.
+        grad_output = grad_output._replace(log_prob=torch.zeros_like(gathered.gaps))
+    begun = begin_backward(saved.common, gathered, grad_output, needs_grad_scale)
+    if (ids := begun.coefficients.ids) is None:
+        return begun
+    ids = (ids - saved.request.shard.start).masked_fill((saved.local_target == IGNORED)[:, None], IGNORED)
+    return begun._replace(coefficients=begun.coefficients._replace(ids=ids))
+
+
+def _head_backward(saved: _Saved, wanted: Wanted, coefficients: GradCoefficients, loss: Loss) -> BackwardResults:
+    head, schedule, saved_logits, request = saved.head, saved.schedule, saved.saved_logits, saved.request
+    assert head is not None and schedule is not None
+    if saved_logits is not None and schedule.holds_grad_logits:
+        saved_logits = SavedLogits(grad_saved_logits(GradSavedLogitsArgs(head, saved_logits, coefficients, loss)), None)
+
+    def run(part: Wanted) -> BackwardResults:
+        if not any(part):
+            return BackwardResults(HeadGradients(), OptionGradients())
+        return linear.backward(BackwardArgs(head, schedule.workspace_bytes, part, coefficients, loss, saved_logits))
+
+    # Saved logits can be read twice, so the input's gradient travels while the weight's is computed.
+    found = run(wanted if saved_logits is None else Wanted(wanted.grad_input))
+    wait_for_sum = None
+    if wanted.grad_input and found.head.input is not None:
+        start = sum_over_ranks if request.token_shards is None else request.token_shards.sum_and_scatter
+        wait_for_sum = start(found.head.input, request.shard)
+    if saved_logits is not None:
+        found = run(wanted._replace(grad_input=False))
+    return found._replace(head=found.head._replace(input=None if wait_for_sum is None else wait_for_sum()))
+
+
+def _differentiate(ctx: Any, grads: Sharded, needs: Needs) -> GradientsByName:
+    saved: _Saved = load_saved(ctx)
+    shard, wanted = saved.request.shard, Wanted.of(needs)
+    local = local_loss(saved.common.loss, shard, saved.local_target)
+    begun = _begin_backward(saved, grads, wanted.grad_scale)
+    gradients: GradientsByName
+    if saved.logits is None:
+        head, (grad_target, grad_scale) = _head_backward(saved, wanted, begun.coefficients, local)
+        gradients = head.by_name()
+    else:
+        wanted, local = wanted._replace(grad_input=needs["logits"]), shaped_like(saved.logits, local)
+        args = LogitBackwardArgs(saved.logits, wanted, begun.coefficients, local)
+        grad_logits, (grad_target, grad_scale) = cross_entropy.gradients(args, saved.request.backward)
+        gradients = {"logits": grad_logits}
+    if wanted.grad_scale and grad_scale is not None:
+        grad_scale = begun.whole_grad_scale(sum_over_ranks(grad_scale, shard)())
+    if wanted.grad_target and grad_target is not None:
+        grad_target = grad_target.view(saved.common.loss.target.shape)
+    return {**gradients, **saved.common.option_gradients(needs, grads.value, OptionGradients(grad_target, grad_scale))}
+
+
 class _Sharded(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        request: Request,
-        may_save: bool,
-        silent: Tensor | None,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        *options: Any,
-    ) -> tuple[Tensor, ...]:
-        loss, shard, extras = Loss(*options), request.shard, (request.entropy, request.argmax)
-        if request.token_shards is not None:
-            input = request.token_shards.gather(input, shard)
-        local, choice = local_loss(loss, shard), None
-        if loss.ids is not None and loss.ids.dim() == 2:
-            local, choice = sharded_ids.pick_local_targets(input, weight, bias, request.workspace_bytes, local)
-
-        saved_logits: Sequence[Tensor | None] = [None, None]
-        if weight is None:
-            stats = ShardStats(*shard_stats(input, *extras, *shaped_like(input, local)))
-        else:
-            # An exported program must serve every token count.
-            holds = statically_known_true if is_exporting() else guard_or_false
-            keep = may_save and holds(_saved_bytes(input, shard) <= request.workspace_bytes)
-            workspace_bytes = _spare_bytes(input, request) if keep else request.workspace_bytes
-            outputs = linear_shard_stats(input, weight, bias, workspace_bytes, keep, *extras, *local)
-            stats, saved_logits = ShardStats(*outputs[:2]), outputs[2:] if keep else saved_logits
-
-        gathered: Sequence[Tensor | None] = [None] * 3
-        hidden = input if weight is not None and request.token_shards is None else None  # gathered ones agree
-        if choice is None:
-            partials, target_logits = exchange(stats, [stats.target_logits], shard, loss, hidden, *extras)
-        else:
-            partials, target_logits, loss, gathered = sharded_ids.join(
-                stats, choice, local, shard, loss, hidden, *extras
-            )
-            local = local_loss(loss, shard)
-        value, divisor, rows, best = merge(partials, target_logits, request.strays, *extras, *loss)
-
-        values = token_statistics(rows, gathered[2], request.entropy) if request.statistics else (value,)
-        constants = divisor, rows, best, *(() if request.entropy else values[2:])
-        local_target = local.target if silent is None else local.target.masked_fill(silent, IGNORED)
-        save(ctx, loss, constants, *gathered, input, weight, bias, *saved_logits, local_target)
-        ctx.request = request
-        return *values, divisor, rows, best
+    def forward(ctx: Any, *flat: Any) -> tuple[Any, ...]:
+        args = _ARGUMENTS.unflatten(flat)
+        out = _forward(ctx, args)
+        packed, request = _RESULTS.pack(out, like=out.rows), args.request
+        mark_differentiable(ctx, packed, out.stats.present(request.entropy) if request.statistics else [out.value])
+        return packed
 
     @staticmethod
-    def backward(ctx: Any, *of_outputs: Any) -> tuple[Tensor | None, ...]:
-        request, of_values = ctx.request, of_outputs[:-3]
-        if all(gradient is None for gradient in of_values):
-            return (None,) * len(ctx.needs_input_grad)
-        saved, shard = Saved(ctx), request.shard
-        input, weight, bias, values, maxima, local_target = saved.tensors[3:]
-        local = local_loss(saved.loss, shard, local_target)
-        coefficients, scale_part = GradCoefficients(saved.rows, of_values[0], saved.divisor), None
-        if request.statistics:
-            grad_output, gaps = GradStats(*of_values), saved.tensors[2]
-            if grad_output.log_prob is None and gaps is not None and values is not None:
-                # Kept logits lack the id that this rank left out, so its entry must be written all the same.
-                grad_output = grad_output._replace(log_prob=torch.zeros_like(gaps))
-            coefficients, scale_part = coefficients_of(saved, grad_output)
-        if coefficients.ids is not None:
-            ids = (coefficients.ids - shard.start).masked_fill((local_target == IGNORED)[:, None], IGNORED)
-            coefficients = coefficients._replace(ids=ids)
-
-        wanted = [*ctx.needs_input_grad[3:6], saved.of_target, saved.of_scale]
-        of_operands: Sequence[Tensor | None]
-        if weight is None:
-            of_logits, target, scale = cross_entropy.gradients(
-                input, request.backward, [wanted[0], *wanted[3:]], coefficients, shaped_like(input, local)
-            )
-            of_operands = of_logits, None, None
-        else:
-            head, saved_logits = Head(input, weight, bias), None if values is None else SavedLogits(values, maxima)
-            *of_operands, target, scale = _head_gradients(head, saved_logits, request, wanted, coefficients, local)
-        if saved.of_scale and scale is not None:
-            scale = sum_over_ranks(scale, shard)()
-            scale = scale if scale_part is None else scale + scale_part
-        if saved.of_target and target is not None:
-            target = target.view(saved.loss.target.shape)
-        return None, None, None, *of_operands, *saved.loss_gradients(of_values[0], target, scale)
-
-
-def _head_gradients(
-    head: Head,
-    saved_logits: SavedLogits | None,
-    request: Request,
-    wanted: Sequence[bool],
-    coefficients: GradCoefficients,
-    loss: Loss,
-) -> list[Tensor | None]:
-    """One for each field of `Gradients`. With kept logits, the input's is summed while the weight's is computed."""
-    workspace_bytes, stages = request.workspace_bytes, [wanted]
-    if saved_logits is not None:
-        workspace_bytes = _spare_bytes(head.input, request)
-        stages = [[wanted[0], *[False] * 4], [False, *wanted[1:]]]
-        # With room for all of the logits' gradient, the two stages share one pass that makes it.
-        if statically_known_true(saved_logits.values.numel() * saved_logits.values.itemsize <= workspace_bytes):
-            saved_logits = SavedLogits(
-                saved_logit_gradients(head.input, head.linear_weight, *saved_logits, *coefficients, *loss), None
-            )
-    gradients: list[Tensor | None] = [None] * 5
-    summed = None
-    for stage in filter(any, stages):
-        found = linear_cross_entropy.backward(
-            *head, workspace_bytes, stage, *(saved_logits or [None] * 2), *coefficients, *loss
-        )
-        gradients = [new if want else old for new, old, want in zip(found, gradients, stage, strict=True)]
-        if stage[0]:
-            start = sum_over_ranks if request.token_shards is None else request.token_shards.sum_and_scatter
-            summed = start(found[0], request.shard)
-    return [None if summed is None else summed(), *gradients[1:]]
+    def backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
+        return backward_by_name(_differentiate, _ARGUMENTS, _RESULTS, ctx, grad_outputs)

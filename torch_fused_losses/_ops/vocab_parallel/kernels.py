@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..common.kernels.objective import Objective
-from ..common.options import Loss
+from ..common.loss import Loss
 from ..common.spec import Forward
 
 

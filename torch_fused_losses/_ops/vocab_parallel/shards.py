@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..common.options import Loss
+from ..common.loss import Loss
 
 # What a shard's own ids hold in place of a class.
 ELSEWHERE, IGNORED = -1, -2

@@ -55,19 +55,23 @@ def write_entries(
         return
     tokens, ids_per_token = coefficients.ids.shape
     rows = tokens if order is None else min(len(out), tokens - first)
-    block = 512
-    launch(store_entries)[(cdiv(rows * ids_per_token, block),)](
-        out,
-        coefficients.ids,
-        coefficients.entries,
-        order,
-        first,
-        rows,
-        out.shape[-2],
-        *three_strides(out.stride()),
-        ids_per_token,
-        first_class,
-        block_classes,
-        precision,
-        block,
+    block, strides = 512, three_strides(out.stride())
+    launch(
+        store_entries,
+        (cdiv(rows * ids_per_token, block),),
+        out=out,
+        ids=coefficients.ids,
+        entries=coefficients.entries,
+        order=order,
+        first=first,
+        rows=rows,
+        inner=out.shape[-2],
+        outer_stride=strides.outer,
+        inner_stride=strides.inner,
+        class_stride=strides.classes,
+        ids_per_token=ids_per_token,
+        first_class=first_class,
+        block_classes=block_classes,
+        PRECISION=precision,
+        BLOCK=block,
     )

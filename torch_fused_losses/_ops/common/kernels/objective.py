@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.launch import launch
-from ..options import Loss
+from ..loss import Loss
 from ..spec import Forward
 from .constants import ENTROPY, LOG_PROB, LOG_SUM, LOSS, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT, TARGET_WEIGHT
 from .plans import cdiv, objective_tiling
@@ -181,7 +181,16 @@ class Reduction:
             divisor.fill_(1)
         else:
             blocks = cdiv(self.tokens, self.block_rows)
-            launch(reduce_blocks)[(1,)](self.block_sums, value, divisor, blocks, self.is_mean, 1024)
+            launch(
+                reduce_blocks,
+                (1,),
+                block_sums=self.block_sums,
+                value=value,
+                divisor=divisor,
+                blocks=blocks,
+                MEAN=self.is_mean,
+                BLOCK=1024,
+            )
         return self.forward
 
 
@@ -212,30 +221,32 @@ class Objective(Reduction):
     ) -> None:
         """`shifts` is what the sums are relative to, if not each split's own peak."""
         loss, (_, splits, capacity) = self.loss, partials.shape
-        launch(row_objective)[(cdiv(capacity, self.block_rows),)](
-            partials,
-            target_logits,
-            shifts,
-            order,
-            loss.ids,
-            loss.class_weight,
-            loss.sample_weight,
-            self.forward.rows,
-            self.losses,
-            self.block_sums,
-            self.argmax,
-            first,
-            self.tokens,
-            splits,
-            capacity,
-            loss.classes,
-            loss.ignore_index,
-            loss.label_smoothing,
-            loss.z_loss or None,
-            loss.has_soft_label,
-            self.entropy,
-            self.strays,
-            self.block_rows,
-            self.block_splits,
+        launch(
+            row_objective,
+            (cdiv(capacity, self.block_rows),),
+            partials=partials,
+            target_logits=target_logits,
+            shifts=shifts,
+            order=order,
+            ids=loss.ids,
+            class_weight=loss.class_weight,
+            sample_weight=loss.sample_weight,
+            rows=self.forward.rows,
+            losses=self.losses,
+            block_sums=self.block_sums,
+            argmax=self.argmax,
+            first=first,
+            tokens=self.tokens,
+            splits=splits,
+            split_stride=capacity,
+            classes=loss.classes,
+            ignore_index=loss.ignore_index,
+            smoothing=loss.label_smoothing,
+            z_loss=loss.z_loss or None,
+            SOFT_LABEL=loss.has_soft_label,
+            WITH_ENTROPY=self.entropy,
+            STRAYS=self.strays,
+            ROWS=self.block_rows,
+            SPLITS=self.block_splits,
             num_warps=self.warps,
         )

@@ -18,9 +18,15 @@ def cdiv(a: int, b: int) -> int:
     return (a + b - 1) // b
 
 
-def three_strides(strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Of the outer, inner and class dimensions, for logits of two or three."""
-    return (0, *strides)[-3:]
+class LogitStrides(NamedTuple):
+    outer: int
+    inner: int
+    classes: int
+
+
+def three_strides(strides: tuple[int, ...]) -> LogitStrides:
+    """For logits of two or three dimensions."""
+    return LogitStrides(*(0, *strides)[-3:])
 
 
 def round_up(a: int, b: int) -> int:

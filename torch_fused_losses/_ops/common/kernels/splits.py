@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.launch import launch
-from ..options import Loss
+from ..loss import Loss
 from ..spec import ShardStats
 from .constants import ARGMAX, DOT, MASS, MAX, MOMENT, SUM_EXP
 from .plans import cdiv, objective_tiling
@@ -132,23 +132,26 @@ def write_shard_stats(
 ) -> None:
     fields, splits, capacity = partials.shape
     block_rows, block_splits, warps = objective_tiling(most_splits)
-    launch(merge_splits)[(cdiv(capacity, block_rows),)](
-        partials,
-        target_logits,
-        order,
-        loss.ids,
-        *out,
-        first,
-        len(out.target_logits),
-        splits,
-        capacity,
-        loss.classes,
-        loss.ignore_index,
-        fields,
-        loss.has_soft_label,
-        entropy,
-        argmax,
-        block_rows,
-        block_splits,
+    launch(
+        merge_splits,
+        (cdiv(capacity, block_rows),),
+        partials=partials,
+        target_logits=target_logits,
+        order=order,
+        ids=loss.ids,
+        out=out.partials,
+        out_target_logits=out.target_logits,
+        first=first,
+        tokens=len(out.target_logits),
+        splits=splits,
+        split_stride=capacity,
+        classes=loss.classes,
+        ignore_index=loss.ignore_index,
+        FIELDS=fields,
+        SOFT_LABEL=loss.has_soft_label,
+        WITH_ENTROPY=entropy,
+        WITH_ARGMAX=argmax,
+        ROWS=block_rows,
+        SPLITS=block_splits,
         num_warps=warps,
     )

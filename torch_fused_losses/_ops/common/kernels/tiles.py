@@ -2,9 +2,9 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import libdevice
 
 from .constants import LEAST_EXPONENT, LOG_SUM, RATE, SAMPLE_WEIGHT, SHIFT, TARGET_GRADIENT
+from .transform import apply_transform, grad_scaled, times_scale
 
 
 @triton.jit
@@ -15,58 +15,6 @@ def exp(x):
 @triton.jit
 def finite(exponent):
     return tl.maximum(exponent, LEAST_EXPONENT)
-
-
-@triton.jit
-def tanh(x, EXACT: tl.constexpr):
-    # The hardware's tanh is one instruction, with an error far below a 16-bit logit's rounding.
-    if EXACT:
-        y = libdevice.tanh(x)
-    else:
-        y = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-    return y
-
-
-@triton.jit
-def transform(raw, scale, softcap, inverse, EXACT: tl.constexpr):
-    """Scale and soft-cap fp32 logits, and multiply them by any `inverse` temperatures, which broadcast to them."""
-    z = raw
-    if scale is not None:
-        # A plain product would be contracted into a later `z - max`, which then misses zero by |z| / 2**24.
-        z = tl.fma(z, tl.load(scale).to(tl.float32), 0.0)
-    if softcap is not None:
-        cap = tl.cast(softcap, tl.float32)
-        z = cap * tanh(z * (1.0 / cap), EXACT)
-    if inverse is not None:
-        z = tl.fma(z, inverse, 0.0)
-    return z
-
-
-@triton.jit
-def tempered_cap(softcap, inverse):
-    """The bound of what `transform` gives."""
-    cap = tl.cast(softcap, tl.float32)
-    if inverse is not None:
-        cap *= inverse
-    return cap
-
-
-@triton.jit
-def times_cap_slope(gradient, z, softcap, inverse):
-    """Times the slope of the soft cap where `transform` gave `z`."""
-    if softcap is not None:
-        unit = z * (1.0 / tempered_cap(softcap, inverse))
-        gradient *= 1.0 - unit * unit
-    return gradient
-
-
-@triton.jit
-def through_cap(gradient, z, softcap, inverse):
-    """From the gradient of `z`, the result of `transform`, to that of the scaled logits."""
-    gradient = times_cap_slope(gradient, z, softcap, inverse)
-    if inverse is not None:
-        gradient *= inverse
-    return gradient
 
 
 @triton.jit
@@ -127,7 +75,7 @@ def scaled_logit_gradient(
     class_weight,
     probability_gradient,
     classes,
-    softcap,
+    transform,
     inverse,
     smoothing,
     SOFT_LABEL: tl.constexpr,
@@ -146,7 +94,7 @@ def scaled_logit_gradient(
         surprise = (share * (1.0 - tl.cast(smoothing, tl.float32)))[:, None] * (log_sum[:, None] - centred)
         tl.store(probability_gradient + at + columns, by_class(surprise, class_weight, columns, classes), mask)
     gradient = tl.where(columns == target[:, None], target_gradient[:, None], gradient)
-    gradient = through_cap(gradient, z, softcap, inverse)
+    gradient = grad_scaled(gradient, z, transform, inverse)
     if mask is not None:
         gradient = tl.where(mask, gradient, 0.0)
     return gradient
@@ -161,10 +109,9 @@ def logit_gradient(
     probabilities,
     at,
     class_weight,
-    scale,
+    transform,
     probability_gradient,
     classes,
-    softcap,
     inverse,
     smoothing,
     SOFT_LABEL: tl.constexpr,
@@ -174,7 +121,7 @@ def logit_gradient(
     """The gradient of a tile of fp32 logits, zero outside any `mask`, and each row's share of the scale's."""
     gradient = scaled_logit_gradient(
         coefficients,
-        transform(raw, scale, softcap, inverse, EXACT),
+        apply_transform(raw, transform, inverse, EXACT),
         columns,
         mask,
         probabilities,
@@ -182,16 +129,14 @@ def logit_gradient(
         class_weight,
         probability_gradient,
         classes,
-        softcap,
+        transform,
         inverse,
         smoothing,
         SOFT_LABEL,
         SLOPED,
     )
     grad_scale = tl.sum(tl.where(gradient == 0.0, 0.0, gradient * raw), 1)  # a masked logit would give 0 * -inf
-    if scale is not None:
-        gradient *= tl.load(scale).to(tl.float32)
-    return gradient, grad_scale
+    return times_scale(gradient, transform), grad_scale
 
 
 @triton.jit

@@ -1,5 +1,5 @@
 """The passes over logits in Triton."""
 
-from .passes import backward, forward, shard_stats
+from .launches import backward, forward, shard_stats
 
 __all__ = ["backward", "forward", "shard_stats"]

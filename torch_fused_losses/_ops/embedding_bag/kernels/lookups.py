@@ -35,18 +35,22 @@ def locate_lookups(
 
 def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> Lookups:
     out = Lookups.empty(like, table_rows, bags)
-    launch(locate_lookups)[(cdiv(bags.lookups, _BLOCK),)](
-        bags.ids,
-        bags.offsets,
-        bags.weights,
-        counts if bags.mode == "mean" else None,
-        *out,
-        bags.lookups,
-        bags.offsets.shape[0],
-        bags.size,
-        table_rows,
-        bags.padding,
-        _BLOCK,
+    launch(
+        locate_lookups,
+        (cdiv(bags.lookups, _BLOCK),),
+        ids=bags.ids,
+        offsets=bags.offsets,
+        weights=bags.weights,
+        counts=counts if bags.pooling == "mean" else None,
+        keys=out.keys,
+        owners=out.owners,
+        factors=out.factors,
+        lookups=bags.lookups,
+        marks=bags.offsets.shape[0],
+        bags=bags.size,
+        table_rows=table_rows,
+        padding=bags.padding,
+        BLOCK=_BLOCK,
     )
     return out
 
@@ -66,8 +70,19 @@ def locate_winners(grad_output: Tensor, winners: Tensor, table_rows: int, bags: 
     """Each maximum as a lookup of its own, which wins one column. Long bags have fewer of those to sort."""
     maxima, places = winners.numel(), torch.empty_like(winners)
     keys, owners = winners.new_empty(maxima, dtype=key_dtype(table_rows)), winners.new_empty(maxima)
-    launch(locate_maxima)[(cdiv(maxima, _BLOCK),)](
-        bags.ids, winners, keys, owners, places, maxima, bags.lookups, table_rows, winners.shape[1], _BLOCK
+    launch(
+        locate_maxima,
+        (cdiv(maxima, _BLOCK),),
+        ids=bags.ids,
+        winners=winners,
+        keys=keys,
+        owners=owners,
+        places=places,
+        maxima=maxima,
+        lookups=bags.lookups,
+        table_rows=table_rows,
+        width=winners.shape[1],
+        BLOCK=_BLOCK,
     )
     return RowGradients(grad_output, Lookups(keys, owners, None), places, False)
 
@@ -107,18 +122,23 @@ def weight_gradients(grad_output: Tensor, table: Tensor, lookups: Lookups, dtype
     """Those of the per-sample weights."""
     count, width = lookups.keys.shape[0], table.shape[1]
     tiling, out = plans.lookup_tiling(grad_output, table), table.new_empty(count, dtype=dtype)
-    launch(lookup_dots)[(cdiv(count, tiling.rows),)](
-        grad_output,
-        table,
-        *lookups[:2],
-        out,
-        count,
-        width,
-        *grad_output.stride(),
-        *table.stride(),
-        tiling.align,
-        tiling.rows,
-        tiling.columns,
+    launch(
+        lookup_dots,
+        (cdiv(count, tiling.rows),),
+        grad_output=grad_output,
+        table=table,
+        keys=lookups.keys,
+        owners=lookups.owners,
+        out=out,
+        lookups=count,
+        width=width,
+        grad_row_stride=grad_output.stride(0),
+        grad_output_stride=grad_output.stride(1),
+        row_stride=table.stride(0),
+        stride=table.stride(1),
+        ALIGN=tiling.align,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )
     return out
@@ -154,7 +174,22 @@ def entry_gradients(grad_output: Tensor, lookups: Lookups) -> Tensor:
     """What each lookup adds to its row's gradient."""
     count, width = lookups.keys.shape[0], grad_output.shape[1]
     tiling, out = plans.lookup_tiling(grad_output), grad_output.new_empty((count, width))
-    launch(lookup_gradients)[tiling.programs(count, width)](
-        grad_output, *lookups, out, count, width, *grad_output.stride(), *tiling[:4], num_warps=tiling.warps
+    launch(
+        lookup_gradients,
+        tiling.programs(count, width),
+        grad_output=grad_output,
+        keys=lookups.keys,
+        owners=lookups.owners,
+        factors=lookups.factors,
+        out=out,
+        lookups=count,
+        width=width,
+        row_stride=grad_output.stride(0),
+        stride=grad_output.stride(1),
+        ALIGN=tiling.align,
+        STRIPES=tiling.stripes,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        num_warps=tiling.warps,
     )
     return out

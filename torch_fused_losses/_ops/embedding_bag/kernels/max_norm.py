@@ -61,16 +61,19 @@ def shrink_rows(
 
 def renorm(table: Tensor, keys: Tensor, max_norm: float, norm_type: float) -> None:
     tiling = plans.lookup_tiling(table)
-    launch(shrink_rows)[(cdiv(len(keys), tiling.rows),)](
-        table,
-        keys.sort().values,
-        len(keys),
-        table.shape[1],
-        *table.stride(),
-        max_norm,
-        None if norm_type == math.inf else norm_type,
-        tiling.align,
-        tiling.rows,
-        tiling.columns,
+    launch(
+        shrink_rows,
+        (cdiv(len(keys), tiling.rows),),
+        table=table,
+        keys=keys.sort().values,
+        lookups=len(keys),
+        width=table.shape[1],
+        row_stride=table.stride(0),
+        stride=table.stride(1),
+        max_norm=max_norm,
+        ORDER=None if norm_type == math.inf else norm_type,
+        ALIGN=tiling.align,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )

@@ -244,34 +244,38 @@ def pool_bags(
 
 
 def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
-    (table_rows, width), is_max = table.shape, bags.mode == "max"
+    (table_rows, width), is_max = table.shape, bags.pooling == "max"
     tiling, pieces = plans.walk_tiling(table, with_winners=is_max), cdiv(bags.lookups, plans.PIECE)
-    inputs = (
-        table,
-        bags.ids,
-        bags.offsets,
-        bags.weights,
-        table.new_empty(pieces * width, dtype=torch.float32),
-        table.new_empty(pieces * width, dtype=torch.int32) if is_max else None,
-        table.new_empty(2 * pieces, dtype=torch.int32),
-    )
-    numbers = (
-        bags.lookups,
-        bags.offsets.shape[0],
-        bags.size,
-        table_rows,
-        width,
-        *table.stride(),
-        bags.padding,
-        is_max,
-        *tiling[:5],
-    )
-    launch(pool_pieces)[tiling.programs(pieces, width)](*inputs, *numbers, num_warps=tiling.warps)
-    launch(pool_bags)[tiling.programs(bags.size, width)](
-        *inputs,
-        out.values,
-        out.counts if bags.mode == "mean" else None,
-        out.winners if is_max else None,
-        *numbers,
+    shared = dict(
+        table=table,
+        ids=bags.ids,
+        offsets=bags.offsets,
+        weights=bags.weights,
+        piece_values=table.new_empty(pieces * width, dtype=torch.float32),
+        piece_winners=table.new_empty(pieces * width, dtype=torch.int32) if is_max else None,
+        piece_facts=table.new_empty(2 * pieces, dtype=torch.int32),
+        lookups=bags.lookups,
+        marks=bags.offsets.shape[0],
+        bags=bags.size,
+        table_rows=table_rows,
+        width=width,
+        row_stride=table.stride(0),
+        stride=table.stride(1),
+        padding=bags.padding,
+        MAX=is_max,
+        ALIGN=tiling.align,
+        STRIPES=tiling.stripes,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
+        STEPS=tiling.steps,
         num_warps=tiling.warps,
+    )
+    launch(pool_pieces, tiling.programs(pieces, width), **shared)
+    launch(
+        pool_bags,
+        tiling.programs(bags.size, width),
+        **shared,
+        out=out.values,
+        counts=out.counts if bags.pooling == "mean" else None,
+        out_winners=out.winners if is_max else None,
     )

@@ -183,19 +183,34 @@ def _sum_levels(entries: _Entries, out: Tensor, update: Update | None) -> None:
             slices = cdiv(count, length)
             sums = out.new_empty((2 * slices, width), dtype=torch.float32)
             edges = _Entries(sums, out.new_empty(2 * slices, dtype=torch.int64))
-        launch(sum_runs)[tiling.programs(slices, width)](
-            *entries,
-            *(edges or (None, None))[:2],
-            out,
-            lr,
-            state,
-            count,
-            length,
-            width,
-            *entries.source.stride(),
-            *out.stride(),
-            eps,
-            *tiling[:5],
+        launch(
+            sum_runs,
+            tiling.programs(slices, width),
+            source=entries.source,
+            keys=entries.keys,
+            order=entries.order,
+            owners=entries.owners,
+            factors=entries.factors,
+            frequencies=entries.frequencies,
+            winners=entries.winners,
+            edge_sums=None if edges is None else edges.source,
+            edge_keys=None if edges is None else edges.keys,
+            out=out,
+            lr=lr,
+            state=state,
+            entries=count,
+            length=length,
+            width=width,
+            row_stride=entries.source.stride(0),
+            stride=entries.source.stride(1),
+            out_row_stride=out.stride(0),
+            out_stride=out.stride(1),
+            eps=eps,
+            ALIGN=tiling.align,
+            STRIPES=tiling.stripes,
+            ROWS=tiling.rows,
+            COLUMNS=tiling.columns,
+            STEPS=tiling.steps,
             num_warps=tiling.warps,
         )
         entries = edges or entries
@@ -205,14 +220,17 @@ def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
     entries = _sort(gradients)  # first, so that the gradient can take the place of the sort's buffers
     out = gradients.grad_output.new_empty((table_rows, gradients.grad_output.shape[1]))
     tiling = plans.clear_tiling(out)
-    launch(clear_other_rows)[(cdiv(table_rows, tiling.rows),)](
-        out,
-        entries.keys,
-        entries.keys.shape[0],
-        *out.shape,
-        tiling.align,
-        tiling.rows,
-        tiling.columns,
+    launch(
+        clear_other_rows,
+        (cdiv(table_rows, tiling.rows),),
+        out=out,
+        keys=entries.keys,
+        lookups=entries.keys.shape[0],
+        table_rows=table_rows,
+        width=out.shape[1],
+        ALIGN=tiling.align,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )
     _sum_levels(entries, out, None)

@@ -5,9 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
+from ...._runtime.launch import launch
 from ...common.kernels.entries import write_entries
 from ...common.kernels.plans import round_up
-from ...common.options import Loss
+from ...common.loss import Loss
 from ...common.spec import TILE_ROWS, GradCoefficients, Gradients, Row
 from ..spec import Head, Sampled, SavedLogits
 from .gradient_sums import InputGradient, ParameterGradients
@@ -28,30 +29,23 @@ class _Recomputed:
         self.scale_partials = None if out.logit_scale is None else self.rows.new_zeros(self.tiling.programs(head.chip))
 
     def __call__(self, block: Tensor, first: int, first_class: int) -> None:
-        head, loss = self.head, self.head.loss
-        head.launch_matmul(
+        head = self.head
+        launch(
             logit_gradients,
-            self.tiling,
-            *head.logit_inputs,
-            head.count,
-            self.rows,
-            self.factors,
-            self.slopes,
-            head.output(block, self.tiling),
-            self.grad_target,
-            self.scale_partials,
-            first,
-            len(block),
-            head.tokens,
-            first_class,
-            block.shape[1],
-            head.width,
-            loss.classes,
-            head.probability_stride,
-            loss.softcap,
-            loss.label_smoothing,
-            loss.has_soft_label,
-            block.itemsize == 4,
+            head.one_wave(self.tiling),
+            **head.logit_arguments,
+            count=head.count,
+            rows=self.rows,
+            factors=self.factors,
+            slopes=self.slopes,
+            out=head.output(block, self.tiling),
+            probability_gradient=self.grad_target,
+            scale_partials=self.scale_partials,
+            first=first,
+            capacity=len(block),
+            tokens=head.tokens,
+            first_class=first_class,
+            block_classes=block.shape[1],
         )
 
 
@@ -101,7 +95,7 @@ def _at_once(head: LiveTokens, block: Tensor, out: Gradients, needs_grad_input: 
 
 
 def backward(
-    operands: Head,
+    head: Head,
     loss: Loss,
     coefficients: GradCoefficients,
     saved_logits: SavedLogits | None,
@@ -111,19 +105,13 @@ def backward(
     sampled: Sampled | None = None,
 ) -> Tensor | None:
     """Returns the input's gradient. Unless `out` has a buffer for it, it takes the workspace's place."""
-    compact = partial(CompactHead, operands, loss, sampled, with_target_logits=False)
+    compact = partial(CompactHead, head, loss, sampled, with_target_logits=False)
     if saved_logits is not None:
-        head = LiveTokens(operands, loss) if out.linear_weight is None else compact()
+        live = LiveTokens(head, loss) if out.linear_weight is None else compact()
         if saved_logits.maxima is None:
-            return _at_once(head, saved_logits.values[:, : loss.classes], out, needs_grad_input)
-        return _by_blocks(
-            head,
-            partial(write_block, head, saved_logits, coefficients),
-            coefficients,
-            workspace_bytes,
-            out,
-            needs_grad_input,
-        )
+            return _at_once(live, saved_logits.values[:, : loss.classes], out, needs_grad_input)
+        write = partial(write_block, live, saved_logits, coefficients)
+        return _by_blocks(live, write, coefficients, workspace_bytes, out, needs_grad_input)
     is_heavy = loss.has_soft_label or out.logit_scale is not None
     recomputed = _Recomputed(compact("heavy" if is_heavy else "usual"), coefficients, out)
     gradient = _by_blocks(recomputed.head, recomputed, coefficients, workspace_bytes, out, needs_grad_input)

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from ...common.kernels.tiles import as_operand, load_ids, transform
+from ...common.kernels.tiles import as_operand, load_ids
+from ...common.kernels.transform import apply_transform
 from .matmul import TILE, live_rows
 
 
@@ -32,8 +33,8 @@ def gather_tokens(
     linear_weight,
     linear_bias,
     ids,
-    scale,
-    inverse_temperatures,
+    transform,
+    inverse_temperature,
     order,
     count,
     hidden,
@@ -47,7 +48,6 @@ def gather_tokens(
     width,
     classes,
     ignore_index,
-    softcap,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -78,8 +78,8 @@ def gather_tokens(
             raw = tl.sum(products, 1)
             if linear_bias is not None:
                 raw += tl.load(linear_bias + target, target >= 0, other=0.0).to(tl.float32)
-            inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + token, live, other=1.0)
-            z = transform(raw, scale, softcap, inverse, source.dtype.element_ty == tl.float32)
+            inverse = None if inverse_temperature is None else tl.load(inverse_temperature + token, live, other=1.0)
+            z = apply_transform(raw, transform, inverse, source.dtype.element_ty == tl.float32)
             tl.store(target_logits + position, tl.where(live, z, float("inf")))
 
 

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from ...common.kernels.constants import RATE, SAMPLE_WEIGHT, TARGET_GRADIENT
-from ...common.kernels.tiles import as_operand, soft_label, times_cap_slope
+from ...common.kernels.tiles import as_operand, soft_label
+from ...common.kernels.transform import times_scale, times_slope
 from .matmul import live_rows
 
 
@@ -18,8 +19,8 @@ def fold_factors(
     hidden,
     targets,
     target_logits,
-    scale,
-    inverse_temperatures,
+    transform,
+    inverse_temperature,
     rows,
     order,
     count,
@@ -30,7 +31,6 @@ def fold_factors(
     stride,
     hidden_stride,
     width,
-    softcap,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -40,16 +40,15 @@ def fold_factors(
     row = rows + tl.load(order + position, live, other=0)
     rate = tl.load(row + RATE * tl.cast(tokens, tl.int64), live, other=0.0)
     wanted = tl.load(row + TARGET_GRADIENT * tl.cast(tokens, tl.int64), live, other=0.0)
-    inverse = None if inverse_temperatures is None else tl.load(inverse_temperatures + position, live, other=1.0)
-    wanted = times_cap_slope(wanted, tl.load(target_logits + position, live, other=0.0), softcap, inverse)
+    inverse = None if inverse_temperature is None else tl.load(inverse_temperature + position, live, other=1.0)
+    wanted = times_slope(wanted, tl.load(target_logits + position, live, other=0.0), transform, inverse, False)
     slot = as_operand(tl.where(rate == 0.0, 0.0, wanted / rate), PRECISION).to(exponentials.dtype.element_ty)
     target = tl.load(targets + position, live, other=-1)
     tl.store(exponentials + local * stride + target, slot, target >= 0)
     # The target's entry is the row's largest: let the factor take up its rounding.
     factor = tl.where((target >= 0) & (tl.abs(slot.to(tl.float32)) > 1e-30), wanted / slot.to(tl.float32), rate)
-    if scale is not None:
-        factor *= tl.load(scale).to(tl.float32)
-    if inverse_temperatures is not None:
+    factor = times_scale(factor, transform)
+    if inverse_temperature is not None:
         factor *= inverse
     tl.store(factors + position, factor, live)
     if hidden is not None:

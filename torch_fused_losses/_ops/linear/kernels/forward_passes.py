@@ -10,7 +10,8 @@ from ...._runtime.launch import launch
 from ...common.kernels.objective import Objective
 from ...common.kernels.plans import cdiv, round_up
 from ...common.kernels.splits import write_shard_stats
-from ...common.options import Loss
+from ...common.kernels.transform import as_argument
+from ...common.loss import Loss
 from ...common.spec import Forward, Gradients, Partial, ShardStats, partial_fields
 from ..spec import RUN, Head, Sampled, SavedLogits, WeightFactors, with_positive
 from .folding import fold_factors, subtract_smoothing
@@ -26,7 +27,7 @@ class _ChunkedForward:
 
     def __init__(
         self,
-        operands: Head,
+        head: Head,
         loss: Loss,
         entropy: bool,
         argmax: bool,
@@ -35,21 +36,22 @@ class _ChunkedForward:
         with_exponentials: bool = False,
     ) -> None:
         epilogue: Epilogue = "exponentials" if with_exponentials else "usual" if loss.probabilities is None else "heavy"
-        self.head = head = CompactHead(operands, loss, sampled, epilogue, with_target_logits=True)
+        self.compact = compact = CompactHead(head, loss, sampled, epilogue, with_target_logits=True)
         self.whole_loss = loss if sampled is None else with_positive(loss)
-        self.extras, self.splits = (entropy, argmax), cdiv(loss.classes, head.tilings.logits.columns)
+        self.with_entropy, self.with_argmax = entropy, argmax
+        self.splits = cdiv(loss.classes, compact.tilings.logits.columns)
         fields = partial_fields(loss, entropy or argmax)
         if with_exponentials and fields == Partial.MAX + 1:  # they have their shifts, and need no peaks
             fields -= 1
-        row_bytes = with_exponentials * round_up(loss.classes, RUN) * head.hidden.itemsize
-        self.chunk = token_chunk(head.tokens, row_bytes + 4 * fields * self.splits, workspace_bytes)
-        self.firsts = range(0, head.tokens, self.chunk)
-        self.partials = head.target_logits.new_empty((fields, self.splits, self.chunk))
+        row_bytes = with_exponentials * round_up(loss.classes, RUN) * compact.hidden.itemsize
+        self.chunk = token_chunk(compact.tokens, row_bytes + 4 * fields * self.splits, workspace_bytes)
+        self.firsts = range(0, compact.tokens, self.chunk)
+        self.partials = compact.target_logits.new_empty((fields, self.splits, self.chunk))
 
     def objective(self, argmax: Tensor | None) -> Objective:
-        head, entropy = self.head, self.extras[0]
+        compact, entropy = self.compact, self.with_entropy
         return Objective(
-            self.whole_loss, head.hidden, head.tokens, most_splits=self.splits, entropy=entropy, argmax=argmax
+            self.whole_loss, compact.hidden, compact.tokens, most_splits=self.splits, entropy=entropy, argmax=argmax
         )
 
     def statistics(
@@ -63,33 +65,26 @@ class _ChunkedForward:
         raised_shifts: Tensor | None = None,
         saved_logits: Any = None,
     ) -> None:
-        head, loss = self.head, self.head.loss
-        head.launch_matmul(
+        launch(
             logit_statistics,
-            head.tilings.logits,
-            *head.logit_inputs,
-            count,
-            self.partials,
-            exponentials,
-            shifts,
-            retry_count,
-            raised_shifts,
-            saved_logits,
-            first,
-            self.chunk,
-            head.width,
-            loss.classes,
-            head.probability_stride,
-            loss.softcap,
-            loss.label_smoothing,
-            loss.has_soft_label,
-            *self.extras,
-            head.hidden.itemsize == 4,
+            self.compact.one_wave(self.compact.tilings.logits),
+            **self.compact.logit_arguments,
+            count=count,
+            partials=self.partials,
+            exponentials=exponentials,
+            shifts=shifts,
+            retry_count=retry_count,
+            raised_shifts=raised_shifts,
+            saved_logits=saved_logits,
+            first=first,
+            capacity=self.chunk,
+            WITH_ENTROPY=self.with_entropy,
+            WITH_ARGMAX=self.with_argmax,
         )
 
 
 def forward(
-    operands: Head,
+    head: Head,
     loss: Loss,
     entropy: bool,
     argmax: Tensor | None,
@@ -97,16 +92,16 @@ def forward(
     sampled: Sampled | None = None,
 ) -> Forward:
     """The statistics alone: one GEMM, and no logits in memory."""
-    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, sampled)
+    run = _ChunkedForward(head, loss, entropy, argmax is not None, workspace_bytes, sampled)
     objective = run.objective(argmax)
     for first in run.firsts:
-        run.statistics(first, run.head.count)
-        objective.add(run.partials, run.head.target_logits, first, run.head.order)
+        run.statistics(first, run.compact.count)
+        objective.add(run.partials, run.compact.target_logits, first, run.compact.order)
     return objective.finish()
 
 
 def shard_stats(
-    operands: Head,
+    head: Head,
     loss: Loss,
     entropy: bool,
     argmax: bool,
@@ -115,20 +110,28 @@ def shard_stats(
     saved_logits: SavedLogits | None,
 ) -> None:
     """A shard's statistics: one GEMM, which fills any `saved_logits`."""
-    run = _ChunkedForward(operands, loss, entropy, argmax, workspace_bytes)
-    head, tiling = run.head, run.head.tilings.logits
-    saved_out = None if saved_logits is None else head.output(centred_logits(saved_logits, loss.classes), tiling)
+    run = _ChunkedForward(head, loss, entropy, argmax, workspace_bytes)
+    compact, tiling = run.compact, run.compact.tilings.logits
+    saved_out = None if saved_logits is None else compact.output(centred_logits(saved_logits, loss.classes), tiling)
     for first in run.firsts:
-        run.statistics(first, head.count, saved_logits=saved_out)
+        run.statistics(first, compact.count, saved_logits=saved_out)
         write_shard_stats(
-            run.partials, head.target_logits, loss, entropy, argmax, out, first, head.order, most_splits=run.splits
+            run.partials,
+            compact.target_logits,
+            loss,
+            entropy,
+            argmax,
+            out,
+            first,
+            compact.order,
+            most_splits=run.splits,
         )
         if saved_logits is not None:
-            save_maxima(saved_logits, run.partials[Partial.MAX], head.target_logits, first, tiling.columns)
+            save_maxima(saved_logits, run.partials[Partial.MAX], compact.target_logits, first, tiling.columns)
 
 
 def forward_with_gradients(
-    operands: Head,
+    head: Head,
     loss: Loss,
     entropy: bool,
     argmax: Tensor | None,
@@ -140,65 +143,68 @@ def forward_with_gradients(
     """The statistics and the gradients of the rows' summed loss: three GEMMs a chunk, or two given `weight_factors`."""
     if weight_factors is not None:
         workspace_bytes = sys.maxsize  # its exponentials are the workspace, and hold all the tokens
-    run = _ChunkedForward(operands, loss, entropy, argmax is not None, workspace_bytes, sampled, with_exponentials=True)
-    head, chunk, objective = run.head, run.chunk, run.objective(argmax)
+    run = _ChunkedForward(head, loss, entropy, argmax is not None, workspace_bytes, sampled, with_exponentials=True)
+    compact, chunk, objective = run.compact, run.chunk, run.objective(argmax)
     rows = objective.forward.rows
     block = (
-        padded_matrix(head.hidden, chunk, loss.classes)
+        padded_matrix(compact.hidden, chunk, loss.classes)
         if weight_factors is None
         else weight_factors.block(loss.classes)
     )
-    folded = None if out.linear_weight is None and weight_factors is None else head.hidden
-    block_out = head.output(block, head.tilings.logits)
-    shifts, factors = head.target_logits.clone(), torch.empty_like(head.target_logits)
+    folded = None if out.linear_weight is None and weight_factors is None else compact.hidden
+    block_out = compact.output(block, compact.tilings.logits)
+    shifts, factors = compact.target_logits.clone(), torch.empty_like(compact.target_logits)
     # An earlier chunk's retry count ends where the next chunk begins, so it never needs a reset.
-    retry_count = torch.zeros_like(head.count)
-    capacity = split_capacity(chunk, head.width, head.tilings.input, head.chip, whole_waves=True)
-    inputs = None if out.input is None else InputGradient(head, chunk, loss.classes, capacity, slots=1)
-    parameters = ParameterGradients(head, out, slice(loss.classes), chunk)
+    retry_count = torch.zeros_like(compact.count)
+    capacity = split_capacity(chunk, compact.width, compact.tilings.input, compact.chip, whole_waves=True)
+    inputs = None if out.input is None else InputGradient(compact, chunk, loss.classes, capacity, slots=1)
+    parameters = ParameterGradients(compact, out, slice(loss.classes), chunk)
     for first in run.firsts:
         # The target's logit is nearly always a safe shift, and then the other two launches find no live token.
-        run.statistics(first, head.count, block_out, shifts, retry_count=retry_count)
+        run.statistics(first, compact.count, block_out, shifts, retry_count=retry_count)
         run.statistics(first, retry_count, raised_shifts=shifts)
         run.statistics(first, retry_count, block_out, shifts, retry_count=retry_count)
-        objective.add(run.partials, head.target_logits, first, head.order, shifts)
+        objective.add(run.partials, compact.target_logits, first, compact.order, shifts)
         if loss.label_smoothing:
-            launch(subtract_smoothing)[(chunk, cdiv(loss.classes, 4096))](
-                block,
-                loss.class_weight,
-                rows,
-                head.order,
-                head.count,
-                first,
-                chunk,
-                head.tokens,
-                block.stride(0),
-                loss.classes,
-                loss.label_smoothing,
-                head.precision,
-                4096,
+            launch(
+                subtract_smoothing,
+                (chunk, cdiv(loss.classes, 4096)),
+                exponentials=block,
+                class_weight=loss.class_weight,
+                rows=rows,
+                order=compact.order,
+                count=compact.count,
+                first=first,
+                capacity=chunk,
+                tokens=compact.tokens,
+                stride=block.stride(0),
+                classes=loss.classes,
+                smoothing=loss.label_smoothing,
+                PRECISION=compact.precision,
+                COLUMNS=4096,
             )
-        launch(fold_factors)[(chunk // head.copy_rows,)](
-            block,
-            folded,
-            head.targets,
-            head.target_logits,
-            loss.logit_scale,
-            head.inverse_temperatures,
-            rows,
-            head.order,
-            head.count,
-            factors,
-            first,
-            chunk,
-            head.tokens,
-            block.stride(0),
-            head.hidden.stride(0),
-            head.width,
-            loss.softcap,
-            head.precision,
-            head.copy_rows,
-            head.copy_columns,
+        launch(
+            fold_factors,
+            (chunk // compact.copy_rows,),
+            exponentials=block,
+            hidden=folded,
+            targets=compact.targets,
+            target_logits=compact.target_logits,
+            transform=as_argument(loss.transform),
+            inverse_temperature=compact.inverse_temperature,
+            rows=rows,
+            order=compact.order,
+            count=compact.count,
+            factors=factors,
+            first=first,
+            capacity=chunk,
+            tokens=compact.tokens,
+            stride=block.stride(0),
+            hidden_stride=compact.hidden.stride(0),
+            width=compact.width,
+            PRECISION=compact.precision,
+            ROWS=compact.copy_rows,
+            COLUMNS=compact.copy_columns,
         )
         if inputs is not None and out.input is not None:
             inputs.add(block, first, 0)
@@ -206,6 +212,6 @@ def forward_with_gradients(
         parameters.add(block, first, factors)
     parameters.finish()
     if weight_factors is not None:
-        weight_factors.hidden.copy_(head.hidden)
-        weight_factors.live.copy_(head.count)
+        weight_factors.hidden.copy_(compact.hidden)
+        weight_factors.live.copy_(compact.count)
     return objective.finish()

@@ -7,7 +7,7 @@ from torch import Tensor
 from ...._runtime.launch import launch
 from ...common.kernels.plans import cdiv, id_tiling
 from ...common.kernels.tiles import load_ids
-from ...common.options import Loss
+from ...common.loss import Loss
 from ..spec import Head
 
 
@@ -52,17 +52,23 @@ def gathered_dots(
 def gathered_logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
     (tokens, ids_per_token), width = out.shape, head.input.shape[1]
     _, ids = id_tiling(ids_per_token)
-    launch(gathered_dots)[(tokens, cdiv(ids_per_token, ids))](
-        *head,
-        loss.target,
-        out,
-        *head.input.stride(),
-        *head.linear_weight.stride(),
-        width,
-        ids_per_token,
-        loss.classes,
-        loss.ignore_index,
-        ids,
-        256,
+    launch(
+        gathered_dots,
+        (tokens, cdiv(ids_per_token, ids)),
+        source=head.input,
+        linear_weight=head.linear_weight,
+        linear_bias=head.linear_bias,
+        index=loss.target,
+        out=out,
+        source_row_stride=head.input.stride(0),
+        source_stride=head.input.stride(1),
+        weight_row_stride=head.linear_weight.stride(0),
+        weight_stride=head.linear_weight.stride(1),
+        width=width,
+        ids_per_token=ids_per_token,
+        classes=loss.classes,
+        ignore_index=loss.ignore_index,
+        IDS=ids,
+        COLUMNS=256,
         num_warps=cdiv(ids, 4),
     )

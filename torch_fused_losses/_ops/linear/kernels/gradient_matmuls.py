@@ -43,7 +43,7 @@ def input_gradient(
     PIECES: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Write `gradient @ linear_weight` to the fp32 `sums`, split below split from `sum_row` on. Later blocks add to them."""
+    """Write `gradient @ linear_weight` to the fp32 `sums`, split below split from `sum_row` on. Later blocks add."""
     row_tiles, column_tiles = tl.cdiv(live_rows(count, first, capacity), TILE), tl.cdiv(width, COLUMNS)
     splits = count_splits(row_tiles, column_tiles, tl.cdiv(widest_block, DEPTH), sum_capacity)
     tl.store(split_count, splits, tl.program_id(0) == 0)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._runtime.launch import launch, precompile
+from ...._runtime.launch import can_precompile, launch, precompile
 from ...common.kernels.plans import cdiv, round_up
 from ...common.spec import TILE_ROWS, Gradients
 from ..spec import WeightFactors
@@ -25,47 +25,49 @@ class InputGradient:
         self.tiling = head.tilings.input
         self.sums = padded_matrix(head.linear_weight, slots * capacity, head.width, torch.float32)
         self.split_counts = head.count.new_empty((slots, 4))  # four, so that every slot is aligned alike
-        self.operands = (
-            head.operand(head.linear_weight, self.tiling.depth, self.tiling.columns),
-            head.output(self.sums, self.tiling),
-        )
+        self.weight_operand = head.operand(head.linear_weight, self.tiling.depth, self.tiling.columns)
+        self.sums_operand = head.output(self.sums, self.tiling)
 
     def add(self, block: Tensor, first: int, first_class: int) -> None:
         head, slot = self.head, first // self.chunk % self.slots
-        head.launch_matmul(
+        launch(
             input_gradient,
-            self.tiling,
-            head.operand(block, TILE_ROWS, self.tiling.depth),
-            *self.operands,
-            head.count,
-            self.split_counts[slot],
-            first,
-            self.chunk,
-            slot * self.capacity,
-            self.capacity,
-            first_class,
-            block.shape[1],
-            self.widest_block,
-            head.width,
+            head.one_wave(self.tiling),
+            gradient=head.operand(block, TILE_ROWS, self.tiling.depth),
+            linear_weight=self.weight_operand,
+            sums=self.sums_operand,
+            count=head.count,
+            split_count=self.split_counts[slot],
+            first=first,
+            capacity=self.chunk,
+            sum_row=slot * self.capacity,
+            sum_capacity=self.capacity,
+            first_class=first_class,
+            block_classes=block.shape[1],
+            widest_block=self.widest_block,
+            width=head.width,
+            **head.tiled(self.tiling),
         )
 
     def write(self, out: Tensor, first: int, factors: Tensor | None) -> None:
         head, slot = self.head, first // self.chunk % self.slots
-        launch(scatter_gradient)[(self.chunk // head.copy_rows, cdiv(head.width, head.copy_columns))](
-            self.sums,
-            self.split_counts[slot],
-            factors,
-            head.order,
-            head.count,
-            out,
-            first,
-            self.chunk,
-            head.tokens,
-            slot * self.capacity,
-            self.sums.stride(0),
-            head.width,
-            head.copy_rows,
-            head.copy_columns,
+        launch(
+            scatter_gradient,
+            (self.chunk // head.copy_rows, cdiv(head.width, head.copy_columns)),
+            sums=self.sums,
+            split_count=self.split_counts[slot],
+            factors=factors,
+            order=head.order,
+            count=head.count,
+            out=out,
+            first=first,
+            capacity=self.chunk,
+            tokens=head.tokens,
+            sum_row=slot * self.capacity,
+            sum_stride=self.sums.stride(0),
+            width=head.width,
+            ROWS=head.copy_rows,
+            COLUMNS=head.copy_columns,
         )
 
     def finish(self, out: Tensor | None) -> Tensor:
@@ -116,7 +118,7 @@ class _WeightGradient:
         self.matmuls, self.hidden, self.count, self.out, self.chunk = matmuls, hidden, count, out, chunk
         self.tiling = matmuls.tilings.weight
         self.sums: _SplitSums | _WideSum | None = None
-        self.grid: tuple[int, ...] = ()
+        self.grid = matmuls.one_wave(self.tiling)
         if splits > 1:
             self.sums = _SplitSums(out, splits)
             self.grid = cdiv(len(out), TILE_ROWS) * cdiv(matmuls.width, self.tiling.columns), splits
@@ -128,20 +130,31 @@ class _WeightGradient:
         matmuls, tiling = self.matmuls, self.tiling
         top, bottom = (None, self.out) if self.sums is None else (self.sums.top, self.sums.bottom)
         top_rows = 0 if top is None else len(top)
-        inputs = matmuls.operand(block, tiling.depth, TILE_ROWS), self.hidden
-        numbers = self.count, first, self.chunk, block.shape[1], top_rows, matmuls.width
+        inputs = dict(
+            gradient=matmuls.operand(block, tiling.depth, TILE_ROWS),
+            hidden=self.hidden,
+            count=self.count,
+            first=first,
+            capacity=self.chunk,
+            block_classes=block.shape[1],
+            top_classes=top_rows,
+            width=matmuls.width,
+            **matmuls.tiled(tiling),
+        )
 
-        def outputs(bottom: Tensor, scaling: tuple[Any, Any] | None) -> tuple[Any, ...]:
+        def outputs(bottom: Tensor, scaling: tuple[Any, Any] | None) -> dict[str, Any]:
             below = matmuls.output(bottom, tiling)
             if bottom.itemsize == 2:
-                return None, below, *(scaling or (matmuls.one, matmuls.one))
+                grad_output, divisor = scaling or (matmuls.one, matmuls.one)
+                return dict(top=None, bottom=below, grad_output=grad_output, divisor=divisor)
             # Where there is no top, the bottom stands in for it, so that one kernel serves all fp32 sums.
-            return matmuls.output(top, tiling) if top is not None and top_rows else below, below, None, None
+            above = matmuls.output(top, tiling) if top is not None and top_rows else below
+            return dict(top=above, bottom=below, grad_output=None, divisor=None)
 
-        matmuls.launch_matmul(weight_gradient, tiling, *inputs, *outputs(bottom, scaling), *numbers, grid=self.grid)
-        if first == 0 and block.itemsize == 2 and (compile_only := precompile(weight_gradient)):
+        launch(weight_gradient, self.grid, **inputs, **outputs(bottom, scaling))
+        if first == 0 and block.itemsize == 2 and can_precompile():
             other = self.out.to("meta", torch.float32 if bottom.itemsize == 2 else block.dtype)
-            matmuls.call_matmul(compile_only, tiling, *inputs, *outputs(other, (torch.float32,) * 2), *numbers)
+            precompile(weight_gradient, **inputs, **outputs(other, (torch.float32, torch.float32)))
 
     def finish(self) -> None:
         if self.sums is not None:
@@ -173,17 +186,19 @@ class ParameterGradients:
                 head.finish_hidden(slice(first, first + self.chunk))
             self.weight.add(block, first)
         if self.bias_sums is not None:
-            launch(bias_gradient)[(cdiv(classes, _BIAS_COLUMNS), len(self.bias_sums))](
-                block,
-                factors,
-                self.bias_sums,
-                head.count,
-                first,
-                self.chunk,
-                block.stride(0),
-                classes,
-                TILE_ROWS,
-                _BIAS_COLUMNS,
+            launch(
+                bias_gradient,
+                (cdiv(classes, _BIAS_COLUMNS), len(self.bias_sums)),
+                gradient=block,
+                factors=factors,
+                sums=self.bias_sums,
+                count=head.count,
+                first=first,
+                capacity=self.chunk,
+                stride=block.stride(0),
+                block_classes=classes,
+                ROWS=TILE_ROWS,
+                COLUMNS=_BIAS_COLUMNS,
                 num_warps=8,
             )
 

@@ -1,6 +1,5 @@
 """One call's compacted tokens, and how GEMMs are launched on them."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -11,7 +10,8 @@ from torch import Tensor
 from ...._runtime import chips
 from ...._runtime.launch import launch
 from ...common.kernels.plans import cdiv, covering_power_of_two, round_up
-from ...common.options import Loss
+from ...common.kernels.transform import as_argument
+from ...common.loss import Loss
 from ...common.spec import TILE_ROWS
 from ..spec import RUN, Head, Sampled
 from .compaction import gather_tokens, partition_tokens
@@ -54,21 +54,21 @@ class Matmuls:
     def output(self, matrix: Tensor, tiling: MatmulTiling) -> Any:
         return self.operand(matrix, TILE_ROWS, tiling.columns // tiling.pieces)
 
-    def launch_matmul(self, kernel: Any, tiling: MatmulTiling, *arguments: Any, grid: tuple[int, ...] = ()) -> None:
-        """The default grid is one wave of programs, which take turns at the tiles."""
-        self.call_matmul(launch(kernel)[grid or (tiling.programs(self.chip),)], tiling, *arguments)
-
-    def call_matmul(self, start: Callable[..., Any], tiling: MatmulTiling, *arguments: Any) -> None:
-        start(
-            *arguments,
-            tiling.columns,
-            tiling.depth,
-            tiling.group,
-            tiling.pieces,
-            self.precision,
+    def tiled(self, tiling: MatmulTiling) -> dict[str, Any]:
+        """The arguments that every matmul kernel takes."""
+        return dict(
+            COLUMNS=tiling.columns,
+            DEPTH=tiling.depth,
+            GROUP=tiling.group,
+            PIECES=tiling.pieces,
+            PRECISION=self.precision,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )
+
+    def one_wave(self, tiling: MatmulTiling) -> tuple[int, ...]:
+        """The grid of a persistent kernel, whose programs take turns at the tiles."""
+        return (tiling.programs(self.chip),)
 
 
 class LiveTokens(Matmuls):
@@ -83,8 +83,16 @@ class LiveTokens(Matmuls):
         self.order = source.new_empty(self.tokens, dtype=torch.int32)
         self.count = source.new_empty((), dtype=torch.int32)
         block = 4096
-        launch(partition_tokens)[(min(32, cdiv(self.tokens, block)),)](
-            loss.ids, self.order, self.count, self.tokens, loss.ignore_index, block, num_warps=16
+        launch(
+            partition_tokens,
+            (min(32, cdiv(self.tokens, block)),),
+            ids=loss.ids,
+            order=self.order,
+            count=self.count,
+            tokens=self.tokens,
+            ignore_index=loss.ignore_index,
+            BLOCK=block,
+            num_warps=16,
         )
 
 
@@ -99,47 +107,58 @@ class CompactHead(LiveTokens):
         self.hidden = padded_matrix(source, positions, self.width)
         self.targets = source.new_empty(positions, dtype=torch.int32)
         self.target_logits = source.new_empty(positions, dtype=torch.float32)
-        launch(gather_tokens)[(positions // self.copy_rows,)](
-            source,
-            self.linear_weight,
-            head.linear_bias,
-            loss.ids,
-            loss.logit_scale,
-            loss.inverse_temperature,
-            self.order,
-            self.count,
-            self.hidden,
-            self.targets,
-            self.target_logits if with_target_logits else None,
-            *source.stride(),
-            *self.linear_weight.stride(),
-            self.hidden.stride(0),
-            self.width,
-            loss.classes,
-            loss.ignore_index,
-            loss.softcap,
-            self.precision,
-            self.copy_rows,
-            self.copy_columns,
+        launch(
+            gather_tokens,
+            (positions // self.copy_rows,),
+            source=source,
+            linear_weight=self.linear_weight,
+            linear_bias=head.linear_bias,
+            ids=loss.ids,
+            transform=as_argument(loss.transform),
+            inverse_temperature=loss.transform.inverse_temperature,
+            order=self.order,
+            count=self.count,
+            hidden=self.hidden,
+            targets=self.targets,
+            target_logits=self.target_logits if with_target_logits else None,
+            source_row_stride=source.stride(0),
+            source_stride=source.stride(1),
+            weight_row_stride=self.linear_weight.stride(0),
+            weight_stride=self.linear_weight.stride(1),
+            hidden_stride=self.hidden.stride(0),
+            width=self.width,
+            classes=loss.classes,
+            ignore_index=loss.ignore_index,
+            PRECISION=self.precision,
+            ROWS=self.copy_rows,
+            COLUMNS=self.copy_columns,
         )
         sampling: tuple[Tensor | None, ...] = None, None, None
         if sampled is not None:  # no row is ignored, so positions are rows
             self.target_logits[: self.tokens] = sampled.positives
             sampling = sampled.scale, *_hit_keys(sampled, positions)
 
-        by_token = loss.inverse_temperature
-        self.inverse_temperatures = None if by_token is None else by_token.index_select(0, self.order)
+        by_token = loss.transform.inverse_temperature
+        self.inverse_temperature = None if by_token is None else by_token.index_select(0, self.order)
         tiling = self.tilings.logits
-        self.logit_inputs = (
-            self.operand(self.hidden, TILE_ROWS, tiling.depth),
-            self.operand(self.linear_weight, tiling.columns, tiling.depth),
-            head.linear_bias,
-            sampling,
-            self.targets,
-            loss.probabilities,
-            loss.class_weight,
-            loss.logit_scale,
-            self.inverse_temperatures,
+        # What both kernels that make logits take.
+        self.logit_arguments: dict[str, Any] = dict(
+            hidden=self.operand(self.hidden, TILE_ROWS, tiling.depth),
+            linear_weight=self.operand(self.linear_weight, tiling.columns, tiling.depth),
+            linear_bias=head.linear_bias,
+            sampled=sampling,
+            targets=self.targets,
+            probabilities=loss.probabilities,
+            class_weight=loss.class_weight,
+            transform=as_argument(loss.transform),
+            inverse_temperature=self.inverse_temperature,
+            width=self.width,
+            classes=loss.classes,
+            probability_stride=self.probability_stride,
+            smoothing=loss.label_smoothing,
+            SOFT_LABEL=loss.has_soft_label,
+            EXACT=source.itemsize == 4,
+            **self.tiled(tiling),
         )
 
     @cached_property

@@ -17,10 +17,8 @@ from ...common.kernels.tiles import (
     logit_gradient,
     shift_for,
     soft_label,
-    tempered_cap,
-    times_cap_slope,
-    transform,
 )
+from ...common.kernels.transform import apply_transform, times_slope
 from .matmul import TILE, live_rows, matmul_tile, tile_position, write_tile
 
 # This leaves half of bf16's exponent range for the sum over tiles and for its reciprocal.
@@ -45,9 +43,9 @@ def raw_logits(
         hidden, linear_weight, position, column, 0, 0, tl.cdiv(width, DEPTH), False, True, COLUMNS, DEPTH, PRECISION
     )
     columns = column + tl.arange(0, COLUMNS)
-    scale, positive_keys, negative_keys = sampled
-    if scale is not None:
-        raw = tl.fma(raw, tl.load(scale).to(tl.float32), 0.0)  # as in `transform`
+    dot_scale, positive_keys, negative_keys = sampled
+    if dot_scale is not None:
+        raw = tl.fma(raw, tl.load(dot_scale).to(tl.float32), 0.0)  # as in `apply_transform`
     if linear_bias is not None:
         raw += tl.load(linear_bias + columns, columns < classes, other=0.0).to(tl.float32)[None, :]
     if positive_keys is not None:
@@ -80,8 +78,8 @@ def logit_statistics(
     targets,
     probabilities,
     class_weight,
-    scale,
-    inverse_temperatures,
+    transform,
+    inverse_temperature,
     count,
     partials,
     exponentials,
@@ -94,7 +92,6 @@ def logit_statistics(
     width,
     classes,
     probability_stride,
-    softcap,
     smoothing,
     SOFT_LABEL: tl.constexpr,
     WITH_ENTROPY: tl.constexpr,
@@ -129,10 +126,10 @@ def logit_statistics(
         lane = tl.arange(0, COLUMNS)[None, :]
         inverse = (
             None
-            if inverse_temperatures is None
-            else tl.load(inverse_temperatures + first + local, local < rows, other=1.0)[:, None]
+            if inverse_temperature is None
+            else tl.load(inverse_temperature + first + local, local < rows, other=1.0)[:, None]
         )
-        z = transform(raw, scale, softcap, inverse, EXACT)
+        z = apply_transform(raw, transform, inverse, EXACT)
         if SOFT_LABEL:
             mass, dot = soft_label_sums(
                 z,
@@ -174,8 +171,7 @@ def logit_statistics(
         if WITH_ENTROPY:
             tl.store(out + MOMENT * field, tl.sum(e * finite(centred), 1))
         if exponentials is not None:
-            if softcap is not None:
-                e = times_cap_slope(e, tl.maximum(z, -tempered_cap(softcap, inverse)), softcap, inverse)
+            e = times_slope(e, z, transform, inverse, True)
             write_tile(exponentials, row, column, as_operand(e, PRECISION), PIECES, False)
         tl.store(out + SUM_EXP * field, total)
         if (shifts is None and raised_shifts is None) or WITH_ARGMAX:
@@ -195,8 +191,8 @@ def logit_gradients(
     targets,
     probabilities,
     class_weight,
-    scale,
-    inverse_temperatures,
+    transform,
+    inverse_temperature,
     count,
     rows,
     factors,
@@ -212,7 +208,6 @@ def logit_gradients(
     width,
     classes,
     probability_stride,
-    softcap,
     smoothing,
     SOFT_LABEL: tl.constexpr,
     EXACT: tl.constexpr,
@@ -244,7 +239,7 @@ def logit_gradients(
             # No mask is needed, since the store drops the columns past the last class. Constant ones cost no additions.
             target -= column
         inverse = (
-            None if inverse_temperatures is None else tl.load(inverse_temperatures + position, live, other=1.0)[:, None]
+            None if inverse_temperature is None else tl.load(inverse_temperature + position, live, other=1.0)[:, None]
         )
         coefficients = load_coefficients(rows, slopes, tokens, position, live, target, factor)
         gradient, tile_grad_scale = logit_gradient(
@@ -255,10 +250,9 @@ def logit_gradients(
             probabilities,
             position.to(tl.int64)[:, None] * probability_stride,
             class_weight,
-            scale,
+            transform,
             probability_gradient,
             classes,
-            softcap,
             inverse,
             smoothing,
             SOFT_LABEL,

@@ -9,7 +9,8 @@ from ...._runtime.launch import launch
 from ...common.kernels.entries import write_entries
 from ...common.kernels.plans import cdiv
 from ...common.kernels.tiles import as_operand, load_coefficients, load_ids, scaled_logit_gradient, shift_for
-from ...common.options import Loss
+from ...common.kernels.transform import as_argument, times_scale
+from ...common.loss import Loss
 from ...common.spec import GradCoefficients
 from .. import spec
 from ..spec import Head, SavedLogits
@@ -47,8 +48,8 @@ def saved_logit_gradients(
     ids,
     probabilities,
     class_weight,
-    scale,
-    inverse_temperatures,
+    transform,
+    inverse_temperature,
     rows,
     grad_output,
     divisor,
@@ -63,9 +64,9 @@ def saved_logit_gradients(
     classes,
     probability_stride,
     ignore_index,
-    softcap,
     smoothing,
     SOFT_LABEL: tl.constexpr,
+    HAS_SLOPE: tl.constexpr,
     PER_ROW: tl.constexpr,
     PRECISION: tl.constexpr,
     RUNS: tl.constexpr,
@@ -88,13 +89,13 @@ def saved_logit_gradients(
 
         token = tl.load(order + position, live, other=0).to(tl.int64)
         target, _ = load_ids(ids, token, live, ignore_index, classes)
-        if softcap is not None:  # for the cap's slope
+        if HAS_SLOPE:  # the target's z was saved apart
             z = tl.where(
                 columns == target[:, None], tl.load(row_maxima + maxima_stride - 1, live, other=0.0)[:, None], z
             )
         factor = (tl.load(grad_output + token, live, other=0.0) if PER_ROW else tl.load(grad_output)) / tl.load(divisor)
         inverse = (
-            None if inverse_temperatures is None else tl.load(inverse_temperatures + token, live, other=1.0)[:, None]
+            None if inverse_temperature is None else tl.load(inverse_temperature + token, live, other=1.0)[:, None]
         )
         gradient = scaled_logit_gradient(
             load_coefficients(rows, slopes, tokens, token, live, target, factor),
@@ -106,14 +107,13 @@ def saved_logit_gradients(
             class_weight,
             None,
             classes,
-            softcap,
+            transform,
             inverse,
             smoothing,
             SOFT_LABEL,
             slopes is not None,
         )
-        if scale is not None:
-            gradient *= tl.load(scale).to(tl.float32)
+        gradient = times_scale(gradient, transform)
         tl.store(out + local * out_stride + block_columns, as_operand(gradient, PRECISION), inside[:, None])
 
 
@@ -127,46 +127,48 @@ def write_block(
 ) -> None:
     """The logits' gradient from position `first` and `first_class` on, but for the entries of K ids."""
     assert saved_logits.maxima is not None
-    loss, (rows, grad_output, divisor, slope) = head.loss, coefficients[:4]
+    loss = head.loss
     programs = len(block) * cdiv(block.shape[1], _RUNS * spec.RUN)
-    launch(saved_logit_gradients)[(programs,)](
-        block,
-        centred_logits(saved_logits, loss.classes),
-        saved_logits.maxima,
-        head.order,
-        head.count,
-        loss.ids,
-        loss.probabilities,
-        loss.class_weight,
-        loss.logit_scale,
-        loss.inverse_temperature,
-        rows,
-        grad_output,
-        divisor,
-        slope,
-        first,
-        head.tokens,
-        first_class,
-        block.shape[1],
-        block.stride(0),
-        saved_logits.values.shape[1],
-        saved_logits.maxima.shape[1],
-        loss.classes,
-        head.probability_stride,
-        loss.ignore_index,
-        loss.softcap,
-        loss.label_smoothing,
-        loss.has_soft_label,
-        grad_output.dim() > 0,
-        head.precision,
-        _RUNS,
+    launch(
+        saved_logit_gradients,
+        (programs,),
+        out=block,
+        values=centred_logits(saved_logits, loss.classes),
+        maxima=saved_logits.maxima,
+        order=head.order,
+        count=head.count,
+        ids=loss.ids,
+        probabilities=loss.probabilities,
+        class_weight=loss.class_weight,
+        transform=as_argument(loss.transform),
+        inverse_temperature=loss.transform.inverse_temperature,
+        rows=coefficients.rows,
+        grad_output=coefficients.grad_output,
+        divisor=coefficients.divisor,
+        slopes=coefficients.slope,
+        first=first,
+        tokens=head.tokens,
+        first_class=first_class,
+        block_classes=block.shape[1],
+        out_stride=block.stride(0),
+        stride=saved_logits.values.shape[1],
+        maxima_stride=saved_logits.maxima.shape[1],
+        classes=loss.classes,
+        probability_stride=head.probability_stride,
+        ignore_index=loss.ignore_index,
+        smoothing=loss.label_smoothing,
+        SOFT_LABEL=loss.has_soft_label,
+        HAS_SLOPE=loss.transform.has_slope,
+        PER_ROW=coefficients.grad_output.dim() > 0,
+        PRECISION=head.precision,
+        RUNS=_RUNS,
         num_warps=1,
     )
 
 
 def grad_saved_logits(
-    operands: Head, loss: Loss, coefficients: GradCoefficients, saved_logits: SavedLogits, out: Tensor
+    head: Head, loss: Loss, coefficients: GradCoefficients, saved_logits: SavedLogits, out: Tensor
 ) -> None:
-    head, block = LiveTokens(operands, loss), out[:, : loss.classes]
-    write_block(head, saved_logits, coefficients, block, 0, 0)
-    write_entries(coefficients, block, loss.classes, head.order, precision=head.precision)
+    live, block = LiveTokens(head, loss), out[:, : loss.classes]
+    write_block(live, saved_logits, coefficients, block, 0, 0)
+    write_entries(coefficients, block, loss.classes, live.order, precision=live.precision)

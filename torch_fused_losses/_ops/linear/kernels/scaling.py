@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...._runtime.launch import launch, precompile
+from ...._runtime.launch import can_precompile, launch, precompile
 from ...common.kernels.plans import cdiv
 
 
@@ -27,7 +27,9 @@ def scaled_copy(source, grad_output, divisor, out, rows, width, PER_ROW: tl.cons
 def rescale(gradient: Tensor, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
     rows, width = gradient.shape if gradient.dim() == 2 else (1, gradient.shape[0])
     block = 2048
-    others = grad_output, divisor, out, rows, width, grad_output.dim() > 0, block
-    launch(scaled_copy)[(cdiv(rows * width, block),)](gradient, *others)
-    if gradient.dim() == 2 and grad_output.dim() == 0 and (compile_only := precompile(scaled_copy)):
-        compile_only(torch.float32, *others)  # more tokens leave a weight's gradient in fp32
+    others = dict(
+        grad_output=grad_output, divisor=divisor, out=out, rows=rows, width=width, PER_ROW=grad_output.dim() > 0
+    )
+    launch(scaled_copy, (cdiv(rows * width, block),), source=gradient, **others, BLOCK=block)
+    if gradient.dim() == 2 and grad_output.dim() == 0 and can_precompile():
+        precompile(scaled_copy, source=torch.float32, **others, BLOCK=block)  # more tokens leave a gradient in fp32

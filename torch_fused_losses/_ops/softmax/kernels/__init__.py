@@ -1,5 +1,5 @@
 """The softmax's passes in Triton."""
 
-from .passes import backward, forward
+from .launches import backward, forward
 
 __all__ = ["backward", "forward"]

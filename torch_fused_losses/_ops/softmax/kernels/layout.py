@@ -25,6 +25,10 @@ class Layout(NamedTuple):
     key_unit: int  # divides a short row's length and all rows' strides, for narrower vectors than an aligned row's
 
     @property
+    def run(self) -> int:
+        return self.sizes[-1]
+
+    @property
     def runs(self) -> int:
         return math.prod(self.sizes[:-1])
 

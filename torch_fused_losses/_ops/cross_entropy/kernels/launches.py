@@ -12,16 +12,15 @@ from ...common.kernels.entries import write_entries
 from ...common.kernels.objective import Objective
 from ...common.kernels.plans import VECTOR, cdiv, most_row_splits, row_splits, row_tiling, three_strides
 from ...common.kernels.splits import write_shard_stats
-from ...common.options import Loss
+from ...common.loss import Loss
 from ...common.spec import Forward, GradCoefficients, Gradients, ShardStats, partial_fields
-from .row_gradient import row_gradient
-from .row_statistics import row_statistics
+from .row_kernels import row_gradient, row_statistics
 
 
 class RowPlan(NamedTuple):
     inner: int
     tokens: int
-    strides: tuple[int, ...]  # of the outer, inner and class dimensions
+    strides: plans.LogitStrides
     layout: str
     tiling: plans.RowTiling
     row_blocks: int
@@ -33,8 +32,8 @@ def row_plan(logits: Tensor, length: int) -> RowPlan:
     """For reading the first `length` columns of each row."""
     (outer, inner), strides = (1, *logits.shape)[-3:-1], three_strides(logits.stride())
     layout = "strided"
-    if strides[2] == 1:
-        layout = "ragged" if any(size % VECTOR for size in (*strides[:2], length)) else "aligned"
+    if strides.classes == 1:
+        layout = "ragged" if any(size % VECTOR for size in (strides.outer, strides.inner, length)) else "aligned"
     if layout == "ragged":  # the ends of a row need no room in a tile
         length = torch.sym_max(1, length // VECTOR * VECTOR)
     tiling = row_tiling(length, layout != "strided", layout == "ragged")
@@ -45,8 +44,12 @@ def row_plan(logits: Tensor, length: int) -> RowPlan:
 
 def _exact_tanh(logits: Tensor, loss: Loss) -> bool:
     """Whether a row's own result, or a float32 gradient, could show the hardware tanh's error."""
-    wide_gradient = logits.dtype == torch.float32 or loss.logit_scale is not None or loss.target.is_floating_point()
-    is_by_token = loss.reduction == "none" or loss.sample_weight is not None or loss.inverse_temperature is not None
+    wide_gradient = (
+        logits.dtype == torch.float32 or loss.transform.logit_scale is not None or loss.target.is_floating_point()
+    )
+    is_by_token = (
+        loss.reduction == "none" or loss.sample_weight is not None or loss.transform.inverse_temperature is not None
+    )
     return wide_gradient or is_by_token
 
 
@@ -55,30 +58,32 @@ def _partials(logits: Tensor, loss: Loss, entropy: bool, argmax: bool) -> tuple[
     inner, tokens, strides, layout, tiling, blocks, _, splits = row_plan(logits, loss.classes)
     partials = logits.new_empty((partial_fields(loss, entropy or argmax), splits, tokens), dtype=torch.float32)
     target_logits = logits.new_empty(tokens, dtype=torch.float32)
-    launch(row_statistics)[(blocks, splits)](
-        logits,
-        loss.ids,
-        loss.probabilities,
-        loss.class_weight,
-        loss.logit_scale,
-        loss.inverse_temperature,
-        partials,
-        target_logits,
-        inner,
-        tokens,
-        *strides,
-        logits.shape[-1],
-        loss.classes,
-        loss.ignore_index,
-        loss.softcap,
-        loss.label_smoothing,
-        loss.has_soft_label,
-        entropy,
-        argmax,
-        _exact_tanh(logits, loss),
-        layout,
-        tiling.rows,
-        tiling.columns,
+    launch(
+        row_statistics,
+        (blocks, splits),
+        logits=logits,
+        ids=loss.ids,
+        probabilities=loss.probabilities,
+        class_weight=loss.class_weight,
+        partials=partials,
+        target_logits=target_logits,
+        inner=inner,
+        tokens=tokens,
+        outer_stride=strides.outer,
+        inner_stride=strides.inner,
+        class_stride=strides.classes,
+        width=logits.shape[-1],
+        classes=loss.classes,
+        ignore_index=loss.ignore_index,
+        **loss.transform._asdict(),
+        smoothing=loss.label_smoothing,
+        SOFT_LABEL=loss.has_soft_label,
+        WITH_ENTROPY=entropy,
+        WITH_ARGMAX=argmax,
+        EXACT=_exact_tanh(logits, loss),
+        LAYOUT=layout,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )
     return partials, target_logits, most_row_splits(loss.classes, tiling)
@@ -99,41 +104,44 @@ def shard_stats(logits: Tensor, loss: Loss, entropy: bool, argmax: bool, out: Sh
 
 def backward(logits: Tensor, loss: Loss, coefficients: GradCoefficients, out: Gradients) -> None:
     assert out.input is not None
-    rows, grad_output, divisor, slope = coefficients[:4]
     width, out_strides = logits.shape[-1], three_strides(out.input.stride())
     inner, tokens, strides, layout, tiling, blocks, column_blocks, _ = row_plan(logits, width)
     programs = blocks * column_blocks
-    scale_partials = None if out.logit_scale is None else rows.new_empty(programs)
-    launch(row_gradient)[(programs,)](
-        logits,
-        loss.ids,
-        loss.probabilities,
-        loss.class_weight,
-        loss.logit_scale,
-        loss.inverse_temperature,
-        rows,
-        grad_output,
-        divisor,
-        slope,
-        out.input,
-        out.target,
-        scale_partials,
-        inner,
-        tokens,
-        *strides,
-        *out_strides,
-        width,
-        loss.classes,
-        loss.ignore_index,
-        loss.softcap,
-        loss.label_smoothing,
-        loss.has_soft_label,
-        _exact_tanh(logits, loss),
-        grad_output.dim() > 0,
-        layout,
-        bool(strides == out_strides),
-        tiling.rows,
-        tiling.columns,
+    scale_partials = None if out.logit_scale is None else coefficients.rows.new_empty(programs)
+    launch(
+        row_gradient,
+        (programs,),
+        logits=logits,
+        ids=loss.ids,
+        probabilities=loss.probabilities,
+        class_weight=loss.class_weight,
+        rows=coefficients.rows,
+        grad_output=coefficients.grad_output,
+        divisor=coefficients.divisor,
+        slopes=coefficients.slope,
+        out=out.input,
+        probability_gradient=out.target,
+        scale_partials=scale_partials,
+        inner=inner,
+        tokens=tokens,
+        outer_stride=strides.outer,
+        inner_stride=strides.inner,
+        class_stride=strides.classes,
+        out_outer_stride=out_strides.outer,
+        out_inner_stride=out_strides.inner,
+        out_class_stride=out_strides.classes,
+        width=width,
+        classes=loss.classes,
+        ignore_index=loss.ignore_index,
+        **loss.transform._asdict(),
+        smoothing=loss.label_smoothing,
+        SOFT_LABEL=loss.has_soft_label,
+        EXACT=_exact_tanh(logits, loss),
+        PER_ROW=coefficients.grad_output.dim() > 0,
+        LAYOUT=layout,
+        ALIKE=bool(strides == out_strides),
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )
     write_entries(coefficients, out.input, loss.classes)

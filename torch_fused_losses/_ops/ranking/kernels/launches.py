@@ -24,8 +24,9 @@ from ...common.kernels.plans import VECTOR, RowTiling, cdiv, most_row_splits, ro
 from ...common.kernels.splits import merge_maxima, merge_sums
 from ...common.kernels.tiles import exp, shift_for
 from ...common.spec import Forward, GradCoefficients
-from ...cross_entropy.kernels.passes import row_plan
-from ...cross_entropy.kernels.row_statistics import row_statistics
+from ...common.transform import LogitTransform
+from ...cross_entropy.kernels.launches import row_plan
+from ...cross_entropy.kernels.row_kernels import row_statistics
 from ..spec import Ranking
 from .negatives import score_gradients, sigmoid, softplus, sum_negatives
 
@@ -88,31 +89,33 @@ def _softmax_partials(negatives: Tensor) -> tuple[Tensor, int]:
     width = negatives.shape[1]
     _, tokens, strides, layout, tiling, blocks, _, splits = row_plan(negatives, width)
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
-    launch(row_statistics)[(blocks, splits)](
-        negatives,
-        None,
-        None,
-        None,
-        None,
-        None,
-        partials,
-        None,
-        tokens,
-        tokens,
-        *strides,
-        width,
-        width,
-        0,
-        None,
-        None,
-        False,
-        False,
-        False,
-        True,
-        layout,
-        tiling.rows,
-        tiling.columns,
+    launch(
+        row_statistics,
+        (blocks, splits),
+        logits=negatives,
+        ids=None,
+        probabilities=None,
+        class_weight=None,
+        partials=partials,
+        target_logits=None,
+        inner=tokens,
+        tokens=tokens,
+        outer_stride=strides.outer,
+        inner_stride=strides.inner,
+        class_stride=strides.classes,
+        width=width,
+        classes=width,
+        ignore_index=0,
+        smoothing=None,
+        SOFT_LABEL=False,
+        WITH_ENTROPY=False,
+        WITH_ARGMAX=False,
+        EXACT=True,
+        LAYOUT=layout,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
         num_warps=tiling.warps,
+        **LogitTransform()._asdict(),
     )
     return partials, most_row_splits(width, tiling)
 
@@ -123,19 +126,22 @@ def _summed_partials(negatives: Tensor, positives: Tensor, request: Ranking, bit
     blocks = cdiv(tokens, tiling.rows)
     splits = row_splits(blocks, width, tiling, chips.chip_of(negatives.device))
     partials = negatives.new_empty((2, splits, tokens), dtype=torch.float32)
-    launch(sum_negatives)[(blocks, splits)](
-        negatives,
-        positives,
-        partials,
-        bits,
-        tokens,
-        width,
-        *negatives.stride(),
-        request.margin,
-        request.kind,
-        unit,
-        tiling.rows,
-        tiling.columns,
+    launch(
+        sum_negatives,
+        (blocks, splits),
+        negatives=negatives,
+        positives=positives,
+        partials=partials,
+        bits=bits,
+        tokens=tokens,
+        width=width,
+        row_stride=negatives.stride(0),
+        stride=negatives.stride(1),
+        margin=request.margin,
+        KIND=request.kind,
+        UNIT=unit,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )
     return partials, most_row_splits(width, tiling)
@@ -150,19 +156,21 @@ def forward(
     else:
         partials, most_splits = _summed_partials(negatives, positives, request, bits)
     reduction = Reduction(negatives, tokens, request.reduction, most_splits)
-    launch(ranking_objective)[(cdiv(tokens, reduction.block_rows),)](
-        partials,
-        positives,
-        weight,
-        reduction.forward.rows,
-        reduction.losses,
-        reduction.block_sums,
-        tokens,
-        partials.shape[1],
-        width,
-        request.kind,
-        reduction.block_rows,
-        reduction.block_splits,
+    launch(
+        ranking_objective,
+        (cdiv(tokens, reduction.block_rows),),
+        partials=partials,
+        positives=positives,
+        weight=weight,
+        rows=reduction.forward.rows,
+        losses=reduction.losses,
+        block_sums=reduction.block_sums,
+        tokens=tokens,
+        splits=partials.shape[1],
+        width=width,
+        KIND=request.kind,
+        ROWS=reduction.block_rows,
+        SPLITS=reduction.block_splits,
         num_warps=reduction.warps,
     )
     return reduction.finish()
@@ -171,23 +179,26 @@ def forward(
 def backward(
     source: Tensor, coefficients: GradCoefficients, request: Ranking, grad_negatives: Tensor, grad_positives: Tensor
 ) -> None:
-    (tokens, width), (rows, grad_output, divisor) = grad_negatives.shape, coefficients[:3]
-    strides = (grad_negatives if request.kind == "hinge" else source).stride()
-    unit, tiling = _tiling(width, strides)
-    launch(score_gradients)[(cdiv(tokens, tiling.rows) * cdiv(width, tiling.columns),)](
-        grad_negatives,
-        grad_positives,
-        source,
-        rows,
-        grad_output,
-        divisor,
-        tokens,
-        width,
-        *strides,
-        request.kind,
-        grad_output.dim() > 0,
-        unit,
-        tiling.rows,
-        tiling.columns,
+    tokens, width = grad_negatives.shape
+    row_stride, column_stride = (grad_negatives if request.kind == "hinge" else source).stride()
+    unit, tiling = _tiling(width, (row_stride, column_stride))
+    launch(
+        score_gradients,
+        (cdiv(tokens, tiling.rows) * cdiv(width, tiling.columns),),
+        out=grad_negatives,
+        grad_positives=grad_positives,
+        source=source,
+        rows=coefficients.rows,
+        grad_output=coefficients.grad_output,
+        divisor=coefficients.divisor,
+        tokens=tokens,
+        width=width,
+        row_stride=row_stride,
+        stride=column_stride,
+        KIND=request.kind,
+        PER_ROW=coefficients.grad_output.dim() > 0,
+        UNIT=unit,
+        ROWS=tiling.rows,
+        COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )
