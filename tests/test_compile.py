@@ -208,8 +208,8 @@ def run():
 
 run()
 run()
-formula = pathlib.Path("torch_fused_losses/_ops/cross_entropy.py")
-formula.write_text(formula.read_text().replace("saved.rows, upstream,", "saved.rows, 2 * upstream,"))
+formula = pathlib.Path("torch_fused_losses/_ops/cross_entropy/ops.py")
+formula.write_text(formula.read_text().replace("coefficients(grads.value)", "coefficients(2 * grads.value)"))
 run()
 """
 

@@ -25,7 +25,6 @@ LAYERS = [
     {"__init__"},
     {"compat", "compiler", "nn"},
     {"functional"},
-    {"flops"},
     {"vocab_parallel", "ranking", "embedding_bag", "softmax"},
     {"linear"},
     {"token_stats"},
