@@ -10,7 +10,8 @@ export PYTHONDONTWRITEBYTECODE :=
 INSTALL := $(BIN)/pip install --quiet --no-compile
 
 VERSIONS ?= 2.11.0 2.13.0 2.14.1 2.16.0
-SELECTION ?= $(patsubst %,tests/test_%.py,release gate placement torch_tools compile backend rewrites hazards bag_misuse launches)
+tests_named = $(foreach name,$(1),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
+SELECTION ?= $(call tests_named,release op gate placement torch_tools compile backend rewrites hazards bag_misuse launches)
 
 .PHONY: test versions plans stress sanitize lint demo benchmark
 
@@ -23,7 +24,7 @@ versions:
 	done
 
 plans: $(READY)
-	$(BIN)/python tests/fit.py --triton 3.6.0 3.8.0 3.9.0 $(ARGS)
+	$(BIN)/python tests/support/fit.py --triton 3.6.0 3.8.0 3.9.0 $(ARGS)
 
 stress: $(READY)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --stress tests/test_stress.py $(ARGS)

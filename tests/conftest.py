@@ -58,10 +58,10 @@ def kernel_device(monkeypatch):
     return "cpu"
 
 
-@pytest.fixture(params=["plain", "kernels"])
+@pytest.fixture(params=["fallback", "kernels"])
 def device(request):
     """Runs a test once on each implementation."""
-    return "cpu" if request.param == "plain" else request.getfixturevalue("kernel_device")
+    return "cpu" if request.param == "fallback" else request.getfixturevalue("kernel_device")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

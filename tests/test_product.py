@@ -146,9 +146,9 @@ def test_what_modules_store():
 # The pages whose examples need more than running, and the tests that give it.
 RUN_ELSEWHERE = {
     "compiler": "test_commands",
-    "post-training": "test_recipes",
-    "sharding": "test_dtensor",
-    "migration": "test_biggraph",
+    "post-training": "token_stats/test_recipes",
+    "sharding": "vocab_parallel/test_dtensor",
+    "migration": "compat/test_biggraph",
 }
 
 

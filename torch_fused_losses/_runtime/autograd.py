@@ -57,7 +57,9 @@ def load_saved(ctx: Any) -> Any:
         ctx.saved_spec.tensor_positions, ctx.saved_kinds, ctx.saved_tensors, strict=True
     ):
         if before != (now := _kind(tensor)):
-            was, has_become = ("{1} of shape {0} on {2}".format(tuple(k[0]), *k[1:]) for k in (before, now) if k)
+            was, has_become = (
+                f"{dtype} of shape {tuple(shape)} on {device}" for shape, dtype, device in filter(None, (before, now))
+            )
             raise RuntimeError(
                 f"a tensor that torch_fused_losses saved for backward was {was}, and is now {has_become}: "
                 "do not replace its .data before backward, and have saved-tensor hooks unpack what they packed"
@@ -72,9 +74,9 @@ def _tensors_in(values: Sequence[Any]) -> list[Any]:
 
 def mark_differentiable(ctx: Any, packed_results: Any, differentiable: Sequence[Tensor]) -> None:
     """All other results are constants. A result that gets no gradient arrives in backward as None, not as zeros."""
-    results = _tensors_in(packed_results) if isinstance(packed_results, tuple) else [packed_results]
-    kept = {id(tensor) for tensor in differentiable}
-    ctx.mark_non_differentiable(*[tensor for tensor in results if id(tensor) not in kept])
+    results = _tensors_in(packed_results if isinstance(packed_results, tuple) else [packed_results])
+    with_gradient = {id(tensor) for tensor in differentiable}
+    ctx.mark_non_differentiable(*[tensor for tensor in results if id(tensor) not in with_gradient])
     ctx.set_materialize_grads(False)
 
 

@@ -9,8 +9,8 @@ import torch
 class Chip(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # what one program may use
-    has_tma: bool  # the copy engine behind tensor descriptors, from Hopper on
-    has_tensor_memory: bool = False  # where the products of data-centre Blackwell are summed
+    has_tma: bool  # the Tensor Memory Accelerator, which Triton's tensor descriptors use from Hopper on
+    has_tensor_memory: bool = False  # where data-centre Blackwell holds a matmul's accumulator
 
 
 def describe_chip(major: int, multiprocessors: int, shared_bytes: int) -> Chip:
@@ -19,7 +19,7 @@ def describe_chip(major: int, multiprocessors: int, shared_bytes: int) -> Chip:
 
 
 def chip_of(device: torch.device) -> Chip:
-    """A rehearsal's meta tensors stand for those of the current device."""
+    """While an op is precompiled, meta tensors stand for those of the current device."""
     return _chip(torch.cuda.current_device() if device.index is None else device.index)
 
 

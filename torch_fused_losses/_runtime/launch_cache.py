@@ -139,11 +139,12 @@ class _Recorder(TorchDispatchMode):
 
         results = enumerate(_as_sequence(result))
         new = {place: each for place, each in results if isinstance(each, Tensor) and each not in self.sources}
-        if 0 in new and isinstance(args[0], Tensor) and new[0].untyped_storage() is args[0].untyped_storage():
+        base = next(iter(args), None)
+        if 0 in new and isinstance(base, Tensor) and new[0].untyped_storage() is base.untyped_storage():
             # A view is no step: most are only needed as an address.
-            slot, offset, _ = self.sources[args[0]]
+            slot, offset, _ = self.sources[base]
             for place, view in new.items():
-                shift = view.storage_offset() * view.itemsize - args[0].storage_offset() * args[0].itemsize
+                shift = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
                 self.sources[view] = _Source(slot, offset + shift, partial(lambda p, s: _as_sequence(run(s))[p], place))
             return result
         for tensor in new.values():

@@ -15,7 +15,7 @@ from torch import Tensor
 from .launch import Precompilation, launching_through
 
 precompiled: set[tuple[Any, ...]] = set()
-_one_at_a_time = threading.RLock()  # a rehearsal changes settings of the whole process, and then puts them back
+_one_at_a_time = threading.RLock()  # precompiling changes settings of the whole process, and then puts them back
 
 
 class _NoThreads(Exception):

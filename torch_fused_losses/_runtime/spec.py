@@ -20,7 +20,7 @@ from torch import Tensor
 
 Group = TypeVar("Group")
 
-Strided = Annotated[Tensor, "strided"]  # the op takes it with any strides. A plain `Tensor` reaches it contiguous
+Strided = Annotated[Tensor, "strided"]  # the op takes it with any strides. Any other reaches it contiguous
 Mutated = Annotated[Tensor, "mutated"]  # the op writes to it
 StridedMutated = Annotated[Tensor, "strided", "mutated"]
 
@@ -146,11 +146,14 @@ class Results(Generic[Group]):
     def pack(self, results: Group, like: Tensor) -> Any:
         if self._spec is None:
             return results
-        return tuple([like.new_empty(0) if each is None else each for each in self._spec.flatten(results)])
+        flat = tuple([like.new_empty(0) if each is None else each for each in self._spec.flatten(results)])
+        return flat if len(flat) > 1 else flat[0]  # a schema has no tuple of one
 
     def unpack(self, packed: Any) -> Group:
-        return packed if self._spec is None else self._spec.unflatten(packed)
+        if self._spec is None:
+            return packed
+        return self._spec.unflatten(packed if len(self._spec.leaves) > 1 else [packed])
 
     def unpack_gradients(self, gradients: Sequence[Any]) -> Group:
         """Autograd passes them as a sequence, also where there is one."""
-        return self.unpack(gradients[0] if self._spec is None else gradients)
+        return gradients[0] if self._spec is None else self._spec.unflatten(gradients)

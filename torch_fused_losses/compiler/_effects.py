@@ -19,7 +19,7 @@ from ._dynamo_internals import (
     schemas_of,
     storages_of,
 )
-from ._nodes import CASTS, METADATA, regions_of, value
+from ._nodes import CASTS, METADATA, first_argument, regions_of, value
 
 _PURE_OPERATORS = {
     "add",
@@ -81,7 +81,7 @@ class Effect(NamedTuple):
 
     changed: frozenset[int] = frozenset()  # the storages of the tensors that the node may change
     changes_any_tensor: bool = False
-    changes_settings: bool = False  # PyTorch's own, such as the precision of matrix products
+    changes_settings: bool = False  # PyTorch's own, such as the precision of matmuls
 
 
 def storages(nodes: Iterable[Node]) -> frozenset[int]:
@@ -133,10 +133,10 @@ def _of_higher_order_op(node: Node) -> Effect:
 def _changed_arguments(node: Node, name: str) -> list[Any] | None:
     """None if nothing is known about the call."""
     is_method = node.op == "call_method"
-    if is_method and not isinstance(value(node.args[0]), torch.Tensor):
+    if is_method and not isinstance(value(first_argument(node)), torch.Tensor):
         return None
     if getattr(operator, name, None) is node.target or (is_method and name.startswith("__") and name in vars(operator)):
-        return [] if name.strip("_") in _PURE_OPERATORS or name in _PURE_OPERATORS else [node.args[0]]
+        return [] if name.strip("_") in _PURE_OPERATORS or name in _PURE_OPERATORS else [first_argument(node)]
     is_pytorchs = is_method or is_pytorch_function(node.target)
     schemas = schemas_of(f"aten::{name}" if is_pytorchs else node.target)
     if not schemas and not (is_pytorchs and name in _PURE_WITHOUT_SCHEMA):

@@ -41,9 +41,9 @@ def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callab
         obstacle = whole
     else:
         uses = [use for node in whole.nodes for use in whole.other_uses(node)]
-        kept = _needs_logits(uses, chain, context)
-        returned = [] if kept else [node for node, _ in uses]
-        obstacle = against_matmul(whole, request, context.cuda_graphs, context.ending is Ending.REGION) or kept
+        needed = _needs_logits(uses, chain, context)
+        returned = [] if needed else [node for node, _ in uses]
+        obstacle = against_matmul(whole, request, context.cuda_graphs, context.ending is Ending.REGION) or needed
     if isinstance(whole, Chain) and obstacle is None:
         chain, op = whole, f"linear_{op}"
     elif no_gain := against_logits(partial, context.cuda_graphs):

@@ -43,15 +43,15 @@ def gather(node: Node, context: Context) -> Outcome | None:
         return Outcome(obstacle=Obstacle(reason, "Call `linear_token_stats` yourself, which takes more", False))
 
     def call(operands: Operands) -> Any:
-        chosen = operands.proxy(given["index"])
-        chosen = chosen if dim == rank - 1 else chosen.movedim(dim, -1)
-        by_token = operands.by_token(chosen, size_of(chosen, rank - 1, index.shape[dim]))
+        taken = operands.proxy(given["index"])
+        taken = taken if dim == rank - 1 else taken.movedim(dim, -1)
+        by_token = operands.by_token(taken, size_of(taken, rank - 1, index.shape[dim]))
         options = operands.options | {"ignore_index": NO_ID}  # `gather` ignores nothing, so -100 must stay an error
         if operands.weight is None:
             stats = torch.ops.fused_losses.token_stats(operands.rows, by_token, **options)
         else:
             stats = torch.ops.fused_losses.linear_token_stats(operands.rows, operands.weight, by_token, **options)
-        log_prob = aten.reshape_as(stats[0], chosen)
+        log_prob = aten.reshape_as(stats[0], taken)
         return log_prob if dim == rank - 1 else aten.contiguous(torch.movedim(log_prob, -1, dim))
 
     return fuse(chain, context, "token_stats", Request(index, "none", several_ids=ids > 1), call)

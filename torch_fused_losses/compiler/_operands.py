@@ -95,13 +95,13 @@ class Operands:
     def _scale_and_cap(self) -> None:
         """`a * tanh(b * z)` is the cap `|a|` on logits scaled by `a * b`."""
         scales: list[Scale] = []
-        of_cap: list[Any] = []
+        cap_factors: list[Any] = []
         for step in self._chain.steps:
             if isinstance(step, Scale):
                 scales.append(step)
             elif isinstance(step, Tanh):
-                self.options["softcap"], of_cap = abs(_constant(scales)), [scale.factor for scale in scales]
-        varying = [step for step in scales if isinstance(step.factor, Node) and step.factor not in of_cap]
+                self.options["softcap"], cap_factors = abs(_constant(scales)), [scale.factor for scale in scales]
+        varying = [step for step in scales if isinstance(step.factor, Node) and step.factor not in cap_factors]
         constant = _constant([step for step in scales if step not in varying])
         if varying:
             scale = aten.new_full(self.rows, (), constant, dtype=statistics_dtype(value(self._chain.source)))
@@ -135,7 +135,7 @@ def replace_loss(chain: Chain, call: Callable[[Operands], Any]) -> None:
     before = loss.prev
     with graph.inserting_before(loss):
         operands = Operands(chain)
-        # The product may have run under another autocast state than the loss, so the op must not cast on its own.
+        # The matmul may have run under another autocast state than the loss, so the op must not cast on its own.
         with autocast_off_in(graph, source.device.type) if chain.matmul else nullcontext():
             result = call(operands)
         if value(loss).dtype != statistics_dtype(source):

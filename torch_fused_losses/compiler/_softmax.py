@@ -11,7 +11,7 @@ from ._hazards import changed_by
 from ._nodes import METADATA, RESHAPES, arguments, describe, operation, value
 from ._steps import is_supported
 
-_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+_MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _ENDS = ("placeholder", "output")
 
 
@@ -43,13 +43,13 @@ def _uses(node: Node) -> list[Node]:
 
 
 def _against_neighbours(node: Node, source: Node, context: Context) -> Obstacle | None:
-    """Our kernels read and write memory. Inductor has to as well only beside a product or an end of the graph."""
+    """Our kernels read and write memory. Inductor has to as well only beside a matmul or an end of the graph."""
     while operation(source) in RESHAPES:
         source = source.all_input_nodes[0]
     uses = _uses(node)
-    is_between_matmuls = operation(source) in _PRODUCTS and any(operation(use) in _PRODUCTS for use in uses)
+    is_between_matmuls = operation(source) in _MATMULS and any(operation(use) in _MATMULS for use in uses)
     ends = () if context.ending is Ending.REGION else _ENDS
-    fusable = [other for other in (source, *uses) if other.op not in ends and operation(other) not in _PRODUCTS]
+    fusable = [other for other in (source, *uses) if other.op not in ends and operation(other) not in _MATMULS]
     fusable += [use for use in _uses(source) if use is not node and use.op != "output"]
     if is_between_matmuls:
         reason = "Inductor may make fused attention of it and its two products"

@@ -138,7 +138,8 @@ def _permute(node: Node, source: Node, dim: int) -> Step | None:
 
 def _index(node: Node, rank: int) -> list[Any] | None:
     if operation(node) == "getitem":
-        return list(node.args[1]) if isinstance(node.args[1], tuple) else [node.args[1]]
+        _, index = node.args
+        return list(index) if isinstance(index, tuple) else [index]
     given = arguments(node, "input dim index" if operation(node) == "select" else "input dim start length")
     if given is None or type(given["dim"]) is not int:
         return None

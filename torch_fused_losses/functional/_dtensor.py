@@ -104,7 +104,7 @@ def _target(name: str, target: Tensor, dim: int, mesh: DeviceMesh, columns: int,
     return target.narrow(dim, 0, classes) if probabilities and target.shape[dim] == columns > classes else target
 
 
-def _plain(sharded_name: str, others: dict[str, Any], options: dict[str, Any]) -> None:
+def _unsharded(sharded_name: str, others: dict[str, Any], options: dict[str, Any]) -> None:
     for name, value in (*others.items(), *options.items()):
         if isinstance(value, DTensor):
             raise TypeError(f"{name} is a DTensor and {sharded_name} is not: pass {name}.to_local()")
@@ -114,15 +114,16 @@ def _plain(sharded_name: str, others: dict[str, Any], options: dict[str, Any]) -
 def local_logits(
     names: tuple[str, str], logits: Tensor, target: Tensor, options: dict[str, Any]
 ) -> tuple[Tensor, Tensor]:
-    """Changes the `options` too."""
+    """Changes the `options` too. `names` are those of the logits and of the target."""
+    name, target_name = names
     if not isinstance(logits, DTensor):
-        _plain(names[0], {names[1]: target}, options)
+        _unsharded(name, {target_name: target}, options)
         return logits, target
-    dim = class_dimension(names[0], logits, options.get("dim", -1))
+    dim = class_dimension(name, logits, options.get("dim", -1))
     originals = _to_watch(logits, target, *options.values())
-    mesh = _mesh_of(names[0], logits, dim, options)
-    local = _watched(_by_class(names[0], logits, dim, mesh), originals, options.get("overwrite_input", False))
-    return local, _target(names[1], target, dim, mesh, logits.shape[dim], options["vocab_size"])
+    mesh = _mesh_of(name, logits, dim, options)
+    local = _watched(_by_class(name, logits, dim, mesh), originals, options.get("overwrite_input", False))
+    return local, _target(target_name, target, dim, mesh, logits.shape[dim], options["vocab_size"])
 
 
 def local_head(
@@ -130,7 +131,7 @@ def local_head(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Changes the `options` too. `name` is the target's."""
     if not isinstance(weight, DTensor):
-        _plain("linear_weight", {"input": input, name: target}, options)
+        _unsharded("linear_weight", {"input": input, name: target}, options)
         return input, weight, target
     originals = _to_watch(input, weight, target, *options.values())
     mesh = _mesh_of("linear_weight", weight, class_dimension("linear_weight", weight, 0), options)

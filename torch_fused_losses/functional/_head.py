@@ -25,7 +25,7 @@ def _autocast(tensor: Tensor) -> Tensor:
 
 
 def in_one_dtype(**operands: Tensor | None) -> list[Any]:
-    """A product's operands, cast as autocast asks. They must then have the first one's dtype."""
+    """A matmul's operands, cast as autocast asks. They must then have the first one's dtype."""
     cast: list[Any] = [None if tensor is None else _autocast(tensor) for tensor in operands.values()]
     first, dtype = next(iter(operands)), cast[0].dtype
     for name, tensor in zip(operands, cast, strict=True):
@@ -45,10 +45,10 @@ def dequantized(weight: Any) -> Any:
         return weight
     if weight.requires_grad and torch.is_grad_enabled():
         raise ValueError("a quantized linear_weight gets no gradient here: freeze it, or train a plain weight")
-    plain = weight.get_original_weight() if type(weight).__name__ == "NF4Tensor" else weight.dequantize()
+    values = weight.get_original_weight() if type(weight).__name__ == "NF4Tensor" else weight.dequantize()
     # AWQ and SmoothQuant scale each hidden feature first, which is the same as scaling the weight's columns.
     factors = getattr(weight, "act_pre_scale", None)
-    return plain if factors is None else (plain * factors).to(plain.dtype)
+    return values if factors is None else (values * factors).to(values.dtype)
 
 
 def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:

@@ -45,7 +45,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(linear(input, linear_weight, linear_bias), target, dim=-1)` without holding the logits.
 
-    Ignored tokens cost no matrix product. `group` and `vocab_start` are as in `cross_entropy`.
+    Ignored tokens cost no matmul. `group` and `vocab_start` are as in `cross_entropy`.
 
     Args:
         input: Hidden states, `(..., D)`.

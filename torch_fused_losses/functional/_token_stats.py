@@ -50,7 +50,7 @@ def token_stats(
     group: Group | None = None,
     vocab_start: int | None = None,
 ) -> TokenStats:
-    """The log-probs of chosen ids and each token's log-sum-exp, in float32, from one pass over the logits.
+    """The log-probs of the given ids and each token's log-sum-exp, in float32, from one pass over the logits.
 
     Every field but `argmax` is differentiable.
 
@@ -100,7 +100,7 @@ def linear_token_stats(
 ) -> TokenStats:
     """`token_stats(linear(input, linear_weight, linear_bias), index)` without holding the logits.
 
-    Ignored tokens cost no matrix product. The options not listed here are those of `token_stats`.
+    Ignored tokens cost no matmul. The options not listed here are those of `token_stats`.
 
     Args:
         input: Hidden states, `(..., D)`.

@@ -42,7 +42,7 @@ def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Ten
         sample_weight = None if loss.sample_weight is None else loss.sample_weight.flatten()[index]
         yield (
             index,
-            loss._replace(target=target[index], sample_weight=sample_weight, transform=loss.transform.of_rows(index)),
+            loss._replace(target=target[index], sample_weight=sample_weight, transform=loss.transform.for_rows(index)),
         )
 
 
@@ -92,13 +92,13 @@ def describe(raw: Tensor, loss: Loss, entropy: bool = False) -> Tensor:
 
 
 def clear(out: ShardStats) -> None:
-    """The summary of no classes."""
+    """The statistics of no classes."""
     out.target_logits.zero_()
     out.partials.zero_()[Partial.MAX].fill_(-torch.inf)
 
 
 def shard_stats(raw: Tensor, loss: Loss, entropy: bool, with_argmax: bool, index: Tensor, out: ShardStats) -> None:
-    """Fill these rows of a cleared `ShardStats`. Unlike the kernels', its peak and argmax take in the target."""
+    """Fill these rows of a cleared `ShardStats`. Unlike the kernels', its max and argmax take in the target."""
     row_max, target_logit, others, moment, mass, dot = _statistics(raw, loss, entropy)
     fields = {
         Partial.SUM_EXP: others,

@@ -1,4 +1,4 @@
-"""Row statistics to loss, in PyTorch. `_kernels/objective.py` holds the same formulas for the GPU."""
+"""Row statistics to loss, in PyTorch. `kernels/objective.py` holds the same formulas for the GPU."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from .spec import LEAST_EXPONENT, Forward, Row, Stats
 
 
 class Statistics(NamedTuple):
-    """Sums over a row's classes of ``c = z - shift_for(row_max)``, with ``q`` the label's spread part."""
+    """Sums over a row's classes of ``c = z - shift_for(row_max)``, with ``q`` the soft label."""
 
     row_max: Tensor
     target_logit: Tensor  # z at the target id; -inf where there is none

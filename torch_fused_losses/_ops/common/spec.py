@@ -24,8 +24,8 @@ class Partial(IntEnum):
     SUM_EXP = 0  # sum of exp(c)
     MAX = 1  # maximum of z
     MOMENT = 2  # sum of c * exp(c)
-    ARGMAX = 3  # where PEAK is, as the bits of an integer
-    MASS = 4  # sum of q, the label's spread part
+    ARGMAX = 3  # where MAX is, as the bits of an integer
+    MASS = 4  # sum of q, the soft label: what smoothing or a probability target gives each class
     DOT = 5  # sum of q * c
 
 
@@ -36,7 +36,7 @@ def partial_fields(loss: Loss, extras: bool = False) -> int:
 class Row(IntEnum):
     """The fields of the ``(len(Row), N)`` table that forward fills. An ignored row is all zeros.
 
-    With ``q`` the label's soft_label part, a row's gradient is ``RATE * exp(z - SHIFT) - SAMPLE_WEIGHT * q`` at every
+    With ``q`` the soft label, a row's gradient is ``RATE * exp(z - SHIFT) - SAMPLE_WEIGHT * q`` at every
     class but the target id, and ``TARGET_GRADIENT`` there.
     """
 
@@ -95,7 +95,7 @@ class GradCoefficients(NamedTuple):
 
 # The exponential of less is zero even in float64. Stopping here keeps `c * exp(c)` from becoming `-inf * 0`.
 LEAST_EXPONENT = -1000.0
-TILE_ROWS = 128  # every GEMM tile's height, so token buffers are padded once for all of them
+TILE_ROWS = 128  # every matmul tile's height, so token buffers are padded once for all of them
 
 
 class Wanted(NamedTuple):

@@ -49,7 +49,7 @@ class LogitTransform(NamedTuple):
             grad_z = (z / (self.softcap * inverse)).square_().neg_().add_(1).mul_(grad_z)
         return grad_z if self.inverse_temperature is None else grad_z * inverse
 
-    def of_rows(self, index: Tensor) -> "LogitTransform":
+    def for_rows(self, index: Tensor) -> "LogitTransform":
         inverse = self.inverse_temperature
         return self if inverse is None else self._replace(inverse_temperature=inverse[index])
 

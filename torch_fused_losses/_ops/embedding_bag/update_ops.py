@@ -1,7 +1,8 @@
 """An embedding bag whose backward updates the table in place.
 
-torch.compile lets backward change only inputs that need no gradient. So the table needs none, and autograd comes here
-for the sake of an empty `anchor`.
+torch.compile lets backward change only inputs that need no gradient, so the table must not require one. But autograd
+runs an op's backward only if some input does. The op therefore also takes `anchor`, an empty parameter that requires a
+gradient and has no other use.
 """
 
 from functools import partial

@@ -41,7 +41,7 @@ def choose_schedule(
 ) -> Schedule:
     """For a head with `several_ids` a token, with `sampled` negatives, or that is a shard with `shard_classes`.
 
-    Unless it is sharded, the token count plays no part in whether gradients come early, so one graph serves all counts.
+    Unless it is sharded, the token count plays no part in the choice, so one compiled graph serves all counts.
     """
     # The gradient of a sampled head's scale follows from that of its input.
     grad_input = _trains(head.input) or (sampled is not None and _trains(sampled.scale))

@@ -58,10 +58,10 @@ def with_positive(loss: Loss) -> Loss:
 
 
 class SavedLogits(NamedTuple):
-    """A shard's logits, kept by forward so that backward need not multiply again. Live tokens come first.
+    """A shard's logits, saved by forward so that backward need not multiply again. Live tokens come first.
 
     The kernels store `z` less the maximum of its run of `RUN` classes, as float16 if the input has 16 bits: the
-    likelier a class, the more exact its entry. The plain path stores the raw logits.
+    likelier a class, the more exact its entry. The fallback stores the raw logits.
     """
 
     values: Tensor
@@ -69,7 +69,7 @@ class SavedLogits(NamedTuple):
 
     @staticmethod
     def columns(classes: int) -> tuple[int, int]:
-        """Rows of `values` start on a cache line, and those of `maxima` cover whole tiles of the widest GEMM."""
+        """Rows of `values` start on a cache line, and those of `maxima` cover whole tiles of the widest matmul."""
         return -(-classes // RUN) * RUN, -(-classes // 256) * (256 // RUN) + 1
 
     @staticmethod

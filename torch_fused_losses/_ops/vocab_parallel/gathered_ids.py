@@ -45,14 +45,14 @@ def join(
     entropy: bool,
     argmax: bool,
 ) -> tuple[Tensor, Tensor, Loss, Gathered]:
-    """The `Partial` table, the targets' z, the request with one id a token, and the `Gathered`."""
+    """The `Partial` table, the targets' z, the loss with one id a token, and the `Gathered`."""
     left_out = (local.target + shard.start).where(local.target >= 0, ELSEWHERE)
     owned = own_slot(stats.target_logits, shard), own_slot(left_out, shard), raw
     partials, logits, ids, raw = exchange(stats, owned, shard, loss, hidden, entropy, argmax)
     target, gathered = pick_targets(PickArgs(raw, loss))
     is_target = ids == target
 
-    # Each class that is put back is a split of its own. The winner's has its peak and no weight.
+    # Each class that is put back is a split of its own. The winner's has its max and no weight.
     splits = torch.zeros_like(partials)
     splits[Partial.SUM_EXP] = (ids >= 0) & ~is_target
     splits[Partial.MAX] = logits.masked_fill(logits.isnan(), torch.inf).where(ids >= 0, -torch.inf)

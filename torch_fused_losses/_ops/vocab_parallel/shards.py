@@ -28,13 +28,13 @@ def local_ids(ids: Tensor, shard: Shard, ignore_index: int) -> Tensor:
 
 
 def local_smoothing(loss: Loss, shard: Shard) -> float:
-    """Spread over the shard's classes, it gives each what the loss's own would over all."""
-    # An empty shard must stay smoothed too, or its summary would have fewer fields than the others'.
+    """The smoothing that gives each of the shard's classes its share, `label_smoothing / all classes`."""
+    # An empty shard must stay smoothed too, or its statistics would have fewer fields than the others'.
     return loss.label_smoothing * (max(shard.classes, 1) / loss.classes)
 
 
 def local_loss(loss: Loss, shard: Shard, target: Tensor | None = None) -> Loss:
-    """The request as the passes over this shard see it, with its `target` if that is at hand."""
+    """The loss as the passes over this shard see it, with its `target` if that is at hand."""
     if target is None:  # probabilities are the shard's already
         target = loss.target if loss.ids is None else local_ids(loss.ids, shard, loss.ignore_index)
     class_weight = loss.class_weight if shard.classes else None

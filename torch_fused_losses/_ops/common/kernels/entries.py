@@ -50,7 +50,7 @@ def write_entries(
     first_class: int = 0,
     precision: str | None = None,
 ) -> None:
-    """Overwrite the chosen ids' entries in `out`, the gradient's block from position `first` and `first_class` on."""
+    """Overwrite the gathered ids' entries in `out`, the gradient's block from position `first` and `first_class` on."""
     if coefficients.ids is None or coefficients.entries is None:
         return
     tokens, ids_per_token = coefficients.ids.shape

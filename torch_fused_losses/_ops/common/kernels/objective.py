@@ -1,4 +1,4 @@
-"""Partial statistics to loss. `_objective.py` holds the same formulas in PyTorch; here they cost two launches."""
+"""Partial statistics to loss. `../objective.py` holds the same formulas in PyTorch; here they cost two launches."""
 
 import torch
 import triton
@@ -219,7 +219,7 @@ class Objective(Reduction):
         order: Tensor | None = None,
         shifts: Tensor | None = None,
     ) -> None:
-        """`shifts` is what the sums are relative to, if not each split's own peak."""
+        """`shifts` is what the sums are relative to, if not each split's own max."""
         loss, (_, splits, capacity) = self.loss, partials.shape
         launch(
             row_objective,

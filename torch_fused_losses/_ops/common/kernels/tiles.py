@@ -1,4 +1,4 @@
-"""The loss's arithmetic on one (rows, classes) tile, shared by the row kernels and the GEMM epilogues."""
+"""The loss's arithmetic on one (rows, classes) tile, shared by the row kernels and the matmul epilogues."""
 
 import triton
 import triton.language as tl
@@ -156,7 +156,7 @@ def load_coefficients(rows, slopes, tokens, row, live, target, factor):
 
 @triton.jit
 def as_operand(x, PRECISION: tl.constexpr):
-    """Rounded to TF32, if the products are. Tensor cores would truncate, which biases every sum."""
+    """Rounded to TF32, if the matmuls run in it. Tensor cores would truncate, which biases every sum."""
     if PRECISION == "tf32":
         x = tl.where(x != x, x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True))
     return x

@@ -69,7 +69,7 @@ def grad_scaled(grad_z, z, transform, inverse):
 @triton.jit
 def times_scale(gradient, transform):
     """From the gradient of the scaled logits to that of the raw ones."""
-    logit_scale = transform[0]
+    logit_scale, _ = transform
     if logit_scale is not None:
         gradient *= tl.load(logit_scale).to(tl.float32)
     return gradient

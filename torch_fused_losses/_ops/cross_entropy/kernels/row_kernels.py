@@ -44,9 +44,11 @@ def without_target(tile, target, transform, inverse, EXACT: tl.constexpr):
 def search(found, tile, target, transform, inverse, EXACT: tl.constexpr):
     """Add a tile to the largest key `found` so far and its lowest column."""
     key, best = found
-    keys = argmax_key(without_target(tile, target, transform, inverse, EXACT)[1])
+    _, offset, lanes, _ = tile
+    _, others = without_target(tile, target, transform, inverse, EXACT)
+    keys = argmax_key(others)
     tile_key = tl.max(keys, 1)
-    column = tile[1] + first_column(keys, tile_key, tile[2])
+    column = offset + first_column(keys, tile_key, lanes)
     return tl.maximum(key, tile_key), tl.where((tile_key > key) | ((tile_key == key) & (column < best)), column, best)
 
 
@@ -66,7 +68,14 @@ def absorb(
     WITH_ENTROPY: tl.constexpr,
     EXACT: tl.constexpr,
 ):
-    """Add a tile to the running statistics."""
+    """Add a tile to the running statistics, which are those of `Partial`.
+
+    They are sums over `c = z - shift`. A new max moves the shift, so each earlier `c` grows by `gap`::
+
+        sum of exp(c)        becomes    decay * total                       with decay = exp(gap)
+        sum of c * exp(c)    becomes    decay * (moment + gap * total)
+        sum of q * c         becomes    dot + gap * mass
+    """
     total, row_max, moment, mass, dot = state
     _, offset, lanes, mask = tile
     z, others = without_target(tile, target, transform, inverse, EXACT)
@@ -166,7 +175,7 @@ def row_statistics(
             EXACT,
         )
         if WITH_ARGMAX:
-            # Only note which tile has the peak or the first NaN: reading it again costs less than searching them all.
+            # Only note which tile has the max or the first NaN: reading it again costs less than searching them all.
             tile_max = tl.max(without_target(tile, target, transform, inverse, EXACT)[1], 1)
             record = tl.where((total == total) & ((tile_max > record_max) | (state[0] != state[0])), number, record)
             record_max = tl.maximum(record_max, tile_max)

@@ -37,12 +37,13 @@ def plus(a, b):
 def merge(pool, later, MAX: tl.constexpr):
     """A NaN never wins here, and a tie goes to the earlier lookup."""
     values, winners, count, first = pool
+    later_values, later_winners, later_count, later_first = later
     if MAX:
-        wins = later[0] > values
-        values, winners = tl.where(wins, later[0], values), tl.where(wins, later[1], winners)
+        wins = later_values > values
+        values, winners = tl.where(wins, later_values, values), tl.where(wins, later_winners, winners)
     else:
-        values += later[0]
-    return values, winners, plus(count, later[2]), tl.minimum(first, later[3])
+        values += later_values
+    return values, winners, plus(count, later_count), tl.minimum(first, later_first)
 
 
 @triton.jit

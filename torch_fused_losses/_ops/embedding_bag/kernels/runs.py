@@ -162,12 +162,13 @@ class _Entries(NamedTuple):
 
 
 def _sort(gradients: RowGradients) -> _Entries:
-    keys, order = gradients.lookups.keys.sort(stable=True)
+    lookups = gradients.lookups
+    keys, order = lookups.keys.sort(stable=True)
     frequencies = None
     if gradients.by_frequency:
         ends, starts = (torch.searchsorted(keys, keys, side=side, out_int32=True) for side in ("right", "left"))
         frequencies = ends - starts
-    return _Entries(gradients.grad_output, keys, order, *gradients.lookups[1:], frequencies, gradients.winners)
+    return _Entries(gradients.grad_output, keys, order, lookups.owners, lookups.factors, frequencies, gradients.winners)
 
 
 def _sum_levels(entries: _Entries, out: Tensor, update: Update | None) -> None:

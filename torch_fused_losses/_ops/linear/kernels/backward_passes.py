@@ -19,7 +19,7 @@ from .saved_logits import write_block
 
 
 class _Recomputed:
-    """Writes blocks of the logits' gradient with a GEMM."""
+    """Writes blocks of the logits' gradient with a matmul."""
 
     def __init__(self, head: CompactHead, coefficients: GradCoefficients, out: Gradients) -> None:
         self.head, self.grad_target, self.tiling = head, out.target, head.tilings.logits

@@ -23,7 +23,7 @@ from .saved_logits import centred_logits, save_maxima
 
 
 class _ChunkedForward:
-    """What the forward passes keep: the compacted head, and a chunk's partial statistics."""
+    """What the forward passes share: the compacted head, and a chunk's partial statistics."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class _ChunkedForward:
         self.with_entropy, self.with_argmax = entropy, argmax
         self.splits = cdiv(loss.classes, compact.tilings.logits.columns)
         fields = partial_fields(loss, entropy or argmax)
-        if with_exponentials and fields == Partial.MAX + 1:  # they have their shifts, and need no peaks
+        if with_exponentials and fields == Partial.MAX + 1:  # they are relative to `shifts`, and need no max
             fields -= 1
         row_bytes = with_exponentials * round_up(loss.classes, RUN) * compact.hidden.itemsize
         self.chunk = token_chunk(compact.tokens, row_bytes + 4 * fields * self.splits, workspace_bytes)
@@ -91,7 +91,7 @@ def forward(
     workspace_bytes: int,
     sampled: Sampled | None = None,
 ) -> Forward:
-    """The statistics alone: one GEMM, and no logits in memory."""
+    """The statistics alone: one matmul, and no logits in memory."""
     run = _ChunkedForward(head, loss, entropy, argmax is not None, workspace_bytes, sampled)
     objective = run.objective(argmax)
     for first in run.firsts:
@@ -109,7 +109,7 @@ def shard_stats(
     out: ShardStats,
     saved_logits: SavedLogits | None,
 ) -> None:
-    """A shard's statistics: one GEMM, which fills any `saved_logits`."""
+    """A shard's statistics: one matmul, which fills any `saved_logits`."""
     run = _ChunkedForward(head, loss, entropy, argmax, workspace_bytes)
     compact, tiling = run.compact, run.compact.tilings.logits
     saved_out = None if saved_logits is None else compact.output(centred_logits(saved_logits, loss.classes), tiling)
@@ -140,7 +140,13 @@ def forward_with_gradients(
     sampled: Sampled | None = None,
     weight_factors: WeightFactors | None = None,
 ) -> Forward:
-    """The statistics and the gradients of the rows' summed loss: three GEMMs a chunk, or two given `weight_factors`."""
+    """The statistics, and the gradients of the rows' summed loss. For each chunk of tokens::
+
+    E = exp(z - shifts)                                 a matmul, whose epilogue also sums each row
+    grad_logits = factors[:, None] * E                  never formed: see `folding.py`
+    grad_input = factors[:, None] * (E @ linear_weight)
+    grad_weight += E.T @ (factors[:, None] * hidden)    left to backward, given `weight_factors`
+    """
     if weight_factors is not None:
         workspace_bytes = sys.maxsize  # its exponentials are the workspace, and hold all the tokens
     run = _ChunkedForward(head, loss, entropy, argmax is not None, workspace_bytes, sampled, with_exponentials=True)

@@ -1,4 +1,4 @@
-"""One call's compacted tokens, and how GEMMs are launched on them."""
+"""One call's compacted tokens, and how matmuls are launched on them."""
 
 from functools import cached_property
 from typing import Any
@@ -35,7 +35,7 @@ def _hit_keys(sampled: Sampled, positions: int) -> tuple[Tensor | None, Tensor |
 
 
 class Matmuls:
-    """The GEMM plans for hidden states like these."""
+    """The matmul plans for hidden states like these."""
 
     def __init__(self, hidden: Tensor, epilogue: Epilogue = "usual") -> None:
         self.tokens, self.width = hidden.shape

@@ -1,4 +1,4 @@
-"""The GEMM that makes logits, with an epilogue for their statistics and one for their gradient.
+"""The matmul that makes logits, with an epilogue for their statistics and one for their gradient.
 
 Tokens are compacted, and a launch covers the live ones among the `capacity` positions from `first` on.
 """
@@ -59,7 +59,7 @@ def soft_label_sums(z, probabilities, at, live, class_weight, column, classes, s
     """Each row's sums of `q` and of `q * z`."""
     columns = column + tl.arange(0, z.shape[1])
     if probabilities is None:
-        # Kept a vector, since a second tile would not fit the registers.
+        # `q` stays a vector, since a second tile would not fit the registers.
         q = soft_label(None, 0, class_weight, columns, columns < classes, classes, smoothing)
         mass, dot = tl.zeros((TILE,), tl.float32) + tl.sum(q), tl.sum(z * q[None, :], 1)
     else:
@@ -103,10 +103,10 @@ def logit_statistics(
     PIECES: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """Write each tile's partial statistics and, given `exponentials`, `exp(z - shifts)` times the cap's slope.
+    """Write each tile's partial statistics and, given `exponentials`, `exp(z - shifts)` times the transform's slope.
 
     If a shift proves too low, `retry_count` becomes the count of this chunk and those before it. `raised_shifts`
-    grow to the rows' maxima. `saved_logits` receives `z` less the tile's peak.
+    grow to the rows' maxima. `saved_logits` receives `z` less the tile's max.
     """
     rows = live_rows(count, first, capacity)
     row_tiles, column_tiles = tl.cdiv(rows, TILE), tl.cdiv(classes, COLUMNS)
@@ -118,7 +118,7 @@ def logit_statistics(
             hidden, linear_weight, linear_bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION
         )
 
-        # Loaded first, so that they arrive while the last products run.
+        # Loaded first, so that they arrive while the matmul's last steps run.
         local = row + tl.arange(0, TILE)
         target = tl.load(targets + first + local)
         if exponentials is not None:
@@ -142,7 +142,7 @@ def logit_statistics(
                 smoothing,
             )
         out, is_last = partials + tl.cast(capacity, tl.int64) * column_tile + local, column_tile == column_tiles - 1
-        # A branch on the product itself would stop the main loop from overlapping its steps.
+        # A branch on the matmul's result would stop the main loop from overlapping its steps.
         if exponentials is not None and not WITH_ARGMAX and COLUMNS <= 128:
             # Few narrow tiles hold a target. On wide ones, asking costs more than it saves.
             centred = z - shift[:, None]

@@ -1,4 +1,4 @@
-"""What the GEMM kernels share: operands, the order of tiles, and the main loop."""
+"""What the matmul kernels share: operands, the order of tiles, and the main loop."""
 
 from typing import Any
 
@@ -127,7 +127,7 @@ def matmul_tile(
         elif PRECISION == "tf32":
             total = tl.dot(as_operand(a, PRECISION), b, total, input_precision=PRECISION)
         else:
-            # Summing each slice apart keeps a long product's error low; a plain `+` would be folded into the dot.
+            # Summing each slice apart keeps a long matmul's error low; a plain `+` would be folded into the dot.
             total = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, total)
     return total.T if SWAPPED else total
 

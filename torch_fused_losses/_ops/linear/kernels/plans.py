@@ -7,7 +7,7 @@ from ...._runtime.chips import Chip
 from ...common.kernels.plans import cdiv, round_up
 from ...common.spec import TILE_ROWS
 
-# Costs in steps of a GEMM's main loop.
+# Costs in steps of a matmul's main loop.
 EPILOGUE_STEPS = 8
 _LAUNCH_STEPS = 50  # starting and draining the three kernels of a block
 
@@ -31,7 +31,7 @@ class Tilings(NamedTuple):
     weight: MatmulTiling
 
 
-# What follows the logits' product. A heavy epilogue holds a second tile in registers.
+# What follows the logits' matmul. A heavy epilogue holds a second tile in registers.
 Epilogue = Literal["usual", "exponentials", "heavy"]
 
 
@@ -39,7 +39,7 @@ def _tensor_memory_tilings(itemsize: int, hidden: int, epilogue: Epilogue, tf32:
     """Chosen to fit, and not tuned.
 
     Before 3.9, Triton stages all pieces of a tile at once here, so a wide float32 result leaves no room for operands,
-    and a narrow one none for a second program. One program already overlaps its epilogue with the next product, by
+    and a narrow one none for a second program. One program already overlaps its epilogue with the next matmul, by
     keeping two tiles in tensor memory.
     """
     if itemsize == 4:
@@ -67,7 +67,7 @@ def matmul_tilings(chip: Chip, itemsize: int, hidden: int, epilogue: Epilogue, t
     if not roomy:
         return Tilings(*[MatmulTiling(128, 64 if chip.shared_bytes > 128 * 1024 else 32, 8, 3, 1, 8, 4)] * 3)
     wide = MatmulTiling(256, 64, 8, 3, 1, 32, 2)
-    # A short product leaves the epilogue a large share, which a second program on the multiprocessor hides.
+    # A short matmul leaves the epilogue a large share, which a second program on the multiprocessor hides.
     paired = MatmulTiling(128, 64, 4, 3, 2, 32, 2)
     light = MatmulTiling(128, 64, 8, 3, 1, 16, 4)
     is_short = hidden <= 1536 if epilogue == "exponentials" else hidden < 512
@@ -137,11 +137,11 @@ def recompute_plan(
 def _recompute_block(
     tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tiling: MatmulTiling, chip: Chip
 ) -> tuple[int, int]:
-    """The block within the workspace for which the two gradients' GEMMs take the fewest steps.
+    """The block within the workspace for which the two gradients' matmuls take the fewest steps.
 
     Tall, narrow blocks give the weight gradient too few tiles for the chip, and add to the input gradient often.
     """
-    unit = 256  # a whole number of tiles in each of the three GEMMs
+    unit = 256  # a whole number of tiles in each of the three matmuls
     classes = round_up(classes, unit)
     if tokens * classes * itemsize <= workspace_bytes:
         return tokens, classes

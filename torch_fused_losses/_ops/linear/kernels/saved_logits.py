@@ -31,7 +31,7 @@ def centred_logits(saved_logits: SavedLogits, classes: int) -> Tensor:
 def save_maxima(
     saved_logits: SavedLogits, maxima: Tensor, target_logits: Tensor, first: int, tile_columns: int
 ) -> None:
-    """From a chunk's (tiles, positions) peaks. By run, so that backward need not know which tiles forward had."""
+    """From a chunk's (tiles, positions) maxima. By run, so that backward need not know which tiles forward had."""
     assert saved_logits.maxima is not None
     rows, runs = saved_logits.maxima[first : first + maxima.shape[1]], tile_columns // spec.RUN
     rows[:, : len(maxima) * runs].unflatten(1, (-1, runs)).copy_(maxima.T[: len(rows), :, None])
@@ -75,7 +75,7 @@ def saved_logit_gradients(
     column_blocks = tl.cdiv(block_classes, RUNS * RUN)
     local = (tl.program_id(0) // column_blocks).to(tl.int64)
     live_count = tl.load(count)
-    # The GEMMs read whole tiles of rows, so the rest of the last one becomes zero.
+    # The matmuls read whole tiles of rows, so the rest of the last one becomes zero.
     if first + local < tl.cdiv(live_count, TILE) * TILE:
         position = first + local + tl.arange(0, 1)
         live = position < live_count

@@ -16,15 +16,19 @@ def read_results(sources, tile, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
     g = tl.load(at, wanted, other=0.0, eviction_policy=EVICTION)
     at = result + offsets_in(rows, stride, tile, LAYOUT != "strided")
     y = tl.load(at, wanted, other=0.0, eviction_policy=EVICTION)
-    if band[1] is not None or band[2] is not None:
+    _, lowest, highest, _ = band
+    if lowest is not None or highest is not None:
         g = tl.where(within(tile, band, 1), g, tl.zeros_like(g))
     return g, y
 
 
 @triton.jit
 def add_products(state, values, LOG: tl.constexpr, LAYOUT: tl.constexpr):
-    g = values[0].to(tl.float32)
-    return state[0], state[1] + tl.sum(regrouped(g if LOG else g * values[1].to(tl.float32), state, LAYOUT), 1)
+    """The total is the sum of `g * y`, or for a log-softmax of `g`. The max is not needed."""
+    row_max, total = state
+    g, y = values
+    g = g.to(tl.float32)
+    return row_max, total + tl.sum(regrouped(g if LOG else g * y.to(tl.float32), state, LAYOUT), 1)
 
 
 @triton.jit
@@ -32,14 +36,17 @@ def write_score_gradients(
     targets, tile, values, state, LOG: tl.constexpr, LAYOUT: tl.constexpr, EVICTION: tl.constexpr
 ):
     out, unscaled, rows, stride, scale = targets
-    g, y, total = values[0].to(tl.float32), values[1].to(tl.float32), state[1][:, None]
+    _, _, exists = tile
+    _, total = state
+    g, y = values
+    g, y, total = g.to(tl.float32), y.to(tl.float32), total[:, None]
     gradient = g - exp(y) * total if LOG else y * (g - total)
     at = offsets_in(rows, stride, tile, LAYOUT != "strided")
     if unscaled is not None:
-        tl.store(unscaled + at, gradient, tile[2])
+        tl.store(unscaled + at, gradient, exists)
     if scale is not None:
         gradient *= tl.cast(scale, tl.float32)
-    tl.store(out + at, gradient, tile[2], eviction_policy=EVICTION)
+    tl.store(out + at, gradient, exists, eviction_policy=EVICTION)
 
 
 @triton.jit(do_not_specialize=[*CHANGING, *outer_strides("grad_output", "out")])

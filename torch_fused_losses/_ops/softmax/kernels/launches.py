@@ -34,7 +34,7 @@ def _run(kernel: Any, operands: dict[str, Any], request: Softmax, **others: Any)
 
     # The ends of a ragged row need no room in a tile.
     length, itemsize = shape[request.dim], max(read.itemsize, written.itemsize)
-    rows, columns, warps, held, row_blocks, splits = schedule = plans.schedule(
+    rows, columns, warps, held, row_blocks, splits = plan = plans.launch_plan(
         length // VECTOR * VECTOR if layout.kind == "ragged" else length,
         layout.run,
         layout.runs,
@@ -64,7 +64,7 @@ def _run(kernel: Any, operands: dict[str, Any], request: Softmax, **others: Any)
         KEY_UNIT=layout.key_unit,
         ROWS=rows,
         COLUMNS=columns,
-        SHARES=plans.shares(schedule, layout),
+        SHARES=plans.shares(plan, layout),
         num_warps=warps,
     )
     for name, (*row_strides, key_stride) in zip(operands, layout.strides, strict=True):

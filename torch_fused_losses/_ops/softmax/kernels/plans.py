@@ -11,7 +11,7 @@ from .layout import Layout
 MOST_SPLITS = 512
 
 
-class Schedule(NamedTuple):
+class LaunchPlan(NamedTuple):
     rows: int  # with `columns`, a tile
     columns: int
     warps: int
@@ -20,7 +20,9 @@ class Schedule(NamedTuple):
     splits: int  # programs that share a streamed row
 
 
-def schedule(length: int, run: int, runs: int, itemsize: int, adjacent: bool, backward: bool, chip: Chip) -> Schedule:
+def launch_plan(
+    length: int, run: int, runs: int, itemsize: int, adjacent: bool, backward: bool, chip: Chip
+) -> LaunchPlan:
     """For `runs` runs of `run` rows each. A tile stays within a run.
 
     `adjacent` says that a row's elements are neighbours in memory; if not, the rows of a run usually are.
@@ -39,18 +41,18 @@ def schedule(length: int, run: int, runs: int, itemsize: int, adjacent: bool, ba
     if not held:
         wanted = torch.sym_min(2 * chip.multiprocessors // row_blocks, MOST_SPLITS)
         splits = torch.sym_max(1, torch.sym_min(wanted, length // columns))
-    return Schedule(rows, columns, warps, held, row_blocks, splits)
+    return LaunchPlan(rows, columns, warps, held, row_blocks, splits)
 
 
-def shares(schedule: Schedule, layout: Layout) -> int:
+def shares(plan: LaunchPlan, layout: Layout) -> int:
     """How many threads of a streamed row keep sums of their own.
 
     They must follow the way in which Triton spreads threads over the tile, or 3.6 sums across the wrong warps.
     """
-    rows, columns, warps, held = schedule[:4]
-    if held or not (rows == 1 or layout.across):
+    if plan.held or not (plan.rows == 1 or layout.across):
         return 1
-    return min(columns, 32 * warps * VECTOR // rows) // (1 if layout.kind == "strided" else VECTOR)
+    columns = min(plan.columns, 32 * plan.warps * VECTOR // plan.rows)
+    return columns // (1 if layout.kind == "strided" else VECTOR)
 
 
 def _along_rows(length: int, itemsize: int, backward: bool) -> tuple[int, int]:

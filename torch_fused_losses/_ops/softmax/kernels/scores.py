@@ -27,7 +27,7 @@ def read_scores(sources, tile, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
     at = input + offsets_in(input_rows, input_stride, tile, LAYOUT != "strided")
     z = tl.load(at, wanted, other=0.0, eviction_policy=EVICTION).to(tl.float32)
     if scale is not None:
-        # As in `transform`: a plain product would be contracted into `z - max`.
+        # As in `apply_transform`: an ordinary product would be contracted into `z - max`.
         z = tl.fma(z, tl.cast(scale, tl.float32), 0.0)
     if bias is not None:
         at = bias + offsets_in(bias_rows, bias_stride, tile, LAYOUT == "aligned")
@@ -40,21 +40,25 @@ def read_scores(sources, tile, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
 
 @triton.jit
 def add_scores(state, values, LOG: tl.constexpr, LAYOUT: tl.constexpr):
+    """The online softmax: a new max rescales the total so far by `exp(old_max - row_max)`."""
+    old_max, total = state
     z = regrouped(values, state, LAYOUT)
-    row_max = tl.maximum(state[0], tl.max(z, 1))
+    row_max = tl.maximum(old_max, tl.max(z, 1))
     shift = shift_for(row_max)
-    return row_max, state[1] * exp(state[0] - shift) + tl.sum(exp(z - shift[:, None]), 1)
+    return row_max, total * exp(old_max - shift) + tl.sum(exp(z - shift[:, None]), 1)
 
 
 @triton.jit
 def write_probabilities(targets, tile, z, state, LOG: tl.constexpr, LAYOUT: tl.constexpr, EVICTION: tl.constexpr):
     out, rows, stride, if_no_keys = targets
-    centred, total = z - shift_for(state[0])[:, None], state[1]
+    row_max, total = state
+    _, _, exists = tile
+    centred = z - shift_for(row_max)[:, None]
     if LOG:
         result = centred - tl.log(total)[:, None]
     else:
         result = exp(centred) * tl.where(total == 0.0, if_no_keys, 1.0 / total)[:, None]
-    tl.store(out + offsets_in(rows, stride, tile, LAYOUT != "strided"), result, tile[2], eviction_policy=EVICTION)
+    tl.store(out + offsets_in(rows, stride, tile, LAYOUT != "strided"), result, exists, eviction_policy=EVICTION)
 
 
 @triton.jit(do_not_specialize=[*CHANGING, *outer_strides("input", "out", "mask", "bias")])

@@ -1,7 +1,7 @@
 """How a program goes through its rows, in forward and in backward.
 
 Both take a sum over each row and then write it. They differ in three functions: `read` loads a tile, `add` takes it
-into the rows' (peak, total), and `write` stores the result.
+into the rows' (max, total), and `write` stores the result.
 """
 
 import triton
@@ -32,16 +32,18 @@ def place_rows(size1, size2, run, ROWS: tl.constexpr, RUN_UNIT: tl.constexpr):
 @triton.jit
 def row_offsets(place, stride0, stride1, stride2, stride3, RUN_UNIT: tl.constexpr, KEY_UNIT: tl.constexpr):
     UNIT: tl.constexpr = max(RUN_UNIT, KEY_UNIT)
-    outer = place[0].to(tl.int64) * stride0 + place[1].to(tl.int64) * stride1 + place[2].to(tl.int64) * stride2
-    return outer // UNIT * UNIT + place[3] * (stride3 // KEY_UNIT * KEY_UNIT)
+    index0, index1, index2, index3 = place
+    outer = index0.to(tl.int64) * stride0 + index1.to(tl.int64) * stride1 + index2.to(tl.int64) * stride2
+    return outer // UNIT * UNIT + index3 * (stride3 // KEY_UNIT * KEY_UNIT)
 
 
 @triton.jit
 def offsets_in(rows, stride, tile, ALIGNED: tl.constexpr):
-    start = rows + tile[0].to(tl.int64) * stride
+    offset, lanes, _ = tile
+    start = rows + offset.to(tl.int64) * stride
     if ALIGNED:
         start = start // 8 * 8
-    return start[:, None] + tile[1].to(tl.int64) * stride
+    return start[:, None] + lanes.to(tl.int64) * stride
 
 
 @triton.jit
@@ -71,8 +73,9 @@ def numbered_tile(lead, body, present, number, COLUMNS: tl.constexpr):
 @triton.jit
 def regrouped(values, state, LAYOUT: tl.constexpr):
     """A tile with one row for each entry of `state`. Where that has several for a row, each is one thread's share."""
+    maxima, _ = state
     ROWS: tl.constexpr = values.shape[0]
-    SHARES: tl.constexpr = state[0].shape[0] // ROWS
+    SHARES: tl.constexpr = maxima.shape[0] // ROWS
     if SHARES > 1:
         VECTOR: tl.constexpr = 1 if LAYOUT == "strided" else 8
         TURNS: tl.constexpr = values.shape[1] // (SHARES * VECTOR)
@@ -83,8 +86,9 @@ def regrouped(values, state, LAYOUT: tl.constexpr):
 
 @triton.jit
 def joined(shares, ROWS: tl.constexpr):
-    SHARES: tl.constexpr = shares[0].shape[0] // ROWS
-    maxima, totals = tl.reshape(shares[0], (ROWS, SHARES)), tl.reshape(shares[1], (ROWS, SHARES))
+    maxima, totals = shares
+    SHARES: tl.constexpr = maxima.shape[0] // ROWS
+    maxima, totals = tl.reshape(maxima, (ROWS, SHARES)), tl.reshape(totals, (ROWS, SHARES))
     row_max = tl.max(maxima, 1)
     return row_max, tl.sum(totals * exp(maxima - shift_for(row_max)[:, None]), 1)
 
@@ -123,7 +127,7 @@ def walk(
     COLUMNS: tl.constexpr,
     SHARES: tl.constexpr,
 ):
-    """Grid: (row blocks, splits). The splits of a row take turns at its tiles, and `start` is the peak of no tile.
+    """Grid: (row blocks, splits). The splits of a row take turns at its tiles, and `start` is the max before any tile.
 
     A "held" pass has one tile. A "streamed" one sums its tiles from the last to the first, which it holds, and then
     reads the others again while the cache may still have them. If its rows are split, a "partial" pass summed them.
@@ -158,8 +162,9 @@ def walk(
 
     if PASS == "partial":
         mine, field, stride = partials_of(partials, rows.shape[0])
-        tl.store(mine + MAX * field + split * stride, state[0])
-        tl.store(mine + SUM_EXP * field + split * stride, state[1])
+        row_max, total = state
+        tl.store(mine + MAX * field + split * stride, row_max)
+        tl.store(mine + SUM_EXP * field + split * stride, total)
     else:
         write(targets, tile, values, state, LOG, LAYOUT, EVICTION)
         if LAYOUT == "ragged":
