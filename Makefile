@@ -8,15 +8,20 @@ READY := $(VENV)/ready-$(shell echo '$(TORCH)' | cksum | cut -d' ' -f1)
 # Compiling only the modules that get imported, once, saves minutes over compiling all at install.
 export PYTHONDONTWRITEBYTECODE :=
 INSTALL := $(BIN)/pip install --quiet --no-compile
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 VERSIONS ?= 2.11.0 2.13.0 2.14.1 2.16.0
 tests_named = $(foreach name,$(1),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 SELECTION ?= $(call tests_named,release op gate placement torch_tools compile backend rewrites hazards bag_misuse launches)
+QUICK := $(call tests_named,release spec op declared_options schedule options errors nn token_edge_cases bag_edge_cases ranking)
 
-.PHONY: test versions plans stress sanitize lint demo benchmark
+.PHONY: test test-quick versions plans stress sanitize lint demo benchmark
 
 test: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: $(READY)
+	$(PYTEST) $(QUICK) $(ARGS)
 
 versions:
 	set -e; for version in $(VERSIONS); do \
@@ -27,7 +32,7 @@ plans: $(READY)
 	$(BIN)/python tests/support/fit.py --triton 3.6.0 3.8.0 3.9.0 $(ARGS)
 
 stress: $(READY)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal --stress tests/test_stress.py $(ARGS)
+	$(PYTEST) --stress tests/test_stress.py $(ARGS)
 
 # Without the caching allocator, a stray access cannot land in memory that PyTorch happens to own.
 sanitize: $(READY)

@@ -11,7 +11,7 @@ import torch
 
 from . import bags, cases, scores, step
 from .bags import BagCase
-from .cases import PRODUCTS, STATISTICS_USES, USES, Case, sized
+from .cases import PRECISIONS, STATISTICS_USES, USES, Case, sized
 from .contenders import CONTENDERS
 from .measure import measure
 from .report import plot, table
@@ -46,7 +46,7 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case 
     own.add_argument("--use", choices=["mean", "sharded", *USES, *STATISTICS_USES], default="mean")
     own.add_argument("--ignored", type=float, default=0.0, help="share of the targets that are ignored")
     own.add_argument("--softcap", type=float)
-    own.add_argument("--dtype", choices=["bfloat16", "float16", "float32", *PRODUCTS], default="bfloat16")
+    own.add_argument("--dtype", choices=["bfloat16", "float16", "float32", *PRECISIONS], default="bfloat16")
     args = parser.parse_args(argv)
     if not 0 <= args.ignored < 1:
         parser.error("--ignored must be at least 0 and below 1")
@@ -60,9 +60,9 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case 
     hidden = args.shape[1] if len(args.shape) == 3 else None
     if hidden is None and args.use not in ("mean", "sharded", "per-token", "log-probs", "entropy", "top-32"):
         parser.error(f"--use {args.use} needs a hidden size in --shape")
-    products = args.dtype if args.dtype in PRODUCTS else None
-    options = {"use": args.use, "ignored": args.ignored, "softcap": args.softcap, "products": products}
-    dtype = torch.float32 if products else getattr(torch, args.dtype)
+    precision = args.dtype if args.dtype in PRECISIONS else None
+    options = {"use": args.use, "ignored": args.ignored, "softcap": args.softcap, "precision": precision}
+    dtype = torch.float32 if precision else getattr(torch, args.dtype)
     return args, [sized(args.shape[0], hidden, args.shape[-1], dtype=dtype, **options)]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-PRODUCTS = ("tf32", "autocast")
+PRECISIONS = ("tf32", "autocast")
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Case:
     ignored: float = 0.0
     softcap: float | None = None
     dtype: torch.dtype = torch.bfloat16
-    products: str | None = None  # for float32 operands: one of `PRODUCTS`
+    precision: str | None = None  # for float32 operands: one of `PRECISIONS`
 
     @property
     def title(self) -> str:
@@ -51,7 +51,7 @@ def sized(tokens: int, hidden: int | None, classes: int, **options: Any) -> Case
     words = [
         "x".join(str(size) for size in (tokens, hidden, classes) if size),
         f"{case.ignored:.0%} ignored" if case.ignored else None,
-        case.products or (None if case.dtype == torch.bfloat16 else str(case.dtype).removeprefix("torch.")),
+        case.precision or (None if case.dtype == torch.bfloat16 else str(case.dtype).removeprefix("torch.")),
     ]
     return replace(case, name=", ".join(filter(None, words)))
 
@@ -96,7 +96,7 @@ SWEEP = [
     sized(4096, 1024, 262143),
     sized(16384, 2048, 128256, ignored=0.95),
     *(sized(8192, 1024, 65536, dtype=dtype) for dtype in (torch.float16, torch.float32)),
-    *(sized(8192, 1024, 65536, dtype=torch.float32, products=products) for products in PRODUCTS),
+    *(sized(8192, 1024, 65536, dtype=torch.float32, precision=precision) for precision in PRECISIONS),
     sized(1, None, 262144),
     *(sized(131072, None, classes) for classes in (2, 101, 601, 4097)),
     *(sized(8192, None, 50257, dtype=dtype) for dtype in (torch.float16, torch.float32)),

@@ -56,7 +56,7 @@ def _columns(log_prob: Tensor, entropy: Tensor | None) -> Tensor:
 
 def as_step(function: LossFunction, case: Case, inputs: Inputs) -> Step:
     wanted = [operand for operand in inputs.operands if operand.requires_grad]
-    if case.products == "autocast":
+    if case.precision == "autocast":
         function = torch.autocast("cuda", torch.bfloat16, cache_enabled=False)(function)
 
     def step() -> tuple[Tensor, ...]:
@@ -199,18 +199,18 @@ def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
 
     live = inputs.operands[0].detach()[inputs.target.view(case.tokens, -1)[:, 0] >= 0]
     weight = F.pad(inputs.operands[1].detach(), (0, 0, 0, -case.classes % 128))
-    if case.products == "autocast":
+    if case.precision == "autocast":
         live, weight = live.bfloat16(), weight.bfloat16()
-    buffer, of_weight = live.new_empty(min(len(live), FLOOR_TOKENS), len(weight)), torch.empty_like(weight)
-    products = []
+    buffer, grad_weight = live.new_empty(min(len(live), FLOOR_TOKENS), len(weight)), torch.empty_like(weight)
+    matmuls = []
     for hidden in live.split(FLOOR_TOKENS):
         logits = buffer[: len(hidden)]
-        products.append((hidden, weight.T, logits))
+        matmuls.append((hidden, weight.T, logits))
         if inputs.operands[0].requires_grad:
-            products.append((logits, weight, torch.empty_like(hidden)))
+            matmuls.append((logits, weight, torch.empty_like(hidden)))
         if inputs.operands[1].requires_grad:
-            products.append((logits.T, hidden, of_weight))
-    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in products), 1.0
+            matmuls.append((logits.T, hidden, grad_weight))
+    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in matmuls), 1.0
 
 
 def exact(case: Case, inputs: Inputs) -> tuple[Tensor, ...]:

@@ -86,7 +86,7 @@ def add_replays(steps: dict[str, Step], results: dict[str, dict[str, Any]], othe
 def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     torch.compiler.reset()
     torch.cuda.empty_cache()
-    torch.set_float32_matmul_precision("high" if case.products == "tf32" else "highest")
+    torch.set_float32_matmul_precision("high" if case.precision == "tf32" else "highest")
     inputs = make_inputs(case)
     wanted = exact(case, inputs)
     steps: dict[str, Step] = {}

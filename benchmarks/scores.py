@@ -196,7 +196,7 @@ def _exact(usual: Formula, by_row: list[Tensor], shared: list[Tensor], upstream:
 
 
 def _floor(case: ScoreCase, by_row: list[Tensor], shared: list[Tensor]) -> tuple[Step, float]:
-    """A step, and what to multiply its time by: three matrix products, or a copy of the bytes that must move."""
+    """A step, and what to multiply its time by: three matmuls, or a copy of the bytes that must move."""
     if case.is_sampled:
         query, negatives = by_row[0].detach(), shared[0].detach()
         return lambda: ((scores := query @ negatives.T) @ negatives, scores.T @ query), 1.0
@@ -227,7 +227,7 @@ def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any
 
     progress("timing")
     floor, factor = _floor(case, by_row, shared)
-    # A slow host can take longer than any of these but the matrix products, which alone draw much power.
+    # A slow host can take longer than any of these but the matmuls, which alone draw much power.
     if not case.is_sampled:
         add_replays(steps, results, "compile")
     burst_ms = 100 if case.is_sampled else 10

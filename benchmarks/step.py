@@ -22,7 +22,7 @@ _peaks: dict[str, float] = {}  # the cases share their CUDA graphs, and only the
 
 
 @functools.cache
-def _plain(hidden: int, classes: int, dtype: torch.dtype) -> Any:
+def _unfused_model(hidden: int, classes: int, dtype: torch.dtype) -> Any:
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
     sizes: dict[str, Any] = dict(
@@ -98,7 +98,7 @@ def _forward(name: str, model: Any) -> Forward:
 
 def make_step(name: str, case: Case) -> Step:
     """It returns the loss and the gradient of the embedding, which is also the output layer."""
-    model = _plain(case.hidden, case.classes, case.dtype)
+    model = _unfused_model(case.hidden, case.classes, case.dtype)
     forward, parameters = _forward(name, model), list(model.parameters())
     torch.manual_seed(0)
     ids = torch.randint(case.classes, (case.tokens // SEQUENCE, SEQUENCE), device="cuda")

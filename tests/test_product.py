@@ -18,7 +18,7 @@ from helpers import ROOT, examples_of
 
 import torch_fused_losses as tfl
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 # A part may import those on later lines, and no other.
 LAYERS = [

@@ -1,4 +1,4 @@
-"""Where the kernels cannot run, the PyTorch path does, after one warning that says why."""
+"""Where the kernels cannot run, the fallback does, after one warning that says why."""
 
 import sys
 import warnings
