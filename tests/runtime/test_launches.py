@@ -23,9 +23,9 @@ def test_a_replay_passes_what_a_launch_does():
         "stream": ["stream"],
         "function": ["function"],
         "packed metadata": ["packed metadata"],
-        # `hidden` is a descriptor here, and `head` a tuple.
+        # `hidden` is a descriptor here, and `linear_weight` a tuple.
         "first argument": ["block_sums", "hidden", "ids", "partials", "source"],
-        "second argument": ["head", "order", "target_logits", "value"],
+        "second argument": ["linear_weight", "order", "target_logits", "value"],
     }
 
     call = ["softmax_rows"] * 2

@@ -46,10 +46,10 @@ def test_torch_compile_sees_kernels_write_only_their_outputs():
     assert_expected_inline(
         ahead_of_time("writes"),
         """\
-pick_likeliest: chosen_ids chosen_logits gaps targets
+pick_likeliest: gaps gathered_ids gathered_logits targets
 row_statistics: partials target_logits
 row_objective: argmax block_sums losses rows
-grad_coefficient_rows: of_scale out slopes
+grad_coefficient_rows: grad_scale out slopes
 grad_coefficient_entries: entries
 row_gradient: out probability_gradient scale_partials
 store_entries: out
@@ -67,7 +67,7 @@ softmax_rows: out partials
 softmax_gradients: out partials unscaled
 sum_negatives: bits partials
 ranking_objective: block_sums rows
-score_gradients: of_positives out
+score_gradients: grad_positives out
 """,
     )
 

@@ -68,15 +68,18 @@ def load_saved(ctx: Any) -> Any:
     return ctx.saved_spec.unflatten(flat)
 
 
-def _tensors_in(values: Sequence[Any]) -> list[Any]:
-    return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+def _tensors_in(values: Sequence[Any]) -> Sequence[Any]:
+    if list not in map(type, values):
+        return values
+    return [each for value in values for each in (value if isinstance(value, list) else [value])]
 
 
 def mark_differentiable(ctx: Any, packed_results: Any, differentiable: Sequence[Tensor]) -> None:
     """All other results are constants. A result that gets no gradient arrives in backward as None, not as zeros."""
     results = _tensors_in(packed_results if isinstance(packed_results, tuple) else [packed_results])
-    with_gradient = {id(tensor) for tensor in differentiable}
-    ctx.mark_non_differentiable(*[tensor for tensor in results if id(tensor) not in with_gradient])
+    if len(results) > len(differentiable):
+        with_gradient = set(map(id, differentiable))
+        ctx.mark_non_differentiable(*[tensor for tensor in results if id(tensor) not in with_gradient])
     ctx.set_materialize_grads(False)
 
 
@@ -92,6 +95,9 @@ def backward_by_name(
     """Run `differentiate`, and put its gradients in the order of the `arguments`. A misspelt name is a `KeyError`."""
     needs = dict(zip(arguments.names, ctx.needs_input_grad, strict=True))
     gradients: GradientsByName = dict.fromkeys(needs)
+    if arguments.has_lists:
+        gradients = {name: _if_needed(None, need) for name, need in needs.items()}
     if any([each is not None for each in (_tensors_in(grad_outputs) if results.has_lists else grad_outputs)]):
-        gradients.update(differentiate(ctx, results.unpack_gradients(grad_outputs), needs))
-    return tuple([_if_needed(gradient, needs[name]) for name, gradient in gradients.items()])
+        for name, gradient in differentiate(ctx, results.unpack_gradients(grad_outputs), needs).items():
+            gradients[name] = _if_needed(gradient, needs[name])
+    return tuple(gradients.values())

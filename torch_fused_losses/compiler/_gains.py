@@ -143,20 +143,23 @@ def against_matmul(chain: Chain, request: Request, cuda_graphs: bool, recomputed
 
 
 def _takes_fewest_matmuls(chain: Chain, matmul: Matmul, request: Request) -> bool:
-    def stand_in(node: Any) -> Any:
-        return node and torch.empty(0, dtype=matmul.dtype, device="meta", requires_grad=value(node).requires_grad)
+    def stand_in(node: Any, *shape: int) -> Any:
+        return node and torch.empty(shape, dtype=matmul.dtype, device="meta", requires_grad=value(node).requires_grad)
 
+    tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(matmul.input).shape[-1])
     factors = (value(step.factor) for step in chain.steps if isinstance(step, Scale))
     learned = next((factor for factor in factors if isinstance(factor, Tensor) and factor.requires_grad), None)
     transform = LogitTransform(logit_scale=learned, softcap=1.0 if chain.has(Tanh) else None)
     loss = Loss(
         request.target,
-        _size(chain.classes),
+        classes,
         request.reduction,
         label_smoothing=request.label_smoothing,
         transform=transform,
     )
-    head = Head(stand_in(matmul.input), stand_in(matmul.weight), stand_in(matmul.bias))
+    head = Head(
+        stand_in(matmul.input, tokens, hidden), stand_in(matmul.weight, classes, hidden), stand_in(matmul.bias, classes)
+    )
     with torch.enable_grad():
         return any(choose_schedule(head, loss, WORKSPACE_BYTES, several_ids=request.several_ids).in_forward)
 
