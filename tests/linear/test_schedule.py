@@ -66,6 +66,13 @@ half of the classes: recomputed logits, since the shard's logits exceed the work
     )
 
 
+def test_a_shard_saves_its_logits_only_under_a_transform_that_is_known_to_be_smooth(monkeypatch):
+    call = {"shard_classes": CLASSES // 8, "transform": LogitTransform(softcap=30.0)}
+    assert choose(**call).saves_logits
+    monkeypatch.setattr("torch_fused_losses._ops.common.transform._SMOOTH", ())
+    assert not choose(**call).saves_logits
+
+
 def test_nothing_is_computed_ahead_without_grad_mode():
     with torch.no_grad():
         assert not any(choose().in_forward)

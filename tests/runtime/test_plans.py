@@ -49,7 +49,7 @@ def test_torch_compile_sees_kernels_write_only_their_outputs():
 pick_likeliest: gaps gathered_ids gathered_logits targets
 row_statistics: partials target_logits
 row_objective: argmax block_sums losses rows
-grad_coefficient_rows: grad_scale out slopes
+grad_coefficient_rows: entropy_rates grad_scale out
 grad_coefficient_entries: entries
 row_gradient: out probability_gradient scale_partials
 store_entries: out

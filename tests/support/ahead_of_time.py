@@ -25,7 +25,7 @@ import bags
 import torch
 import triton
 from absent_gpu import AbsentDriver, pretend
-from cases import OPTIONS, arguments, loss
+from cases import LOGIT_SAMPLES, OPTIONS, arguments, loss
 from ranks import world
 from torch._higher_order_ops.triton_kernel_wrap import get_mutated_tensors, kernel_side_table
 from triton._C.libtriton import llvm, nvidia
@@ -173,7 +173,7 @@ CALLS = {
     "aligned logits": lambda: step(torch.bfloat16, "mean", width=8200),
     "ragged logits": lambda: step(torch.bfloat16, "mean", width=8201),
     "logits with every option": lambda: step(torch.float32, "weighted probabilities", width=100),
-    "gradients in forward": lambda: step(torch.bfloat16, "softcap", width=1001, hidden=256),
+    "gradients in forward": lambda: step(torch.bfloat16, "mean", width=1001, hidden=256, **LOGIT_SAMPLES),
     "several chunks": lambda: step(
         torch.bfloat16, "mean", rows=(1700,), width=1001, hidden=2048, workspace_bytes=3200000
     ),

@@ -35,6 +35,9 @@ OPTIONS = {
                    "logit_scale": "learned", "vocab_size": True, "reduction": "none"},
 }  # fmt: skip
 
+# A value for each logit option that turns it on. Tests try each in every form of the loss, and compile them together.
+LOGIT_SAMPLES = {"logit_scale": -1.3, "softcap": 3.0, "temperature": 0.7}
+
 # Sizes and options that lead to each way of computing a loss.
 SCHEDULES = {
     "logits": {},

@@ -22,7 +22,7 @@ import torch.utils._triton
 torch.utils._triton.has_triton = lambda **_: True  # before Inductor imports it
 
 from absent_gpu import AbsentDriver, pretend, stopping_at_allocation  # noqa: E402
-from cases import OPTIONS, arguments, loss  # noqa: E402
+from cases import LOGIT_SAMPLES, OPTIONS, arguments, loss  # noqa: E402
 from torch._inductor.async_compile import AsyncCompile  # noqa: E402
 from torch._inductor.codecache import PyCodeCache  # noqa: E402
 from torch._inductor.graph import GraphLowering  # noqa: E402
@@ -58,9 +58,9 @@ def _for_any_row_count(function, made):
 
 # Each makes a function and its arguments.
 STEPS = {
-    "logits": partial(_loss, **OPTIONS["everything"]),
+    "logits": partial(_loss, **LOGIT_SAMPLES | OPTIONS["everything"]),
     "overwritten logits": lambda: (_overwriting, _loss()[1]),
-    "statistics": lambda: _for_any_row_count(*_loss(ids=(3,), entropy=True)),
+    "statistics": lambda: _for_any_row_count(*_loss(ids=(3,), entropy=True, **LOGIT_SAMPLES)),
     "head": partial(_loss, hidden=32),
     "statistics of a head": partial(_loss, hidden=32, ids=(3,)),
     "bags": lambda: (tfl.embedding_bag, bags.arguments("cpu", **bags.MODES["weighted"])),

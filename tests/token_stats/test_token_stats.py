@@ -157,7 +157,7 @@ def test_one_operand_alone_is_learned(device, name):
     [
         (False, "log_prob", ("_linear_cross_entropy_backward", "ids", "entries")),
         (False, "lse", ("_linear_cross_entropy_backward",)),
-        (False, "entropy", ("_linear_cross_entropy_backward", "slope")),
+        (False, "entropy", ("_linear_cross_entropy_backward", "entropy_rate")),
         (True, "log_prob", ("_rescale",)),
     ],
 )
@@ -173,7 +173,7 @@ def test_outputs_without_a_gradient_add_nothing_to_backward(compiled, frozen, le
         value.backward()
     op, args = recorder.calls[-1]
     given = [formal.name for formal, value in zip(op._schema.arguments, args, strict=True) if value is not None]
-    assert (op._opname, *(name for name in given if name in ("slope", "ids", "entries"))) == expected
+    assert (op._opname, *(name for name in given if name in ("entropy_rate", "ids", "entries"))) == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -137,8 +137,8 @@ def gradient(raw: Tensor, loss: Loss, coefficients: GradCoefficients, index: Ten
             surprise *= loss.class_weight[: loss.classes]
         out.target.flatten(0, -2)[index, : loss.classes] = surprise.to(out.target.dtype)
         del surprise
-    if coefficients.slope is not None:
-        rate = result.clamp(min=LEAST_EXPONENT).mul_(coefficients.slope[:, None]).add_(rate)
+    if coefficients.entropy_rate is not None:
+        rate = result.clamp(min=LEAST_EXPONENT).mul_(coefficients.entropy_rate[:, None]).add_(rate)
     result.exp_().mul_(rate)
     del rate
     if loss.has_soft_label:

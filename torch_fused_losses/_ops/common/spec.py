@@ -88,7 +88,7 @@ class GradCoefficients(NamedTuple):
     rows: Tensor  # the fields up to LOG_SUM are enough
     grad_output: Tensor  # 0-d or (N,)
     divisor: Tensor
-    slope: Tensor | None = None  # (N,): adds `slope * (z - SHIFT)` to the rate, for the entropy
+    entropy_rate: Tensor | None = None  # (N,): the entropy's gradient adds `entropy_rate * (z - SHIFT)` to the rate
     ids: Tensor | None = None  # (N, K): the columns at which the finished gradient is `entries`
     entries: Tensor | None = None
 

@@ -18,6 +18,10 @@ from .options import Call, option
 # The kernels multiply by a cap's reciprocal, which float32 must hold with room to spare.
 _WIDEST_CAP = 2.0**100
 
+# A field that is not named here gets the schedules that are right for any function.
+_ROW_FACTORS = ("logit_scale", "inverse_temperature")  # backward applies each once for a whole row
+_SMOOTH = (*_ROW_FACTORS, "softcap")  # a rounded `z` gives their slope well enough
+
 
 class LogitTransform(NamedTuple):
     """The checked options, as the ops take them. None leaves a step out."""
@@ -26,10 +30,18 @@ class LogitTransform(NamedTuple):
     inverse_temperature: Tensor | None = None  # (N,), and one at ignored tokens
     softcap: float | None = None
 
+    def _uses_more_than(self, names: tuple[str, ...]) -> bool:
+        return any([value is not None and name not in names for name, value in zip(self._fields, self, strict=True)])
+
     @property
     def has_slope(self) -> bool:
-        """Whether the derivative differs from class to class. Backward then works it out from `z`."""
-        return self.softcap is not None
+        """Whether `times_slope` does anything."""
+        return self._uses_more_than(_ROW_FACTORS)
+
+    @property
+    def needs_exact_logits(self) -> bool:
+        """Whether the slope may jump, so that a rounded `z` could land on the wrong side."""
+        return self._uses_more_than(_SMOOTH)
 
     def apply(self, raw: Tensor) -> Tensor:
         """`z`, for raw logits with a row for each token."""
@@ -42,12 +54,18 @@ class LogitTransform(NamedTuple):
             z = z * self.inverse_temperature.view(*z.shape[:-1], 1)
         return z
 
-    def grad_scaled(self, grad_z: Tensor, z: Tensor) -> Tensor:
-        """From the gradient of `z` to that of the scaled logits. The derivative of `tanh` is `1 - tanh ** 2`."""
-        inverse = 1 if self.inverse_temperature is None else self.inverse_temperature.view(*z.shape[:-1], 1)
+    def times_slope(self, gradient: Tensor, z: Tensor, inverse: Tensor | float) -> Tensor:
+        """Times the part of the derivative that differs from class to class. That of `tanh` is `1 - tanh ** 2`."""
         if self.softcap is not None:
-            grad_z = (z / (self.softcap * inverse)).square_().neg_().add_(1).mul_(grad_z)
-        return grad_z if self.inverse_temperature is None else grad_z * inverse
+            gradient = (z / (self.softcap * inverse)).square_().neg_().add_(1).mul_(gradient)
+        return gradient
+
+    def grad_scaled(self, grad_z: Tensor, z: Tensor) -> Tensor:
+        """From the gradient of `z` to that of the scaled logits."""
+        if self.inverse_temperature is None:
+            return self.times_slope(grad_z, z, 1)
+        inverse = self.inverse_temperature.view(*z.shape[:-1], 1)
+        return self.times_slope(grad_z, z, inverse) * inverse
 
     def for_rows(self, index: Tensor) -> "LogitTransform":
         inverse = self.inverse_temperature

@@ -50,6 +50,8 @@ def choose_schedule(
         return Schedule("no operand of the head needs a gradient", workspace_bytes)
     if _trains(loss.target) or _trains(loss.transform.logit_scale):
         return Schedule("the gradient of a target or of the scale needs the raw logits", workspace_bytes)
+    if shard_classes is not None and loss.transform.needs_exact_logits:
+        return Schedule("saved logits are rounded, and the transform's slope may jump", workspace_bytes)
     if shard_classes is not None:
         return _for_shard(head.input, loss.target.shape[0], shard_classes, workspace_bytes)
     if reason := _against_gradients_in_forward(head, loss, wanted, workspace_bytes, several_ids):
@@ -71,7 +73,7 @@ def _against_gradients_in_forward(
         return "the logits' gradient is a multiple of the softmax only where a token has one target id"
     if loss.reduction == "none" and (wanted.grad_weight or wanted.grad_bias):
         return "a sum over tokens needs each token's upstream gradient"
-    if loss.transform.has_slope and loss.label_smoothing > 0:
+    if loss.label_smoothing > 0 and loss.transform.has_slope:
         return "smoothing needs the transform's slope at every class, which forward does not keep"
     # Each chunk reads the weight twice, and reads and writes its gradient: short chunks would wait for memory.
     shortest_chunk = (3072 if wanted.grad_weight else 1024) // head.input.itemsize

@@ -15,7 +15,7 @@ def _empty_coefficients(args: CoefficientArgs) -> CoefficientResults:
     rows, gathered, tokens = args.rows, args.gathered, args.rows.shape[1]
     return CoefficientResults(
         rows=rows.new_empty((Row.LOG_SUM + 1, tokens)),
-        slope=None if args.grad_output.entropy is None else rows.new_empty(tokens),
+        entropy_rate=None if args.grad_output.entropy is None else rows.new_empty(tokens),
         entries=None if gathered is None else rows.new_empty(gathered.gaps.shape),
         grad_scale=rows.new_empty(tokens) if gathered is not None and args.needs_grad_scale else None,
     )
@@ -50,7 +50,7 @@ def begin_backward(
     elif gathered is None and grad_lse is None and grad_entropy is None:
         return StatsBackward(saved.coefficients(-grad_log_prob))  # a log-prob is the negated loss
     out = _grad_coefficients(CoefficientArgs(saved.rows, needs_grad_scale, grad_output, gathered, saved.loss))
-    coefficients = GradCoefficients(out.rows, one, one, slope=None if grad_entropy is None else out.slope)
+    coefficients = GradCoefficients(out.rows, one, one, entropy_rate=None if grad_entropy is None else out.entropy_rate)
     if gathered is None:
         return StatsBackward(coefficients)
     at_ids = out.grad_scale.sum() if needs_grad_scale and out.grad_scale is not None else None

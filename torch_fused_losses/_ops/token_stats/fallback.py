@@ -43,7 +43,7 @@ def _at_ids(rows: Tensor, grad_output: GradStats, log_prob: Tensor, own: Tensor,
 
 def grad_coefficients(args: CoefficientArgs, out: CoefficientResults) -> None:
     rows, grad_output, gathered, loss = args.rows, args.grad_output, args.gathered, args.loss
-    out_rows, slope, entries, grad_scale = out
+    out_rows, entropy_rate, entries, grad_scale = out
     log_prob = rows[Row.LOG_PROB, :, None]
     own = rest = torch.zeros_like(log_prob)
     if grad_output.log_prob is not None and gathered is None:
@@ -63,9 +63,9 @@ def grad_coefficients(args: CoefficientArgs, out: CoefficientResults) -> None:
             grad_scale.copy_(terms.masked_fill(is_target | (grad_output.log_prob == 0), 0).sum(1))
 
     factor = -(own + rest)[:, 0] if grad_output.lse is None else grad_output.lse - (own + rest)[:, 0]
-    if grad_output.entropy is not None and slope is not None:
+    if grad_output.entropy is not None and entropy_rate is not None:
         factor = factor - grad_output.entropy * (rows[Row.ENTROPY] - rows[Row.LOG_SUM])
-        slope.copy_(-grad_output.entropy * rows[Row.RATE])
+        entropy_rate.copy_(-grad_output.entropy * rows[Row.RATE])
     out_rows.copy_(rows[: len(out_rows)])
     out_rows[Row.RATE] *= factor
     out_rows[Row.TARGET_GRADIENT] = _at_ids(rows, grad_output, log_prob, own, rest)[:, 0]

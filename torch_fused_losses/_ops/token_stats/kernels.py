@@ -119,7 +119,7 @@ def grad_coefficient_rows(
     inverse_temperature,
     softcap,
     out,
-    slopes,
+    entropy_rates,
     grad_scale,
     tokens,
     ids_per_token,
@@ -160,7 +160,7 @@ def grad_coefficient_rows(
     if grad_entropy is not None:
         row_grad_entropy = tl.load(grad_entropy + row, present)
         factor -= row_grad_entropy * (tl.load(rows + ENTROPY * field + row, present) - log_sum)
-        tl.store(slopes + row, -row_grad_entropy * rate, present)
+        tl.store(entropy_rates + row, -row_grad_entropy * rate, present)
     at_target = at_ids(rows, grad_lse, grad_entropy, row, present, field, zeros, own, rest)
     tl.store(out + SHIFT * field + row, tl.load(rows + SHIFT * field + row, present), present)
     tl.store(out + RATE * field + row, factor * rate, present)
@@ -226,7 +226,7 @@ def grad_coefficients(args: CoefficientArgs, out: CoefficientResults) -> None:
         gathered_logits=logits,
         targets=loss.target,
         out=out.rows,
-        slopes=out.slope,
+        entropy_rates=out.entropy_rate,
         grad_scale=out.grad_scale,
         tokens=tokens,
         ids_per_token=ids_per_token,

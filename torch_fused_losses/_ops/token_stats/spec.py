@@ -74,6 +74,6 @@ class CoefficientResults(NamedTuple):
     """The first three become fields of a `GradCoefficients`."""
 
     rows: Tensor
-    slope: Tensor | None
+    entropy_rate: Tensor | None
     entries: Tensor | None
     grad_scale: Tensor | None  # what the K ids add to each row's share of the scale's gradient

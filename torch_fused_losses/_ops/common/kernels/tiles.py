@@ -79,13 +79,13 @@ def scaled_logit_gradient(
     inverse,
     smoothing,
     SOFT_LABEL: tl.constexpr,
-    SLOPED: tl.constexpr,
+    WITH_ENTROPY: tl.constexpr,
 ):
     """The gradient of the scaled logits that the cap turned into the tile `z`, zero outside any `mask`."""
-    target, shift, rate, slope, target_gradient, share, log_sum = coefficients
+    target, shift, rate, entropy_rate, target_gradient, share, log_sum = coefficients
     centred = z - shift[:, None]
-    if SLOPED:
-        gradient = (rate[:, None] + slope[:, None] * finite(centred)) * exp(centred)
+    if WITH_ENTROPY:
+        gradient = (rate[:, None] + entropy_rate[:, None] * finite(centred)) * exp(centred)
     else:
         gradient = rate[:, None] * exp(centred)
     if SOFT_LABEL:
@@ -115,7 +115,7 @@ def logit_gradient(
     inverse,
     smoothing,
     SOFT_LABEL: tl.constexpr,
-    SLOPED: tl.constexpr,
+    WITH_ENTROPY: tl.constexpr,
     EXACT: tl.constexpr,
 ):
     """The gradient of a tile of fp32 logits, zero outside any `mask`, and each row's share of the scale's."""
@@ -133,21 +133,21 @@ def logit_gradient(
         inverse,
         smoothing,
         SOFT_LABEL,
-        SLOPED,
+        WITH_ENTROPY,
     )
     grad_scale = tl.sum(tl.where(gradient == 0.0, 0.0, gradient * raw), 1)  # a masked logit would give 0 * -inf
     return times_scale(gradient, transform), grad_scale
 
 
 @triton.jit
-def load_coefficients(rows, slopes, tokens, row, live, target, factor):
+def load_coefficients(rows, entropy_rates, tokens, row, live, target, factor):
     """What `logit_gradient` needs of each row, given its upstream gradient `factor`. Other rows come out zero."""
     field = tl.cast(tokens, tl.int64)
     return (
         target,
         tl.load(rows + SHIFT * field + row, live, other=float("inf")),
         tl.load(rows + RATE * field + row, live, other=0.0) * factor,
-        0.0 if slopes is None else tl.load(slopes + row, live, other=0.0),
+        0.0 if entropy_rates is None else tl.load(entropy_rates + row, live, other=0.0),
         tl.load(rows + TARGET_GRADIENT * field + row, live, other=0.0) * factor,
         tl.load(rows + SAMPLE_WEIGHT * field + row, live, other=0.0) * factor,
         tl.load(rows + LOG_SUM * field + row, live, other=0.0),

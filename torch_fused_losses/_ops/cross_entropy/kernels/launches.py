@@ -118,7 +118,7 @@ def backward(logits: Tensor, loss: Loss, coefficients: GradCoefficients, out: Gr
         rows=coefficients.rows,
         grad_output=coefficients.grad_output,
         divisor=coefficients.divisor,
-        slopes=coefficients.slope,
+        entropy_rates=coefficients.entropy_rate,
         out=out.input,
         probability_gradient=out.target,
         scale_partials=scale_partials,

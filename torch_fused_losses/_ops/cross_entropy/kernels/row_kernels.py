@@ -222,7 +222,7 @@ def row_gradient(
     rows,
     grad_output,
     divisor,
-    slopes,
+    entropy_rates,
     out,
     probability_gradient,
     scale_partials,
@@ -261,7 +261,7 @@ def row_gradient(
 
     target, live = load_ids(ids, row, present, ignore_index, classes)
     factor = (tl.load(grad_output + row, present, other=0.0) if PER_ROW else tl.load(grad_output)) / tl.load(divisor)
-    coefficients = load_coefficients(rows, slopes, tokens, row, present, target, factor)
+    coefficients = load_coefficients(rows, entropy_rates, tokens, row, present, target, factor)
     at = (row * width)[:, None]
     inverse = None if inverse_temperature is None else tl.load(inverse_temperature + row, present, other=1.0)[:, None]
     if ALIKE:
@@ -287,7 +287,7 @@ def row_gradient(
         inverse,
         smoothing,
         SOFT_LABEL,
-        slopes is not None,
+        entropy_rates is not None,
         EXACT,
     )
     tl.store(out + out_start[:, None] + lane.to(tl.int64) * out_class_stride, gradient, inside)
@@ -310,7 +310,7 @@ def row_gradient(
                 inverse,
                 smoothing,
                 SOFT_LABEL,
-                slopes is not None,
+                entropy_rates is not None,
                 EXACT,
             )
             # Several threads may read one element of so small a tile, and one of them is about to overwrite it.

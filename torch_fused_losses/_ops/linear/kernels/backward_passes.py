@@ -25,7 +25,9 @@ class _Recomputed:
         self.head, self.grad_target, self.tiling = head, out.target, head.tilings.logits
         self.rows = coefficients.rows[: Row.LOG_SUM + 1].index_select(1, head.order)
         self.factors = (coefficients.grad_output / coefficients.divisor).expand(head.tokens).index_select(0, head.order)
-        self.slopes = None if coefficients.slope is None else coefficients.slope.index_select(0, head.order)
+        self.entropy_rates = (
+            None if coefficients.entropy_rate is None else coefficients.entropy_rate.index_select(0, head.order)
+        )
         self.scale_partials = None if out.logit_scale is None else self.rows.new_zeros(self.tiling.programs(head.chip))
 
     def __call__(self, block: Tensor, first: int, first_class: int) -> None:
@@ -37,7 +39,7 @@ class _Recomputed:
             count=head.count,
             rows=self.rows,
             factors=self.factors,
-            slopes=self.slopes,
+            entropy_rates=self.entropy_rates,
             out=head.output(block, self.tiling),
             probability_gradient=self.grad_target,
             scale_partials=self.scale_partials,

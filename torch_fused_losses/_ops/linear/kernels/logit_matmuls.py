@@ -196,7 +196,7 @@ def logit_gradients(
     count,
     rows,
     factors,
-    slopes,
+    entropy_rates,
     out,
     probability_gradient,
     scale_partials,
@@ -241,7 +241,7 @@ def logit_gradients(
         inverse = (
             None if inverse_temperature is None else tl.load(inverse_temperature + position, live, other=1.0)[:, None]
         )
-        coefficients = load_coefficients(rows, slopes, tokens, position, live, target, factor)
+        coefficients = load_coefficients(rows, entropy_rates, tokens, position, live, target, factor)
         gradient, tile_grad_scale = logit_gradient(
             coefficients,
             raw,
@@ -256,7 +256,7 @@ def logit_gradients(
             inverse,
             smoothing,
             SOFT_LABEL,
-            slopes is not None,
+            entropy_rates is not None,
             EXACT,
         )
         if scale_partials is not None:

@@ -53,7 +53,7 @@ def saved_logit_gradients(
     rows,
     grad_output,
     divisor,
-    slopes,
+    entropy_rates,
     first,
     tokens,
     first_class,
@@ -98,7 +98,7 @@ def saved_logit_gradients(
             None if inverse_temperature is None else tl.load(inverse_temperature + token, live, other=1.0)[:, None]
         )
         gradient = scaled_logit_gradient(
-            load_coefficients(rows, slopes, tokens, token, live, target, factor),
+            load_coefficients(rows, entropy_rates, tokens, token, live, target, factor),
             z,
             columns,
             live[:, None] & (block_columns < block_classes),
@@ -111,7 +111,7 @@ def saved_logit_gradients(
             inverse,
             smoothing,
             SOFT_LABEL,
-            slopes is not None,
+            entropy_rates is not None,
         )
         gradient = times_scale(gradient, transform)
         tl.store(out + local * out_stride + block_columns, as_operand(gradient, PRECISION), inside[:, None])
@@ -145,7 +145,7 @@ def write_block(
         rows=coefficients.rows,
         grad_output=coefficients.grad_output,
         divisor=coefficients.divisor,
-        slopes=coefficients.slope,
+        entropy_rates=coefficients.entropy_rate,
         first=first,
         tokens=head.tokens,
         first_class=first_class,
