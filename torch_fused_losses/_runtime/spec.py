@@ -52,49 +52,54 @@ def _is_group(hint: Any) -> bool:
     return hasattr(hint, "_fields")
 
 
+def _as_list(*items: Any) -> list[Any]:
+    return list(items)
+
+
 class Spec(Generic[Group]):
     """Flattens a group, and makes it again. An optional group is absent if its first leaf is None.
 
-    A list is one leaf, unless its length is among the `lengths`. Then each of its items is one.
-
-    Every call of an op does both several times, and walking the groups would add a fifth to its time on the host. So
-    each is written out as one expression, as `dataclasses` does for its methods::
-
-        flatten = lambda value: [value[0][0], value[0][1], value[0][2], value[1]]
-        unflatten = lambda flat: Args(Head(flat[0], flat[1], flat[2]), flat[3])
+    A list is one leaf, unless its length is among the `lengths`. Then it is a group of so many leaves.
     """
 
-    def __init__(self, group: Any, lengths: Mapping[str, int]) -> None:
-        self._group, self._lengths = group, lengths
-        self._classes: dict[str, Any] = {}  # by the names that the expressions give them
+    def __init__(
+        self, make: Callable[..., Group], hints: Mapping[str, Any], lengths: Mapping[str, int], is_optional: bool
+    ) -> None:
+        self._make, self._is_optional = make, is_optional
+        self._groups: list[tuple[int, Spec[Any]]] = []
         self.leaves: list[Leaf] = []
-        flattened, unflattened = self._add("", group, "value", is_optional=False)
-        self.flatten: Callable[[Group], list[Any]] = eval(f"lambda value: [{flattened}]", {})
-        self.unflatten: Callable[[Sequence[Any]], Group] = eval(f"lambda flat: {unflattened}", self._classes)
+        for position, (name, hint) in enumerate(hints.items()):
+            if may_be_none := NoneType in get_args(hint):
+                (hint,) = set(get_args(hint)) - {NoneType}
+            if _is_group(hint):
+                group = Spec(hint, get_type_hints(hint, include_extras=True), lengths, may_be_none)
+            elif get_origin(hint) is list and name in lengths:
+                items = {f"{name}[{index}]": get_args(hint)[0] for index in range(lengths[name])}
+                group = Spec(_as_list, items, lengths, is_optional=False)
+            else:
+                self.leaves.append(Leaf.of(name, hint, is_optional or may_be_none))
+                continue
+            self._groups.append((position, group))
+            self.leaves += [leaf._replace(is_optional=True) if is_optional else leaf for leaf in group.leaves]
         self.names = [leaf.name for leaf in self.leaves]
         self.has_lists = any(leaf.is_list for leaf in self.leaves)
         self.tensor_positions = [position for position, leaf in enumerate(self.leaves) if leaf.kind is Tensor]
 
-    def _add(self, name: str, hint: Any, path: str, is_optional: bool) -> tuple[str, str]:
-        """Add the leaves of the field at `path`. Returns the source that lists them, and that which makes the field."""
-        if may_be_none := NoneType in get_args(hint):
-            (hint,) = set(get_args(hint)) - {NoneType}
-        first, is_optional = len(self.leaves), is_optional or may_be_none
-        if _is_group(hint):
-            fields, maker = get_type_hints(hint, include_extras=True), f"{hint.__name__}_{len(self._classes)}"
-            self._classes[maker], template = hint, maker + "({})"
-        elif get_origin(hint) is list and name in self._lengths:
-            (item,) = get_args(hint)
-            fields, template = {f"{name}[{index}]": item for index in range(self._lengths[name])}, "[{}]"
-        else:
-            self.leaves.append(Leaf.of(name, hint, is_optional))
-            return f"{path}, ", f"flat[{first}]"
-        parts = [self._add(*field, f"{path}[{index}]", is_optional) for index, field in enumerate(fields.items())]
-        listed, made = "".join(each for each, _ in parts), template.format(", ".join(each for _, each in parts))
-        if not (may_be_none and parts):
-            return listed, made
-        absent = [None] * (len(self.leaves) - first)
-        return f"*({absent} if {path} is None else [{listed}]), ", f"(None if flat[{first}] is None else {made})"
+    def flatten(self, value: Any) -> list[Any]:
+        if value is None:
+            return [None] * len(self.leaves)
+        flat = list(value)
+        for position, group in reversed(self._groups):
+            flat[position : position + 1] = group.flatten(flat[position])
+        return flat
+
+    def unflatten(self, flat: Sequence[Any]) -> Group:
+        fields = list(flat)
+        for position, group in self._groups:
+            end = position + len(group.leaves)
+            is_absent = group._is_optional and fields[position] is None
+            fields[position:end] = [None if is_absent else group.unflatten(fields[position:end])]
+        return self._make(*fields)
 
     def without_lists(self, value: Group) -> "Spec[Group]":
         """The spec of this one value, in which each item of a list is a leaf of its own."""
@@ -102,7 +107,7 @@ class Spec(Generic[Group]):
             return self
         pairs = zip(self.leaves, self.flatten(value), strict=True)
         return spec_of(
-            self._group, *[(leaf.name, len(items)) for leaf, items in pairs if leaf.is_list and items is not None]
+            self._make, *[(leaf.name, len(items)) for leaf, items in pairs if leaf.is_list and items is not None]
         )
 
     def schema(self) -> str:
@@ -121,7 +126,7 @@ class Spec(Generic[Group]):
 
 @cache
 def spec_of(group: Any, *lengths: tuple[str, int]) -> Spec[Any]:
-    return Spec(group, dict(lengths))
+    return Spec(group, get_type_hints(group, include_extras=True), dict(lengths), is_optional=False)
 
 
 class Results(Generic[Group]):
