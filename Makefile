@@ -13,7 +13,8 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 VERSIONS ?= 2.11.0 2.13.0 2.14.1 2.16.0
 tests_named = $(foreach name,$(1),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 SELECTION ?= $(call tests_named,release op gate placement torch_tools compile backend rewrites hazards bag_misuse launches)
-QUICK := $(call tests_named,release spec op declared_options schedule options errors nn token_edge_cases bag_edge_cases ranking)
+QUICK := $(call tests_named,release spec op gate declared_options options logit_options errors schedule \
+	token_edge_cases bags ranking sampled deepspeed nn gains softmax_rewrites)
 
 .PHONY: test test-quick versions plans stress sanitize lint demo benchmark
 
