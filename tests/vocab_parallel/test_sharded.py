@@ -104,8 +104,12 @@ def test_saved_logits_in_blocks_of_classes_and_of_tokens(group, device):
     made = arguments(device, torch.bfloat16, (140,), 600, 16, bias=True, workspace_bytes=96000, **options)
     with Recorder() as recorder:
         assert_matches(over(group, loss), made)
-    backward = [args for op, args in recorder.calls if op.__name__.startswith("_linear_cross_entropy_backward")]
-    assert [args[6] is not None for args in backward] == [True, True]  # the saved maxima
+    backward = [
+        dict(zip((each.name for each in op._schema.arguments), args, strict=True))
+        for op, args in recorder.calls
+        if op.__name__.startswith("_linear_cross_entropy_backward")
+    ]
+    assert [args["maxima"] is not None for args in backward] == [True, True]
 
 
 @pytest.mark.parametrize("trained", ["input", "linear_weight", "linear_bias"])
