@@ -12,11 +12,12 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
 VERSIONS ?= 2.11.0 2.13.0 2.14.1 2.16.0
 tests_named = $(foreach name,$(1),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
-SELECTION ?= $(call tests_named,release op gate placement torch_tools compile backend rewrites hazards bag_misuse launches)
+SELECTION ?= $(call tests_named,release op gate placement torch_tools compile backend rewrites hazards bag_misuse launches) \
+	tests/deferred
 QUICK := $(call tests_named,release spec op gate declared_options options logit_options errors schedule \
-	token_edge_cases bags ranking sampled deepspeed nn gains softmax_rewrites)
+	token_edge_cases bags ranking sampled deepspeed nn gains softmax_rewrites patterns escapes)
 
-.PHONY: test test-quick versions plans stress sanitize lint demo benchmark
+.PHONY: test test-quick versions plans architectures stress sanitize lint demo benchmark
 
 test: $(READY)
 	$(PYTEST) $(ARGS)
@@ -32,8 +33,11 @@ versions:
 plans: $(READY)
 	$(BIN)/python tests/support/fit.py --triton 3.6.0 3.8.0 3.9.0 $(ARGS)
 
+architectures: $(READY)
+	$(BIN)/python tests/support/architectures.py $(ARGS)
+
 stress: $(READY)
-	$(PYTEST) --stress tests/test_stress.py $(ARGS)
+	$(PYTEST) --stress tests/test_stress.py tests/deferred/test_random_programs.py $(ARGS)
 
 # Without the caching allocator, a stray access cannot land in memory that PyTorch happens to own.
 sanitize: $(READY)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_fused_losses.compiler._findings import Obstacle
+from torch_fused_losses._chains.findings import Obstacle
 
 HIDDEN = 64
 SIZES = [(120, 8192), (4096, 8192), (16384, 20480)]  # tokens and classes, or bags and rows

@@ -18,7 +18,7 @@ if not HAS_GPU:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stress", action="store_true", help="run tests/test_stress.py at full size")
+    parser.addoption("--stress", action="store_true", help="run the seeded sweeps at full size")
 
 
 def pytest_collection_finish():

@@ -23,8 +23,10 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").r
 # A part may import those on later lines, and no other.
 LAYERS = [
     {"__init__"},
+    {"_fuse"},
     {"compat", "compiler", "nn"},
-    {"functional"},
+    {"_deferred"},
+    {"functional", "_chains"},
     {"vocab_parallel", "ranking", "embedding_bag", "softmax"},
     {"linear"},
     {"token_stats"},
@@ -124,7 +126,11 @@ nn.LinearHead(in_features, out_features, bias=True, device=None, dtype=None)
   .forward(self, input, *, target=None, **loss_options)
 nn.VocabParallel(*, input_layouts=None)""",
     )
-    assert set(tfl.__all__) == {*tfl.functional.__all__, "compat", "explain", "nn"}
+    assert set(tfl.__all__) == {*tfl.functional.__all__, "compat", "explain", "fuse", "nn", "unfuse"}
+    assert [_signature(tfl.fuse), _signature(tfl.unfuse)] == [
+        "(model, *, head=None, workspace_bytes=1073741824, always=False)",
+        "(model)",
+    ]
     ops = {name for name in torch._C._dispatch_get_all_op_names() if re.match("fused_losses::[^_]", name)}
     assert ops == {f"fused_losses::{name}" for name in tfl.functional.__all__ if name != "TokenStats"}
 

@@ -4,6 +4,7 @@ Importing the package registers `torch.ops.fused_losses.*`.
 """
 
 from . import compat, nn
+from ._fuse import fuse, unfuse
 from ._runtime.torch_internals import key_compile_cache_on_sources as _key_compile_cache_on_sources
 from .compiler import explain
 from .functional import (
@@ -28,6 +29,7 @@ __all__ = [
     "cross_entropy",
     "embedding_bag",
     "explain",
+    "fuse",
     "linear_cross_entropy",
     "linear_cross_entropy_with_stats",
     "linear_token_stats",
@@ -39,6 +41,7 @@ __all__ = [
     "softmax",
     "softmax_loss",
     "token_stats",
+    "unfuse",
 ]
 
 _key_compile_cache_on_sources()  # reads the sources now, before an upgrade can replace them under this process

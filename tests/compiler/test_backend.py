@@ -171,7 +171,15 @@ def test_options_reach_inductor():
     assert "fused_losses._linear_cross_entropy.default" in seen
 
 
-@pytest.mark.parametrize(("wrong", "message"), [({"mode": "quick"}, "mode=quick"), ({"options": {"a": 1}}, "option a")])
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"mode": "quick"}, "mode=quick"),
+        ({"options": {"a": 1}}, "option a"),
+        ({"options": {"fused_losses.workspace": 1}}, "ours are fused_losses.workspace_bytes and"),
+        ({"options": {"fused_losses.workspace_bytes": 0}}, "workspace_bytes must be positive"),
+    ],
+)
 def test_a_wrong_mode_or_option_is_named(wrong, message):
     with pytest.raises(RuntimeError, match=message):
         torch.compile(loss_only, backend=KEEP, **wrong)(**used_by(loss_only, tensors()))

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from expecttest import assert_expected_inline
-from rewriting import DROP, KEEP, loss_only, tensors, used_by
+from rewriting import DROP, KEEP, assert_same_meaning, loss_only, tensors, used_by
 
 import torch_fused_losses as tfl
 from benchmarks import cpu
@@ -169,3 +169,25 @@ cross_entropy is left alone: the logits are returned.
 Compile a function that returns only the loss, or use backend="fused_losses_drop_logits".
 cross_entropy becomes linear_cross_entropy, and the returned logits are None.""",
     )
+
+
+@pytest.mark.parametrize(
+    ("options", "workspaces"),
+    [({}, []), ({"fused_losses.always": True}, [None]), ({"fused_losses.workspace_bytes": 2**20}, [2**20])],
+    ids=str,
+)
+def test_our_options_move_the_line(graphs, options, workspaces):
+    made = tensors(rows=(4, 256), classes=2000)
+    assert_same_meaning(loss_only, made, torch.compile(loss_only, backend=KEEP, options=options))
+    ours = [node for node in graphs.nodes() if str(node.target).startswith("fused_losses.")]
+    assert graphs.ops() == ["linear_cross_entropy"] * len(workspaces)
+    assert [node.kwargs.get("workspace_bytes") for node in ours] == workspaces
+
+
+def test_always_rewrites_bags_and_softmaxes_too(graphs):
+    def program(x, w, ids):
+        return F.embedding_bag(ids, w).sum() + x.softmax(-1).matmul(w.T).square().sum()
+
+    compiled = torch.compile(program, backend=KEEP, options={"fused_losses.always": True})
+    assert_same_meaning(program, tensors(), compiled)
+    assert graphs.ops() == ["embedding_bag", "softmax"]

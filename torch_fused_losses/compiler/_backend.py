@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
+from .._chains.findings import Finding, Outcome
 from .._runtime.torch_internals import key_compile_cache_on_sources
+from ..functional._head import checked_workspace
 from . import _cross_entropy, _embedding_bag, _log_probs, _softmax
 from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
-from ._findings import Finding, Outcome
 from ._fusion import Context, Ending
 from ._hazards import Hazards
 from ._nodes import location, operation, read_in_place_results, regions_of, value
@@ -33,13 +34,16 @@ RULES = {
     "log_softmax": Rule("log_softmax", _softmax.softmax),
 }
 
+_LOSSES = ("cross_entropy", "nll_loss", "gather")
+
 # While this is set, it is told each graph's findings and break, and the graph then runs without Inductor.
 observer: ContextVar[Callable[[list[Finding], str | None], None] | None] = ContextVar("observer", default=None)
 
 
-def _rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, int]]:
+def rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, int]]:
     """Yields what became of each loss, and the level at which to log it."""
-    ends = [(node, RULES[name]) for node in module.graph.nodes if (name := operation(node)) in RULES]
+    names = _LOSSES if context.only_fused_heads else RULES
+    ends = [(node, RULES[name]) for node in module.graph.nodes if (name := str(operation(node))) in names]
     if ends:
         read_in_place_results(module.graph)
     for node, rule in ends:
@@ -57,7 +61,7 @@ def _rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, i
             calls.setdefault(region, []).append(node)
     for region, (first_call, *_) in calls.items():
         hazards = context.hazards.in_region(region.graph, first_call)
-        yield from _rewrite(region, context._replace(ending=Ending.REGION, hazards=hazards))
+        yield from rewrite(region, context._replace(ending=Ending.REGION, hazards=hazards))
 
 
 def _compile_without_nones(
@@ -77,6 +81,21 @@ def _compile_without_nones(
     return with_nones
 
 
+def _take_options(options: dict[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """Ours, as fields of a `Context`, and Inductor's."""
+    ours, others = {}, {}
+    for key, given in (options or {}).items():
+        if key == "fused_losses.workspace_bytes":
+            ours["workspace_bytes"] = checked_workspace(given)
+        elif key == "fused_losses.always":
+            ours["always"] = bool(given)
+        elif key.startswith("fused_losses."):
+            raise ValueError(f"unknown option {key}: ours are fused_losses.workspace_bytes and fused_losses.always")
+        else:
+            others[key] = given
+    return ours, others or None
+
+
 class Backend:
     def __init__(self, drop_logits: bool) -> None:
         self._drop_logits = drop_logits
@@ -90,12 +109,13 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
+        ours, options = _take_options(options)
         compile, cuda_graphs = inductor(mode, options)
         graph_break = graph_break_after(module)
         ending = Ending.RETURN if graph_break is None else Ending.BREAK
         graph = module.graph
-        context = Context(ending, self._drop_logits, cuda_graphs, differentiates_itself(graph), Hazards(graph))
-        results = list(_rewrite(module, context))
+        context = Context(ending, self._drop_logits, cuda_graphs, differentiates_itself(graph), Hazards(graph), **ours)
+        results = list(rewrite(module, context))
         if observe := observer.get():
             observe([finding for finding, _ in results], graph_break)
             return module.forward

@@ -5,23 +5,12 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from .._chains.findings import Obstacle
+from .._chains.operations import CASTS, IN_PLACE, METADATA, RESHAPES, SLICES
 from ._dynamo_internals import changes_gradient_mode
-from ._findings import Obstacle
 from ._hazards import Hazards, changed_by
 from ._matmuls import Matmul, matmul_of
-from ._nodes import (
-    CASTS,
-    COPIES_AND_VIEWS,
-    IN_PLACE,
-    METADATA,
-    RESHAPES,
-    SLICES,
-    between,
-    describe,
-    first_argument,
-    operation,
-    value,
-)
+from ._nodes import COPIES_AND_VIEWS, between, describe, first_argument, operation, value
 from ._steps import LogSoftmax, Scale, Slice, Step, Tanh, is_constant_factor, step_before
 
 

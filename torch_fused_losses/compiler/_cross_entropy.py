@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._chains.findings import Obstacle, Outcome
 from ._chain import Chain, follow
 from ._dynamo_internals import is_plain_tensor, known_number
-from ._findings import Obstacle, Outcome
 from ._fusion import Context, fuse
 from ._gains import Request
 from ._nodes import arguments, value
@@ -49,7 +49,7 @@ def _unsupported(given: dict[str, Any]) -> Obstacle | None:
     return None
 
 
-def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome:
+def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome | None:
     if obstacle := _unsupported(given):
         return Outcome(obstacle=obstacle)
     has_probabilities, smoothing = value(given["target"]).is_floating_point(), float(value(given["label_smoothing"]))

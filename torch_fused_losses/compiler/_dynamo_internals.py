@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -205,3 +206,26 @@ def autocast_off_in(graph: Graph, device: str) -> Iterator[None]:
     entered = graph.call_function(torch.amp.autocast_mode._enter_autocast, (device, None, False, None))
     yield
     graph.call_function(torch.amp.autocast_mode._exit_autocast, (entered,))
+
+
+while_tracing = comptime  # has Dynamo call a function for real, with a context for `TracedCall`. Else it does nothing
+
+
+class TracedCall:
+    """The call that Dynamo is tracing, and the graph that it is building."""
+
+    def __init__(self, context: Any) -> None:
+        self._tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+    def object_named(self, name: str) -> Any:
+        return getattr(self._tracer.symbolic_locals[name].realize(), "value", None)
+
+    def node_named(self, name: str) -> Node | None:
+        """None unless that local variable is a tensor."""
+        return getattr(getattr(self._tracer.symbolic_locals[name].realize(), "proxy", None), "node", None)
+
+    def wrap_backend(self, wrapper: Any, *arguments: Any) -> None:
+        """This graph alone goes to `wrapper(backend, *arguments)`."""
+        output = self._tracer.output
+        if not isinstance(output.compiler_fn, wrapper):
+            output.compiler_fn = wrapper(output.compiler_fn, *arguments)

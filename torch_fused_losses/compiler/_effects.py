@@ -10,6 +10,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from .._chains.operations import CASTS, METADATA
 from ._dynamo_internals import (
     Schema,
     is_harmless_helper,
@@ -19,7 +20,7 @@ from ._dynamo_internals import (
     schemas_of,
     storages_of,
 )
-from ._nodes import CASTS, METADATA, first_argument, regions_of, value
+from ._nodes import first_argument, regions_of, value
 
 _PURE_OPERATORS = {
     "add",

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from .._chains.findings import Obstacle, Outcome
 from ..functional._embedding_bag import MOST_LOOKUPS
 from ._dynamo_internals import is_plain_tensor, known_number
-from ._findings import Obstacle, Outcome
 from ._fusion import Context, against_own_derivatives
 from ._gains import against_bag
 from ._hazards import changed_by
@@ -32,7 +32,8 @@ def embedding_bag(node: Node, context: Context) -> Outcome | None:
     if node.target is not F.embedding_bag or given is None:
         return None
     traced = {name: value(argument) for name, argument in given.items()}
-    if obstacle := against_own_derivatives(context) or _against(**traced) or against_bag(traced["weight"]):
+    no_gain = None if context.always else against_bag(traced["weight"])
+    if obstacle := against_own_derivatives(context) or _against(**traced) or no_gain:
         return Outcome(obstacle=obstacle)
     # Our backward does not save the same tensors as PyTorch's.
     if change := context.hazards.change_after(node, node.all_input_nodes):

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from .._chains.findings import Finding
+from .._deferred import report
+from .._deferred.settings import is_fused
 from . import _backend
 from ._dynamo_internals import is_compiled
-from ._findings import Finding
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,20 @@ class Explanation:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
     """Call `fn(*args, **kwargs)` once through the `fused_losses` backend, and report what was fused and what was not.
 
+    A model that `fuse` has changed is called as it is, with no compiler.
     If `fn` is already compiled with one of this package's backends, the report is on that one. Inductor does not run.
     As `torch.compiler.reset()` does, this makes every compiled function trace again on its next call.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, got {type(fn).__name__}")
     findings: list[Finding] = []
+    if is_fused(fn) and not is_compiled(fn):
+        noting = report.observer.set(findings.append)
+        try:
+            fn(*args, **kwargs)
+        finally:
+            report.observer.reset(noting)
+        return Explanation(tuple(findings), ())
     breaks: list[str] = []
 
     def observe(found: list[Finding], graph_break: str | None) -> None:

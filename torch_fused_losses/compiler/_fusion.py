@@ -6,14 +6,19 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
+from .._chains.findings import Obstacle, Outcome
+from .._chains.operations import METADATA
+from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain, on_logits, with_matmul
 from ._dynamo_internals import known_number
-from ._findings import Obstacle, Outcome
 from ._gains import Request, against_logits, against_matmul, only_the_matmul_would_gain
 from ._hazards import Hazards, changed_by
-from ._nodes import COPIES_AND_VIEWS, METADATA, describe, operation, value
+from ._matmuls import matmul_of
+from ._nodes import COPIES_AND_VIEWS, describe, operation, value
 from ._operands import Operands, replace_loss
 from ._steps import LogSoftmax, is_supported
+
+FUSED_HEAD = "fused_losses_head"  # in the `meta` of a node that a fused layer has returned
 
 
 class Ending(Enum):
@@ -30,10 +35,15 @@ class Context(NamedTuple):
     cuda_graphs: bool
     differentiates_itself: bool
     hazards: Hazards
+    workspace_bytes: int = WORKSPACE_BYTES
+    always: bool = False  # also rewrite where no gain is expected
+    only_fused_heads: bool = False
 
 
-def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callable[[Operands], Any]) -> Outcome:
+def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callable[[Operands], Any]) -> Outcome | None:
     """Replace the loss by `op`, or by `linear_<op>`, whose call `call` writes."""
+    if context.only_fused_heads and not _comes_from_fused_head(chain):
+        return None
     if obstacle := _against_any_fusion(chain, context):
         return Outcome(obstacle=obstacle)
     whole, partial, returned = with_matmul(chain), on_logits(chain), []
@@ -43,19 +53,25 @@ def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callab
         uses = [use for node in whole.nodes for use in whole.other_uses(node)]
         needed = _needs_logits(uses, chain, context)
         returned = [] if needed else [node for node, _ in uses]
-        obstacle = against_matmul(whole, request, context.cuda_graphs, context.ending is Ending.REGION) or needed
+        judged = context.cuda_graphs, context.ending is Ending.REGION, context.workspace_bytes
+        obstacle = (None if context.always else against_matmul(whole, request, *judged)) or needed
     if isinstance(whole, Chain) and obstacle is None:
         chain, op = whole, f"linear_{op}"
-    elif no_gain := against_logits(partial, context.cuda_graphs):
-        return Outcome(obstacle=obstacle if only_the_matmul_would_gain(chain) else no_gain)
+    elif no_gain := None if context.always else against_logits(partial, context.cuda_graphs):
+        return Outcome(obstacle=obstacle if only_the_matmul_would_gain(chain, context.workspace_bytes) else no_gain)
     else:
         chain = partial
-    replace_loss(chain, call)
+    replace_loss(chain, call, context.workspace_bytes)
     output = chain.logits.graph.output_node()
     for node in returned:
         output.replace_input_with(node, None)  # type: ignore[arg-type]
-    _erase_unused(output.graph, [*returned, *chain.nodes])
+    erase_unused(output.graph, [*returned, *chain.nodes])
     return Outcome(op, obstacle, bool(returned))
+
+
+def _comes_from_fused_head(chain: Chain) -> bool:
+    matmul = matmul_of(chain.source)
+    return any(FUSED_HEAD in node.meta for node in (*chain.nodes, chain.source, *(matmul.nodes if matmul else ())))
 
 
 def against_own_derivatives(context: Context) -> Obstacle | None:
@@ -110,7 +126,7 @@ def _needs_logits(uses: list[tuple[Node, Node]], chain: Chain, context: Context)
     return None
 
 
-def _erase_unused(graph: Graph, nodes: Iterable[Node]) -> None:
+def erase_unused(graph: Graph, nodes: Iterable[Node]) -> None:
     """Only these nodes, and the views and sizes taken of them: a general pass would take `x.add_(1)` for dead."""
     found = set(nodes)
     for node in graph.nodes:

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._chains.findings import Obstacle
+from .._chains.operations import SLICES
 from .._ops.common.loss import Loss
 from .._ops.common.transform import LogitTransform
 from .._ops.linear.schedule import choose_schedule
 from .._ops.linear.spec import Head
 from .._runtime.placement import why_no_kernels
-from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain
 from ._dynamo_internals import known_number
-from ._findings import Obstacle
 from ._matmuls import Matmul
-from ._nodes import SLICES, describe, operation, value
+from ._nodes import describe, operation, value
 from ._steps import Scale, Tanh
 
 # A graph for any token count is judged at this many, or more if it was traced with more. Judging the traced count
@@ -71,10 +71,10 @@ def against_bag(table: Tensor) -> Obstacle | None:
     return _no_gain("PyTorch's own is faster and smaller on the CPU") if table.is_cpu else against_device(table)
 
 
-def only_the_matmul_would_gain(chain: Chain) -> bool:
+def only_the_matmul_would_gain(chain: Chain, workspace_bytes: int) -> bool:
     """On the CPU nothing else saves memory, so a user with large logits needs to hear what stands in its way."""
     logits = value(chain.source)
-    return logits.is_cpu and _tokens(chain) * _size(chain.classes) * logits.itemsize > WORKSPACE_BYTES
+    return logits.is_cpu and _tokens(chain) * _size(chain.classes) * logits.itemsize > workspace_bytes
 
 
 def against_logits(chain: Chain, cuda_graphs: bool) -> Obstacle | None:
@@ -111,7 +111,9 @@ def against_softmax(scores: Tensor, result: Tensor, dim: int, cuda_graphs: bool)
     return None
 
 
-def against_matmul(chain: Chain, request: Request, cuda_graphs: bool, recomputed: bool) -> Obstacle | None:
+def against_matmul(
+    chain: Chain, request: Request, cuda_graphs: bool, recomputed: bool, workspace_bytes: int
+) -> Obstacle | None:
     """`recomputed` says that backward may run the loss again, as under activation checkpointing."""
     assert chain.matmul is not None
     logits, matmul = value(chain.source), chain.matmul
@@ -121,7 +123,7 @@ def against_matmul(chain: Chain, request: Request, cuda_graphs: bool, recomputed
     trains = value(chain.loss).requires_grad
     # What the op holds in place of the logits: its workspace, a wide sum for the weight, and copies of the tokens.
     sums = 2 * classes * hidden * (trains and value(matmul.weight).requires_grad) + 4 * tokens * hidden
-    if (tokens * classes - sums) * matmul.dtype.itemsize > WORKSPACE_BYTES:
+    if (tokens * classes - sums) * matmul.dtype.itemsize > workspace_bytes:
         return None
     if logits.is_cpu and tokens * classes + sums <= _TOY_ELEMENTS:
         return None
@@ -131,7 +133,7 @@ def against_matmul(chain: Chain, request: Request, cuda_graphs: bool, recomputed
         slower = "the weight and the hidden states cost more than the logits"
     elif tokens * classes * hidden < _FEWEST_MULTIPLICATIONS[cuda_graphs]:
         slower = "the gain would not cover the op's launches"
-    elif trains and (recomputed or not _takes_fewest_matmuls(chain, matmul, request)):
+    elif trains and (recomputed or not _takes_fewest_matmuls(chain, matmul, request, workspace_bytes)):
         slower = "backward would repeat a matrix product"
     elif matmul.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
         slower = "our TF32 products are slower than cuBLAS's"
@@ -142,7 +144,7 @@ def against_matmul(chain: Chain, request: Request, cuda_graphs: bool, recomputed
     return _no_gain(f"at {tokens} x {hidden} x {classes} the logits fit in our workspace, and {slower}")
 
 
-def _takes_fewest_matmuls(chain: Chain, matmul: Matmul, request: Request) -> bool:
+def _takes_fewest_matmuls(chain: Chain, matmul: Matmul, request: Request, workspace_bytes: int) -> bool:
     def stand_in(node: Any, *shape: int) -> Any:
         return node and torch.empty(shape, dtype=matmul.dtype, device="meta", requires_grad=value(node).requires_grad)
 
@@ -161,7 +163,7 @@ def _takes_fewest_matmuls(chain: Chain, matmul: Matmul, request: Request) -> boo
         stand_in(matmul.input, tokens, hidden), stand_in(matmul.weight, classes, hidden), stand_in(matmul.bias, classes)
     )
     with torch.enable_grad():
-        return any(choose_schedule(head, loss, WORKSPACE_BYTES, several_ids=request.several_ids).in_forward)
+        return any(choose_schedule(head, loss, workspace_bytes, several_ids=request.several_ids).in_forward)
 
 
 def _runs_at_full_speed(matmul: Matmul) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterable
 
 from torch.fx import Graph, Node
 
+from .._chains.findings import Obstacle
 from ._effects import Effect, effect_of, storages
-from ._findings import Obstacle
 from ._nodes import describe
 
 

@@ -6,17 +6,16 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from .._chains.findings import Obstacle, Outcome
+from .._chains.operations import MOST_IDS
 from .._ops.common.loss import NO_ID
 from ._chain import follow
 from ._dynamo_internals import is_plain_tensor, known_number
-from ._findings import Obstacle, Outcome
 from ._fusion import Context, fuse
 from ._gains import Request
 from ._nodes import arguments, value
 from ._operands import Operands, aten, size_of
 from ._steps import LogSoftmax
-
-_MOST_IDS = 128  # backward compares all pairs of a token's ids
 
 
 def gather(node: Node, context: Context) -> Outcome | None:
@@ -38,8 +37,8 @@ def gather(node: Node, context: Context) -> Outcome | None:
     )
     if not (is_plain_tensor(index) and covers_tokens):
         return Outcome(obstacle=Obstacle("its index leaves out some tokens", "Slice the logits to the index's tokens"))
-    if not 1 <= (ids := known_number(index.shape[dim]) or 0) <= _MOST_IDS:
-        reason = f"it does not take a known number of ids a token, from 1 to {_MOST_IDS}"
+    if not 1 <= (ids := known_number(index.shape[dim]) or 0) <= MOST_IDS:
+        reason = f"it does not take a known number of ids a token, from 1 to {MOST_IDS}"
         return Outcome(obstacle=Obstacle(reason, "Call `linear_token_stats` yourself, which takes more", False))
 
     def call(operands: Operands) -> Any:

@@ -6,10 +6,9 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .._chains.operations import SUMS
 from ._nodes import arguments, operation, value
 from ._steps import is_supported
-
-_SUMS = {"add", "add_", "iadd"}
 
 
 class Matmul(NamedTuple):
@@ -34,7 +33,7 @@ def matmul_of(node: Any) -> Matmul | None:
         matmul = Matmul((node,), given["input"], given.get("other") or given["mat2"], None, True)
     elif name == "addmm" and (given := arguments(node, "input mat1 mat2")):
         matmul = Matmul((node,), given["mat1"], given["mat2"], given["input"], True)
-    elif name in _SUMS and (given := arguments(node, "input other")):
+    elif name in SUMS and (given := arguments(node, "input other")):
         biased = _with_bias(node, given["input"], given["other"])
         return biased or (_with_bias(node, given["other"], given["input"]) if name == "add" else None)
     else:
@@ -46,7 +45,7 @@ def matmul_of(node: Any) -> Matmul | None:
 
 def _with_bias(node: Node, unbiased: Any, bias: Any) -> Matmul | None:
     # A sum has its bias already, and looking into it would walk the whole residual stream.
-    is_sum = isinstance(unbiased, Node) and operation(unbiased) in _SUMS
+    is_sum = isinstance(unbiased, Node) and operation(unbiased) in SUMS
     matmul = None if is_sum else matmul_of(unbiased)
     if matmul is None or matmul.bias is not None or not _is_bias(bias, unbiased):
         return None

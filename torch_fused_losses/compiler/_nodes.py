@@ -9,33 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
+from .._chains.operations import CASTS, IN_PLACE, PERMUTATIONS, RESHAPES, SLICES
+
 _NAMESPACES = (torch, F, operator, torch.Tensor, torch.special)
 # Dynamo records these properties and methods as ATen ops. For `T` and `mT` it depends on PyTorch's version.
 _ATEN_NAMES = {"aten.sym_size.int": "size", "aten.sym_stride.int": "size", "aten.numpy_T": "T", "aten.mT": "mT"}
 
-METADATA = {
-    "size",
-    "shape",
-    "dim",
-    "ndim",
-    "numel",
-    "stride",
-    "storage_offset",
-    "dtype",
-    "device",
-    "is_contiguous",
-    "new_empty",
-    "new_zeros",
-    "new_ones",
-    "new_full",
-    "new_tensor",
-}
-CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "contiguous", "clone"}
-RESHAPES = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"}
-PERMUTATIONS = {"transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis", "t", "T", "mT"}
-SLICES = {"getitem", "narrow", "select"}
 COPIES_AND_VIEWS = CASTS | RESHAPES | PERMUTATIONS | SLICES | {"detach"}
-IN_PLACE = {"mul_", "div_", "tanh_", "add_", "imul", "itruediv", "iadd"}  # those that a chain may hold
 
 
 def operation(node: Node) -> str | None:

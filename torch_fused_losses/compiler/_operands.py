@@ -1,9 +1,7 @@
 """Writing the nodes that turn a chain into one call of a fused op."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from fractions import Fraction
 from typing import Any
 
 import torch
@@ -12,7 +10,9 @@ from torch.fx import Node, Proxy
 from torch.fx.node import map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
+from .._chains.scaling import Scaling
 from .._ops.common.dtypes import statistics_dtype
+from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain
 from ._dynamo_internals import autocast_off_in, is_view
 from ._matmuls import Matmul
@@ -93,16 +93,21 @@ class Operands:
         return [*tokens, aten.sym_size.int(self.rows, len(self._token_shape))]
 
     def _scale_and_cap(self) -> None:
-        """`a * tanh(b * z)` is the cap `|a|` on logits scaled by `a * b`."""
-        scales: list[Scale] = []
-        cap_factors: list[Any] = []
-        for step in self._chain.steps:
-            if isinstance(step, Scale):
-                scales.append(step)
-            elif isinstance(step, Tanh):
-                self.options["softcap"], cap_factors = abs(_constant(scales)), [scale.factor for scale in scales]
+        """The cap is a constant of the kernels, so a symbolic factor of it is guarded on, wherever it stands."""
+        steps = self._chain.steps
+        after_tanh = next((steps[:number] for number, step in enumerate(steps) if isinstance(step, Tanh)), ())
+        cap_factors = [step.factor for step in after_tanh if isinstance(step, Scale)]
+        scales = [step for step in steps if isinstance(step, Scale)]
         varying = [step for step in scales if isinstance(step.factor, Node) and step.factor not in cap_factors]
-        constant = _constant([step for step in scales if step not in varying])
+        scaling = Scaling()
+        for step in reversed(steps):
+            if isinstance(step, Tanh):
+                scaling = scaling.tanh()
+            elif isinstance(step, Scale) and step not in varying:
+                scaling = scaling.times(float(value(step.factor)), step.divides)
+        if scaling.softcap is not None:
+            self.options["softcap"] = scaling.softcap
+        constant = scaling.logit_scale
         if varying:
             scale = aten.new_full(self.rows, (), constant, dtype=statistics_dtype(value(self._chain.source)))
             for step in varying:
@@ -124,17 +129,14 @@ def _moves_tokens(step: Step) -> bool:
     return isinstance(step, Slice) and any(entry != slice(None) for entry in step.index)
 
 
-def _constant(steps: list[Scale]) -> float:
-    """Exact, so that dividing by a cap and multiplying by it leaves no scale. A symbolic factor is guarded on."""
-    return float(math.prod(Fraction(float(value(step.factor))) ** (-1 if step.divides else 1) for step in steps))
-
-
-def replace_loss(chain: Chain, call: Callable[[Operands], Any]) -> None:
+def replace_loss(chain: Chain, call: Callable[[Operands], Any], workspace_bytes: int) -> None:
     """`call` writes the op's call, and returns a result shaped like the loss."""
     loss, graph, source = chain.loss, chain.loss.graph, value(chain.source)
     before = loss.prev
     with graph.inserting_before(loss):
         operands = Operands(chain)
+        if chain.matmul and workspace_bytes != WORKSPACE_BYTES:
+            operands.options["workspace_bytes"] = workspace_bytes
         # The matmul may have run under another autocast state than the loss, so the op must not cast on its own.
         with autocast_off_in(graph, source.device.type) if chain.matmul else nullcontext():
             result = call(operands)

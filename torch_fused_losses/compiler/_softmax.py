@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from ._findings import Obstacle, Outcome
+from .._chains.findings import Obstacle, Outcome
+from .._chains.operations import METADATA, RESHAPES
 from ._fusion import Context, Ending, against_own_derivatives
 from ._gains import against_softmax
 from ._hazards import changed_by
-from ._nodes import METADATA, RESHAPES, arguments, describe, operation, value
+from ._nodes import arguments, describe, operation, value
 from ._steps import is_supported
 
 _MATMULS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
@@ -27,9 +28,8 @@ def softmax(node: Node, context: Context) -> Outcome | None:
     if change := context.hazards.change_after(node, [node, given["input"]]):
         return Outcome(obstacle=changed_by(change, "the scores or the result"))
     scores, result = value(given["input"]), value(node)
-    if obstacle := against_own_derivatives(context) or against_softmax(
-        scores, result, given["dim"], context.cuda_graphs
-    ):
+    no_gain = None if context.always else against_softmax(scores, result, given["dim"], context.cuda_graphs)
+    if obstacle := against_own_derivatives(context) or no_gain:
         return Outcome(obstacle=obstacle)
     node.op, node.target = "call_function", getattr(torch.ops.fused_losses, str(name))
     node.args, node.kwargs = (given["input"], given["dim"]), {"dtype": result.dtype}

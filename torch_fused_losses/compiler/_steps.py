@@ -9,12 +9,20 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from .._chains.operations import (
+    CASTS,
+    IN_PLACE,
+    PERMUTATIONS,
+    PRODUCTS,
+    QUOTIENTS,
+    RESHAPES,
+    SLICES,
+    is_moderate,
+    widens_to_float64,
+)
 from .._runtime.checks import FLOATS
 from ._dynamo_internals import is_plain_tensor, known_number
-from ._nodes import CASTS, IN_PLACE, PERMUTATIONS, RESHAPES, SLICES, arguments, first_argument, operation, value
-
-_PRODUCTS = {"mul", "multiply", "mul_", "imul"}
-_QUOTIENTS = {"div", "divide", "true_divide", "truediv", "div_", "itruediv"}
+from ._nodes import arguments, first_argument, operation, value
 
 
 @dataclass(frozen=True)
@@ -59,8 +67,8 @@ class LogSoftmax(Step):
 def step_before(node: Node, dim: int) -> Step | None:
     """How `node`, whose classes lie along `dim`, comes from one other tensor, if the fused ops can do the same."""
     name, source = operation(node), first_argument(node)
-    if name in _PRODUCTS | _QUOTIENTS:
-        step = _scale(node, dim, divides=name in _QUOTIENTS)
+    if name in PRODUCTS | QUOTIENTS:
+        step = _scale(node, dim, divides=name in QUOTIENTS)
     elif not is_plain_tensor(value(source)) or "out" in node.kwargs:
         return None
     elif name in CASTS:
@@ -82,9 +90,7 @@ def step_before(node: Node, dim: int) -> Step | None:
 
 
 def _keeps_kind(before: Tensor, after: Tensor) -> bool:
-    # Our statistics of narrower logits are float32, which is less than a program that casts to float64 asks for.
-    widens = after.dtype == torch.float64 and before.dtype != torch.float64
-    return is_supported(before) and before.device == after.device and not widens
+    return is_supported(before) and before.device == after.device and not widens_to_float64(before.dtype, after.dtype)
 
 
 def is_supported(tensor: Any) -> bool:
@@ -110,8 +116,7 @@ def _is_factor(factor: Any) -> bool:
 
 
 def is_constant_factor(factor: Any) -> bool:
-    """Whether it is a known number, far from where float32 overflows or underflows."""
-    return 2**-60 < abs(known_number(factor) or 0) < 2**60
+    return is_moderate(known_number(factor) or 0)
 
 
 def _reshape(node: Node, source: Node, dim: int) -> Step | None:

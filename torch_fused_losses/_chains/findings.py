@@ -1,4 +1,4 @@
-"""What became of each loss in a graph."""
+"""What became of each loss."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

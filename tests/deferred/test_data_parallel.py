@@ -1,0 +1,117 @@
+"""A fused model under DDP and FSDP2 on two ranks, beside the unfused one."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusing import findings, llama, text
+from ranks import on_ranks
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import torch_fused_losses as tfl
+
+LOSS, REAL = "linear_cross_entropy", None
+
+
+def read_too(model, inputs):
+    output = model(**inputs)
+    return output.loss + output.logits.float().sin().mean()
+
+
+# How a step gets its loss, and the ops that it then calls.
+STEPS = {
+    "inside": (lambda model, inputs: model(**inputs).loss, {LOSS}),
+    "outside": (
+        lambda model, inputs: F.cross_entropy(model(inputs["input_ids"]).logits.float().mT, inputs["labels"]),
+        {LOSS},
+    ),
+    "read too": (read_too, {LOSS, REAL}),
+}
+each_step = pytest.mark.parametrize("step", STEPS)
+
+
+def trained(model, step, batches):
+    """The losses of some steps, and the parameters after them."""
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.3), []
+    for inputs in batches:
+        losses.append(STEPS[step][0](model, inputs))
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        losses.append(STEPS[step][0](model, batches[0]))
+    return losses, [each.to_local() if hasattr(each, "to_local") else each for each in model.parameters()]
+
+
+def compare(group, wrap, step, tied, tolerance=1e-5):
+    plain = llama(tie_word_embeddings=tied, use_cache=False)
+    fused = tfl.fuse(copy.deepcopy(plain))
+    torch.manual_seed(group.rank())
+    batches = [text() for _ in range(3)]
+    with findings() as found:
+        ours = trained(wrap(fused), step, batches)
+    torch.testing.assert_close(ours, trained(wrap(plain), step, batches), rtol=tolerance, atol=tolerance)
+    return set(found)
+
+
+@pytest.mark.parametrize("option", ["gradient_as_bucket_view", "find_unused_parameters", "static_graph"])
+@each_step
+@on_ranks(2)
+def test_ddp(group, step, option):
+    found = compare(group, lambda m: DistributedDataParallel(m, process_group=group, **{option: True}), step, True)
+    # A static graph needs the gradient of each output, so only a loss inside the model fuses.
+    assert found == STEPS[step][1] | ({REAL} if option == "static_graph" and step == "outside" else set())
+
+
+# The modules that are units besides the blocks, whether the weights are tied, and the root's options.
+SHARDINGS = {
+    "tied": (lambda m: [], True, {}),
+    "tied, and the root reshards": (lambda m: [], True, {"reshard_after_forward": True}),
+    "the head is a unit": (lambda m: [m.lm_head], False, {}),
+    "the head is in a group": (lambda m: [[m.model.norm, m.lm_head]], False, {}),
+}
+
+
+@pytest.mark.parametrize(
+    ("sharding", "dtype"), [*((name, None) for name in SHARDINGS), ("the head is a unit", torch.bfloat16)], ids=str
+)
+@each_step
+@on_ranks(2)
+def test_fsdp(group, step, sharding, dtype):
+    units, tied, root = SHARDINGS[sharding]
+    options = {"mesh": DeviceMesh.from_group(group, "cpu"), "mp_policy": MixedPrecisionPolicy(dtype, torch.float32)}
+
+    def wrap(model):
+        for unit in (*model.model.layers, *units(model)):
+            fully_shard(unit, **options)
+        return fully_shard(model, **options, **root)
+
+    assert compare(group, wrap, step, tied, 5e-2 if dtype else 1e-5) == STEPS[step][1]
+
+
+@on_ranks(2)
+def test_fsdp_on_a_model_that_reads_its_logits_after_its_loss(group):
+    def wrap(model):
+        model.register_forward_hook(lambda _, __, output: output.logits.topk(2) and None)
+        return fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
+
+    assert compare(group, wrap, "inside", tied=True) == {LOSS, REAL}
+
+
+@on_ranks(2)
+def test_late_reads_under_fsdp(group):
+    model, mesh, inputs = llama(), DeviceMesh.from_group(group, "cpu"), text()
+    expected = model(**inputs).logits.detach()
+    fully_shard(model.lm_head, mesh=mesh)
+    tfl.fuse(fully_shard(model, mesh=mesh))
+    before, after = model(**inputs), model(**inputs)
+    (before.loss + after.loss).backward()
+    with findings():
+        torch.testing.assert_close(before.logits.detach() + 0, expected)
+        torch.optim.SGD(model.parameters(), 0.3).step()
+        with pytest.raises(RuntimeError, match="read them before the optimizer's step"):
+            after.logits.sum()
+    assert type(tfl.unfuse(model)(**inputs).logits) is torch.Tensor

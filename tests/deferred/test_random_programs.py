@@ -1,0 +1,113 @@
+"""Seeded random programs on deferred logits give the unfused results, or raise one of our errors."""
+
+import copy
+import random
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fusing import Model, batch, findings, outcome
+
+import torch_fused_losses as tfl
+
+
+class Tripling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, tensor, copies):
+        return tensor.clone() if copies else tensor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient, None
+
+
+def ids(tensor, *shape):
+    """Any that fit."""
+    count = torch.Size(shape).numel()
+    return (torch.arange(count, device=tensor.device) * 7 % tensor.shape[-1]).view(shape)
+
+
+def loss(t, **options):
+    rows = t.reshape(-1, t.shape[-1])
+    return F.cross_entropy(rows, ids(t, len(rows)), **options)
+
+
+# Each is a line of a program. `a` and `b` are earlier tensors with the classes last.
+STEPS = [
+    "a.float()", "a.clone()", "a.contiguous()", "a.detach()", "a * 0.5", "-a", "a / 3", "a.tanh()", "a * m.scale",
+    "a + m.offset[: a.shape[-1]]", "a + b", "a * b", "a[..., :-1]", "a[1:]", "a[None]", "a[0]", "a[..., ::2, :]",
+    "a.flatten(0, -2)", "a.transpose(0, -2)", "a.mT.contiguous().mT", "a[torch.arange(len(a)) % 2 == 0]",
+    "a.log_softmax(-1)", "a.softmax(-1)", "a.log_softmax(-1).exp()", "m(x)", "m(x)",
+]  # fmt: skip
+USES = [
+    "loss(a)", "loss(a, reduction='none', label_smoothing=0.2)", "a.logsumexp(-1)", "a.sum(-1)",
+    "a.gather(-1, ids(a, *a.shape[:-1], 2))", "(a.softmax(-1) * a).sum(-1)", "a.log_softmax(-1).mean(-1)",
+    "F.nll_loss(a.flatten(0, -2), ids(a, a.shape[:-1].numel()))",
+]  # fmt: skip
+# PyTorch crashes on a hook of a changed view, unless `grad_fn` is read first.
+EVENTS = [
+    "a.mul_(2)", "a.tanh_()", "a.add_(1)", "a *= m.scale", "a += b",
+    "a[..., 0] = 1", "a.data.mul_(2)",
+    "a.grad_fn and a.register_hook(lambda g: g * 2)",
+    "a.retain_grad()", "a.detach_()", "a.requires_grad_()", "out.append(a.sin())", "a = Tripling.apply(a, True)",
+    "a = Tripling.apply(a, False)", "a = b", "m.head.weight.data.mul_(1.5)", "torch.no_grad()(m.head.bias.add_)(1)",
+    "out.append(torch.autograd.grad(loss(a), a, retain_graph=True)[0])",
+]  # fmt: skip
+MODES = [*[""] * 8, "with torch.no_grad(): ", "with torch.autocast(x.device.type, torch.float16): "]
+
+
+def draw(rng):
+    lines, count = ["t0 = m(x)"], 1
+    for number in range(rng.randint(2, 9), 0, -1):
+        kind = USES if number == 1 else rng.choices([STEPS, USES, EVENTS], [7, 2, 2])[0]
+        a, b = f"t{max(rng.randrange(count), rng.randrange(count))}", f"t{rng.randrange(count)}"
+        line = re.sub(r"\bb\b", b, re.sub(r"\ba\b", a, rng.choice(kind)))
+        if kind is STEPS:
+            line, count = f"t{count} = {line}", count + 1
+        elif kind is USES:
+            line = f"out.append({line})"
+        lines.append(rng.choice(MODES) + line)
+    return "\n".join(lines)
+
+
+def as_program(source):
+    def program(m, x, y):
+        names = {**globals(), "m": m, "x": x, "out": []}
+        exec(source, names)
+        return tuple(names["out"])
+
+    return program
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs(request, where, seed):
+    rng, model, (x, y) = random.Random(seed), Model().to(where), batch(where)
+    compared = fused = 0
+    for _ in range(rounds := 600 if request.config.getoption("stress") else 60):
+        program = as_program(source := draw(rng))
+        try:
+            expected = outcome(program, copy.deepcopy(model), x, y)
+        except (RuntimeError, IndexError, ValueError):
+            continue
+        try:
+            with findings() as found:
+                ours = outcome(program, tfl.fuse(copy.deepcopy(model), always=True), x, y)
+        except RuntimeError as error:
+            # PyTorch marks a view that is taken without gradients as requiring one, though it sends none back.
+            is_marked_view = "no_grad()" in source and re.search("requires?.grad", str(error))
+            assert "call unfuse" in str(error) or is_marked_view, source
+            continue
+        assert ours.keys() == expected.keys(), source
+        tolerance = 2e-2 if "autocast" in source else 1e-4
+        for name, value in expected.items():
+            if ".data" in source and (not name.startswith("result") or "autograd.grad" in source):
+                continue  # such a write spoils what the unfused program saved for backward
+            assert (ours[name].shape, ours[name].dtype) == (value.shape, value.dtype), f"{name} of\n{source}"
+            error, size = (
+                (ours[name].nan_to_num(7).float() - value.nan_to_num(7)).norm(),
+                value.nan_to_num().float().norm(),
+            )
+            assert error <= tolerance * (size + 1), f"{name} of\n{source}"
+        compared, fused = compared + 1, fused + any(found)
+    assert compared > rounds / 2 and fused > rounds / 5

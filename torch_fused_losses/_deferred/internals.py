@@ -1,0 +1,87 @@
+"""Every use that deferred logits make of a private part of PyTorch or of another library. Their tests pin each."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed._composable_state import _module_state_mapping
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+
+def tensor_without_values(kind: Any, like: Tensor, device: torch.device) -> Any:
+    tensor = Tensor._make_wrapper_subclass(
+        kind, like.shape, strides=like.stride(), storage_offset=like.storage_offset(), dtype=like.dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # or C++ code that takes its address would crash
+    return tensor
+
+
+def keeps_graph() -> bool:
+    """Whether the backward that is running was given `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def as_plain_tensors() -> AbstractContextManager[Any]:
+    """Meanwhile, a subclass's `__torch_function__` is not asked."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it has been changed in place. A tensor of inference mode does not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def child_named(parent: Module, name: str) -> Module | None:
+    return parent._modules.get(name)
+
+
+def saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    taken = []
+    while (hooks := saved_tensor_hooks()) is not None:
+        taken.append(hooks)
+        torch._C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(taken):
+            torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """FSDP puts one on each output, only to learn when backward comes."""
+    return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp.")
+
+
+def fsdp_unit_of(module: Module) -> Any:
+    """The innermost module around this one that `fully_shard` was called on, or None."""
+    units = [unit for unit in _module_state_mapping if hasattr(unit, "unshard") and module in unit.modules()]
+    return min(units, key=lambda unit: len([*unit.modules()]), default=None)
+
+
+def only_copied_by_ddp(grad_fn: Any) -> bool:
+    """To find unused parameters, DDP passes each output through an identity. Only a static graph needs its backward."""
+    return grad_fn.name() == "_DDPSinkBackward" and not getattr(grad_fn.ddp_weakref(), "static_graph", False)
+
+
+def manager_of(weight: Tensor) -> str | None:
+    """What takes this weight away after its module's call, in a way that we cannot undo."""
+    if hasattr(weight, "ds_id"):
+        return "DeepSpeed's ZeRO-3"
+    is_flattened = hasattr(weight, "_fsdp_flattened") or hasattr(weight._base, "_is_flat_param")
+    return "FullyShardedDataParallel" if is_flattened else None
+
+
+def is_quantized_alone(weight: Tensor) -> bool:
+    """Whether torchao's matmul with this weight is that of its dequantized values, and leaves the input as it is."""
+    kind = type(weight)
+    is_known = kind.__module__.startswith("torchao.") and kind.__name__ in ("Int8Tensor", "Float8Tensor", "NF4Tensor")
+    return is_known and getattr(weight, "act_quant_kwargs", None) is None

@@ -1,0 +1,193 @@
+"""A model that `fuse` has changed, under torch.compile with any backend.
+
+Dynamo traces the output layer as it is, and marks its result. Before the backend gets the graph, the losses on that
+result are rewritten as our backends would. Logits that the graph returns are replaced by the operands of their matmul,
+of which deferred logits are made after each run.
+"""
+
+import logging
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.nn import Module
+
+from .._chains.findings import Finding, Obstacle
+from .._chains.operations import IN_PLACE, METADATA
+from .._deferred import report
+from .._deferred.internals import manager_of
+from .._deferred.matmul import Matmul, is_too_small
+from .._deferred.settings import Settings, settings_of
+from .._deferred.tensor import defer, note_loss
+from .._runtime.torch_internals import key_compile_cache_on_sources
+from ._backend import observer, rewrite
+from ._chain import Chain, follow, with_matmul
+from ._dynamo_internals import TracedCall, differentiates_itself, graph_break_after, known_number, while_tracing
+from ._effects import storages
+from ._fusion import FUSED_HEAD, Context, Ending, erase_unused
+from ._hazards import Hazards
+from ._nodes import first_argument, location, operation, read_in_place_results, value
+from ._steps import is_supported
+
+
+def mark_logits(layer: Module, logits: Tensor) -> None:
+    """To be called by a fused layer while Dynamo traces it."""
+    while_tracing(_mark)
+
+
+def _mark(context: Any) -> None:
+    call = TracedCall(context)
+    layer, node = call.object_named("layer"), call.node_named("logits")
+    if node is None or (settings := settings_of(layer)) is None:
+        return
+    # A graph for any token count is judged by the one that it was traced with, so that decoding stays inside it.
+    if not is_too_small(value(node).device, known_number(value(node).numel()) or 0, settings):
+        node.meta[FUSED_HEAD] = weakref.ref(layer)
+        call.wrap_backend(_Fusing, settings)
+
+
+class _Returned(NamedTuple):
+    """How to make one of the graph's outputs of deferred logits."""
+
+    layer: Callable[[], Module | None]
+    operands: tuple[Node | None, ...]  # of the matmul: its input, weight and bias
+    dtype: torch.dtype
+    has_gradient: bool
+    nodes: list[Node]  # the matmul, and the steps after it
+    arguments: dict[Node, tuple[Any, Any]]  # of each step. Erasing a node empties its own
+
+
+def _returned_logits(output: Node, result: Any, hazards: Hazards) -> _Returned | None:
+    if not (isinstance(result, Node) and is_supported(value(result)) and value(result).dim()):
+        return None
+    detached = [result] if operation(result) == "detach" else []
+    logits = first_argument(result) if detached else result
+    chain = with_matmul(follow(output, logits, value(logits).dim() - 1, hazards, log_probs=False))
+    if not isinstance(chain, Chain) or (matmul := chain.matmul) is None or matmul.transposed:
+        return None
+    nodes = [*reversed(chain.nodes), *detached]
+    written = max((place for place, node in enumerate(nodes) if operation(node) in IN_PLACE), default=0)
+    if any(operation(user) not in METADATA and user not in nodes for node in nodes[:written] for user in node.users):
+        return None  # a view that was taken before the write must see it
+    marks = [node.meta[FUSED_HEAD] for node in nodes if FUSED_HEAD in node.meta]
+    if not marks:
+        return None
+    linear, *steps = nodes
+    operands = matmul.input, matmul.weight, matmul.bias if len(matmul.nodes) == 1 else None
+    arguments = {step: (step.args, step.kwargs) for step in steps}
+    return _Returned(marks[0], operands, matmul.dtype, value(linear).requires_grad, nodes, arguments)
+
+
+def _deferred_results(output: Node, results: Sequence[Any]) -> dict[int, _Returned]:
+    """By their places. There are none if that would part an output from another that shares its memory."""
+    hazards = Hazards(output.graph)
+    found = enumerate(_returned_logits(output, result, hazards) for result in results)
+    deferred = {place: returned for place, returned in found if returned is not None}
+    others = [result for place, result in enumerate(results) if place not in deferred and isinstance(result, Node)]
+    return {} if storages(others) & storages(results[place] for place in deferred) else deferred
+
+
+def _is_computed(node: Node) -> bool:
+    """Whether an output needs its values."""
+    reached = {node}
+    for later in node.graph.nodes:
+        if operation(later) not in METADATA and reached.intersection(later.all_input_nodes):
+            reached.add(later)
+    return node.graph.output_node() in reached
+
+
+def _needs(returned: _Returned) -> list[Node]:
+    """The values that it takes from the rest of the graph."""
+    found: list[Node] = []
+    map_arg((returned.operands, list(returned.arguments.values())), found.append)
+    return [node for node in found if node not in returned.nodes]
+
+
+def _make(returned: _Returned, known: dict[Node, Any], settings: Settings) -> Tensor:
+    """It adds its steps to `known`, so that two outputs of one matmul are relatives."""
+    linear, *steps = returned.nodes
+    if linear not in known:
+        input, weight, bias = (None if node is None else known[node] for node in returned.operands)
+        assert input is not None and weight is not None
+        is_cast = any(each is not None and each.dtype != returned.dtype for each in (input, weight, bias))
+        with torch.set_grad_enabled(returned.has_gradient), torch.autocast(input.device.type, returned.dtype, is_cast):
+            if manager_of(weight):
+                known[linear] = torch.nn.functional.linear(input, weight, bias)
+            else:
+                known[linear] = defer(Matmul(returned.layer(), settings, input, weight, bias))
+    for step in (step for step in steps if step not in known):
+        args, kwargs = map_arg(returned.arguments[step], known.__getitem__)
+        function: Any = getattr(Tensor, str(step.target)) if step.op == "call_method" else step.target
+        if operation(step) in IN_PLACE:  # it stays deferred only while no relative is held
+            for earlier in returned.nodes:
+                known.pop(earlier, None)
+        with torch.set_grad_enabled(value(step).requires_grad):
+            known[step] = function(*args, **kwargs)
+    return known[returned.nodes[-1]]
+
+
+class _Fusing:
+    """Stands before a `backend`, for one graph."""
+
+    def __init__(self, backend: Callable[..., Any], settings: Settings) -> None:
+        self._backend, self._settings = backend, settings
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        graph, settings = module.graph, self._settings
+        read_in_place_results(graph)
+        output, graph_break = graph.output_node(), graph_break_after(module)
+        results: Any = output.args[0]
+        placeholders = graph.find_nodes(op="placeholder")
+        # After a break, Dynamo goes on to trace what takes the outputs, and it cannot trace deferred logits.
+        deferred = {} if graph_break or differentiates_itself(graph) else _deferred_results(output, results)
+        needed = [node for returned in deferred.values() for node in _needs(returned)]
+        kept = [result for place, result in enumerate(results) if place not in deferred]
+        outputs = [*kept, *(node for node in dict.fromkeys(needed) if node not in kept and node not in placeholders)]
+        output.args = (tuple(outputs),)
+        erase_unused(graph, [node for returned in deferred.values() for node in returned.nodes])
+
+        ending = Ending.RETURN if graph_break is None else Ending.BREAK
+        graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
+        marked = [node for each in graphs for node in each.nodes if FUSED_HEAD in node.meta]
+        # As without a compiler, the CPU does not stand back.
+        always = settings.always or all(value(node).is_cpu for node in marked)
+        context = Context(ending, False, False, differentiates_itself(graph), Hazards(graph))
+        context = context._replace(workspace_bytes=settings.workspace_bytes, always=always, only_fused_heads=True)
+        outcomes = list(rewrite(module, context))
+        self._report(outcomes, marked)
+        for node in marked:
+            del node.meta[FUSED_HEAD]
+        module.recompile()
+        key_compile_cache_on_sources()
+        compiled = self._backend(module, inputs)
+        if not deferred:
+            return compiled
+
+        def run(*arguments: Any) -> tuple[Any, ...]:
+            values = compiled(*arguments)
+            known = dict(zip(placeholders, arguments, strict=True)) | dict(zip(outputs, values, strict=True))
+            others = iter(values)
+            made = {place: _make(returned, known, settings) for place, returned in deferred.items()}
+            for logits in made.values() if outcomes else ():
+                note_loss(logits)
+            return tuple(made[place] if place in made else next(others) for place in range(len(results)))
+
+        return run
+
+    def _report(self, outcomes: list[tuple[Finding, int]], marked: list[Node]) -> None:
+        if observe := observer.get():
+            observe([finding for finding, _ in outcomes if finding.op], None)  # our backend reports the others
+            return
+        for finding, level in outcomes:
+            if level == logging.WARNING:
+                report.warn_once(self._settings, Obstacle(str(finding.reason), str(finding.remedy)), finding.location)
+        if any(finding.reason for finding, _ in outcomes):
+            return
+        for node in (node for node in marked if value(node).requires_grad and _is_computed(node)):
+            reason = "the compiled graph uses them in a way that does not fuse, or breaks before their loss"
+            obstacle = Obstacle(reason, "Compile only the model's blocks, or see `explain`")
+            report.warn_once(self._settings, obstacle, location(node))
