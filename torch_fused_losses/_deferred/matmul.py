@@ -31,11 +31,11 @@ def is_plain(tensor: Any) -> bool:
     return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _result_dtype(*operands: Tensor) -> torch.dtype | None:
+def _result_dtype(input: Tensor, *others: Tensor) -> torch.dtype | None:
     """None where `F.linear` would raise."""
-    narrow = autocast_dtype(operands[0].device)
+    narrow, operands = autocast_dtype(input.device), (input, *others)
     dtypes = {narrow if narrow and each.dtype != torch.float64 else each.dtype for each in operands}
-    are_valid = all(each.dtype in FLOATS and each.device == operands[0].device for each in operands)
+    are_valid = all(each.dtype in FLOATS and each.device == input.device for each in operands)
     return dtypes.pop() if are_valid and len(dtypes) == 1 else None
 
 

@@ -25,9 +25,9 @@ def apply_rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> No
     name = RULES[function]
     if not args and "input" in kwargs:
         args, kwargs = [kwargs["input"]], {key: value for key, value in kwargs.items() if key != "input"}
-    if name in (PRODUCTS | SUMS) - IN_PLACE and len(args) == 2 and not kwargs and is_plain(args[0]):
-        args = args[::-1]
     node, *rest = args or [None]
+    if name in (PRODUCTS | SUMS) - IN_PLACE and len(rest) == 1 and not kwargs and is_plain(node):
+        node, *rest = reversed(args)
     if not isinstance(node, Node) or node.chain is None or not node.conditions.allow_deferring():
         return None
     others = tree_leaves((rest, kwargs))

@@ -120,7 +120,8 @@ def _pick_tokens(chain: Chain, index: tuple[Any, ...]) -> Chain | None:
 
 def _slice(chain: Chain, call: Call) -> Chain | None:
     given = [*call.rest, *call.kwargs.values()]
-    index = given[0] if call.name == "getitem" and isinstance(given[0], tuple) else tuple(given)
+    key = next(iter(given), None)
+    index = key if call.name == "getitem" and isinstance(key, tuple) else tuple(given)
     bounds = [
         each
         for entry in index

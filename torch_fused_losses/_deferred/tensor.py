@@ -104,7 +104,7 @@ class DeferredLogits(Tensor):
         deferred = [each for each in tree_leaves((args, kwargs)) if isinstance(each, DeferredLogits)]
         if not deferred:  # it hides in a container of another kind, and `__torch_dispatch__` would lose its gradient
             raise TypeError(f"{_name(function)} got a fused model's logits in a container: pass a list or a tuple")
-        if function in _DESCRIBING and args and args[0] is deferred[0] and not _has_real_tensor(deferred[0]):
+        if function in _DESCRIBING and _starts_deferred(args) and not _has_real_tensor(deferred[0]):
             with as_plain_tensors():
                 return function(*args, **kwargs)
         with one_thread:
@@ -137,6 +137,10 @@ class DeferredLogits(Tensor):
         return _real(self, _needed_by("pickling")).__reduce_ex__(protocol)
 
 
+def _starts_deferred(args: Sequence[Any]) -> bool:
+    return isinstance(next(iter(args), None), DeferredLogits)
+
+
 def _name(function: Any) -> str:
     is_property = getattr(function, "__name__", None) in ("__get__", "__set__")
     return f"`{getattr(function.__self__ if is_property else function, '__name__', function)}`"
@@ -144,7 +148,7 @@ def _name(function: Any) -> str:
 
 def _asked_for_gradients(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if function in _ASKING_FOR_THE_GRADIENT:
-        return None if is_fsdp_hook(args[-1]) else args
+        return None if any(map(is_fsdp_hook, args)) else args
     if function is torch.autograd.grad:
         _, inputs = args
         return inputs
@@ -223,10 +227,9 @@ def _with_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any], def
 
 def _without_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any], deferred: list[DeferredLogits]) -> Any:
     """The call's result, or None if it needs the real logits."""
-    is_first = bool(args) and args[0] is deferred[0]
-    if function is Tensor.register_hook and is_fsdp_hook(hook := args[-1]):
-        return _note_fsdp_hook(deferred[0], hook)
-    if function in (_FACTORIES if is_first else _TAKING_A_DTYPE):
+    if function is Tensor.register_hook and any(map(is_fsdp_hook, args)):
+        return _note_fsdp_hook(*args)
+    if function in (_FACTORIES if _starts_deferred(args) else _TAKING_A_DTYPE):
         args, kwargs = tree_map_only(DeferredLogits, _empty_like, (args, kwargs))
         return function(*args, **kwargs)
     if function not in RULES:
