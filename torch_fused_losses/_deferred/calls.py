@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._chains.signatures import bind
 from .chain import Chain
 from .conditions import autocast_dtype
 from .internals import tree_map_only
@@ -41,10 +42,7 @@ class Call(NamedTuple):
         return self.function(probe, *rest, **kwargs)
 
     def bind(self, names: str, **defaults: Any) -> dict[str, Any] | None:
-        """The other arguments by name, or None if they do not fit the signature, as when there is an `out`."""
-        parameters = names.split()
-        given = defaults | dict(zip(parameters, self.rest, strict=False)) | self.kwargs
-        return given if len(self.rest) <= len(parameters) and given.keys() == set(parameters) else None
+        return bind(self.rest, self.kwargs, names, defaults)
 
     def other(self) -> Any:
         """The second operand of a binary operation that has no further option."""

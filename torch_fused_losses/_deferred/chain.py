@@ -115,6 +115,11 @@ class Chain:
     def token_shape(self) -> tuple[int, ...]:
         return (*self.like.shape[: self.dim], *self.like.shape[self.dim + 1 :])
 
+    def is_like(self, other: "Chain") -> bool:
+        """Whether the two can be combined element by element."""
+        is_laid_out_alike = (self.like.shape, self.dim, self.device) == (other.like.shape, other.dim, other.device)
+        return is_laid_out_alike and self.is_differentiable == other.is_differentiable
+
     def is_class_dim(self, dim: Any) -> bool:
         """For a `dim` as a caller passed it."""
         if isinstance(dim, list | tuple) and len(dim) == 1:

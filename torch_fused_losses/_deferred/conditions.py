@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .internals import saved_tensor_hooks, without_saved_tensor_hooks
+from .._runtime.training_internals import saved_tensor_hooks
+from .internals import without_saved_tensor_hooks
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -18,7 +18,7 @@ from .._chains.findings import Obstacle
 from . import report
 from .chain import Chain
 from .conditions import Conditions
-from .internals import version_of
+from .internals import writes_to
 
 _numbers = itertools.count()
 one_thread = threading.RLock()  # no thread may note a step on a tensor that another is computing
@@ -74,7 +74,7 @@ class Node:
     def _replay(self) -> None:
         with self.conditions.restored():
             self.real = self._compute(*[parent.real for parent in self._parents])
-        self._as_computed = version_of(self.real), self.real.grad_fn
+        self._as_computed = writes_to(self.real), self.real.grad_fn
         del self._compute, self._parents  # which frees a tensor in between that nothing else holds
         self.chain = None
 
@@ -94,7 +94,7 @@ class Node:
         """For a gradient that has reached the deferred tensor itself, and not the real one."""
         real = self.realize(obstacle)
         version, grad_fn = self._as_computed
-        if real.grad_fn is not grad_fn and (version_of(real) != version or real.grad_fn is None):
+        if real.grad_fn is not grad_fn and (writes_to(real) != version or real.grad_fn is None):
             raise RuntimeError(
                 "a fused model's logits were changed in place, and also passed to a custom autograd.Function: "
                 "pass it logits.clone() after the change, or call unfuse"

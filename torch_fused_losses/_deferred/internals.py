@@ -11,6 +11,9 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 
+from .._runtime.torch_internals import version_of
+from .._runtime.training_internals import saved_tensor_hooks
+
 
 def tensor_without_values(kind: Any, like: Tensor, device: torch.device) -> Any:
     tensor = Tensor._make_wrapper_subclass(
@@ -30,17 +33,13 @@ def as_plain_tensors() -> AbstractContextManager[Any]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def version_of(tensor: Tensor) -> int:
+def writes_to(tensor: Tensor) -> int:
     """How often it has been changed in place. A tensor of inference mode does not count."""
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else version_of(tensor)
 
 
 def child_named(parent: Module, name: str) -> Module | None:
     return parent._modules.get(name)
-
-
-def saved_tensor_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 @contextmanager

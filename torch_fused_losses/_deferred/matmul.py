@@ -13,7 +13,7 @@ from .._chains.findings import Obstacle
 from .._runtime.checks import FLOATS
 from .._runtime.torch_internals import assert_on_device
 from .conditions import Conditions, autocast_dtype
-from .internals import fsdp_unit_of, is_quantized_alone, manager_of, version_of
+from .internals import fsdp_unit_of, is_quantized_alone, manager_of, writes_to
 from .settings import Settings
 
 _CHANGED = (
@@ -86,7 +86,7 @@ class Matmul:
         self.weight = _alias(weight)
         self.bias = None if bias is None else bias.to(self.dtype, copy=True)
         self.fsdp_hooks: list[Callable[..., Any]] = []
-        self._version, self._sample = version_of(self.weight), self._sampled()
+        self._version, self._sample = writes_to(self.weight), self._sampled()
         self._backwards = settings.backwards
 
     @property
@@ -102,7 +102,7 @@ class Matmul:
         )
 
     def _refuse_changed_weight(self) -> None:
-        if version_of(self.weight) != self._version:
+        if writes_to(self.weight) != self._version:
             raise RuntimeError(_CHANGED)
         if self._sample is not None and (sample := self._sampled()) is not None:
             is_same = (self._sample == sample).all()

@@ -85,13 +85,13 @@ def _view(chain: Chain, call: Call) -> Chain | None:
         if chain.kind is not Kind.LOGITS:
             return None
         chain = chain.with_logits(classes=like.shape[dim])
-    grid = torch.empty(chain.token_shape, device="meta")
-    if (
-        moved := call.on(grid.unsqueeze(chain.dim).expand(shape)).select(dim, 0)
-    ).numel() != grid.numel() or not moved.is_contiguous():
-        chain = chain.with_logits(
-            tokens=call.on(chain.token_grid().unsqueeze(chain.dim).expand(shape)).select(dim, 0).flatten()
-        )
+
+    def moved(grid: Tensor) -> Tensor:
+        return call.on(grid.unsqueeze(chain.dim).expand(shape)).select(dim, 0)
+
+    places = moved(torch.empty(chain.token_shape, device="meta"))
+    if places.numel() != math.prod(chain.token_shape) or not places.is_contiguous():
+        chain = chain.with_logits(tokens=moved(chain.token_grid()).flatten())
     return replace(chain, like=like, dim=dim)
 
 
@@ -159,12 +159,7 @@ def _times_tensor(chain: Chain, factor: Tensor, divides: bool) -> Chain | None:
 
 def _times_chain(chain: Chain, other: Chain) -> Chain | None:
     kind = _ENTROPY_TERMS.get(frozenset((chain.kind, other.kind)))
-    is_alike = (chain.like.shape, chain.dim, chain.is_differentiable) == (
-        other.like.shape,
-        other.dim,
-        other.is_differentiable,
-    )
-    if kind is None or chain.logits is not other.logits or not is_alike:
+    if kind is None or chain.logits is not other.logits or not chain.is_like(other):
         return None
     return replace(chain, kind=kind, factor=chain.factor * other.factor)
 
@@ -198,16 +193,10 @@ def _plus_bias(chain: Chain, bias: Tensor) -> Chain | None:
 def _plus_chain(chain: Chain, other: Chain) -> Chain | None:
     """`x @ W.T + s * a @ B.T`, as LoRA computes, is `[x, s * a] @ [W, B].T`."""
     ours, theirs = chain.logits, other.logits
-    is_alike = (chain.like.shape, chain.dim, chain.device, chain.is_differentiable) == (
-        other.like.shape,
-        other.dim,
-        other.device,
-        other.is_differentiable,
-    )
     are_whole = ours.tokens is None and theirs.tokens is None and theirs.is_linear and not theirs.biases
     # Otherwise the sum would be rounded to a dtype that is meant only for an adapter.
     is_main = ours.first.weight.shape[1] >= theirs.first.weight.shape[1] or ours.first.dtype == theirs.first.dtype
-    if not (is_alike and are_whole and is_main and other.kind is Kind.LOGITS) or widens_to_float64(
+    if not (chain.is_like(other) and are_whole and is_main and other.kind is Kind.LOGITS) or widens_to_float64(
         ours.first.dtype, theirs.first.dtype
     ):
         return None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._chains.operations import MOST_IDS, widens_to_float64
+from .._chains.signatures import LOSS_DEFAULTS, LOSS_PARAMETERS
 from .._ops.common.loss import NO_ID
 from .._runtime.checks import FLOATS
 from .._runtime.torch_internals import reshape_as_new
@@ -16,9 +17,6 @@ from . import report
 from .calls import Call
 from .chain import Chain, Kind
 from .matmul import is_plain
-
-_LOSS = "target weight size_average ignore_index reduce reduction label_smoothing"
-_DEFAULTS = dict(weight=None, size_average=None, ignore_index=-100, reduce=None, reduction="mean", label_smoothing=0.0)
 
 
 def _is_beside(chain: Chain, tensor: Any) -> bool:
@@ -62,7 +60,7 @@ def _flat_target(chain: Chain, target: Tensor) -> Tensor | None:
 
 def _cross_entropy(chain: Chain, call: Call) -> Tensor | None:
     kind = Kind.LOGITS if call.name == "cross_entropy" else Kind.LOG_PROBS
-    given = call.bind(_LOSS, **_DEFAULTS)
+    given = call.bind(LOSS_PARAMETERS, **LOSS_DEFAULTS)
     if given is None or (chain.kind, chain.factor, chain.dim) != (kind, 1, min(chain.like.dim() - 1, 1)):
         return None
     options = {name: given[name] for name in ("weight", "ignore_index", "reduction", "label_smoothing")}

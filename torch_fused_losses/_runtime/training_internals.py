@@ -50,8 +50,9 @@ def may_have_saved(node: Any, tensor: Tensor) -> bool:
     return any(saved.unpack_hook is not None or saved.data is tensor for saved in node._raw_saved_tensors)
 
 
-def has_saved_tensor_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def saved_tensor_hooks() -> Any:
+    """The innermost pair, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def is_replica(module: torch.nn.Module) -> bool:

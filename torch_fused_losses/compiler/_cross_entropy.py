@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from .._chains.findings import Obstacle, Outcome
+from .._chains.signatures import LOSS_DEFAULTS, LOSS_PARAMETERS
 from ._chain import Chain, follow
 from ._dynamo_internals import is_plain_tensor, known_number
 from ._fusion import Context, fuse
@@ -14,17 +15,16 @@ from ._nodes import arguments, value
 from ._operands import Operands, aten
 from ._steps import LogSoftmax
 
-_SIGNATURE = "input target weight size_average ignore_index reduce reduction label_smoothing"
-_DEFAULTS = dict(weight=None, size_average=None, ignore_index=-100, reduce=None, reduction="mean", label_smoothing=0.0)
+_SIGNATURE = f"input {LOSS_PARAMETERS}"
 
 
 def cross_entropy(node: Node, context: Context) -> Outcome | None:
-    given = arguments(node, _SIGNATURE, **_DEFAULTS)
+    given = arguments(node, _SIGNATURE, **LOSS_DEFAULTS)
     return None if given is None else _rewrite(_chain(node, given["input"], context, log_probs=False), given, context)
 
 
 def nll_loss(node: Node, context: Context) -> Outcome | None:
-    given = arguments(node, _SIGNATURE, **_DEFAULTS)
+    given = arguments(node, _SIGNATURE, **LOSS_DEFAULTS)
     if given is None or not (chain := _chain(node, given["input"], context, log_probs=True)).has(LogSoftmax):
         return None
     return _rewrite(chain, given, context)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
 from .._chains.operations import CASTS, IN_PLACE, PERMUTATIONS, RESHAPES, SLICES
+from .._chains.signatures import bind
 
 _NAMESPACES = (torch, F, operator, torch.Tensor, torch.special)
 # Dynamo records these properties and methods as ATen ops. For `T` and `mT` it depends on PyTorch's version.
@@ -31,10 +32,7 @@ def operation(node: Node) -> str | None:
 
 
 def arguments(node: Node, names: str, **defaults: Any) -> dict[str, Any] | None:
-    """The call's arguments by name, or None if it does not fit the signature, as when it has `out=`."""
-    parameters = names.split()
-    given = defaults | dict(zip(parameters, node.args, strict=False)) | node.kwargs
-    return given if len(node.args) <= len(parameters) and given.keys() == set(parameters) else None
+    return bind(node.args, node.kwargs, names, defaults)
 
 
 def first_argument(node: Node) -> Any:

@@ -18,9 +18,9 @@ from ..._runtime.training_internals import (
     compiled_node_being_built,
     current_backward,
     current_node,
-    has_saved_tensor_hooks,
     is_compiled,
     may_have_saved,
+    saved_tensor_hooks,
     will_run,
 )
 
@@ -76,7 +76,7 @@ def note_if_compiled(table: Tensor, updates: Tensor, state: Tensor | None) -> No
         return
     if node not in _awaiting:
         node.register_prehook(_before_compiled_backward)
-        if has_saved_tensor_hooks():
+        if saved_tensor_hooks() is not None:
             node.steps = 0  # counted by `note_step`
     note_lookup(node, table, updates, state)
 
