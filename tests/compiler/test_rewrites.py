@@ -93,6 +93,10 @@ WITH_THE_OUTPUT_LAYER = {
     "class weights": lambda x, w, b, ids: ce(F.linear(x, w), ids, weight=b.detach().abs(), ignore_index=3) + b.sum(),
     "probabilities": lambda x, w, b: F.cross_entropy(
         F.linear(x, w).mT, (x[..., :1] * b).softmax(-1).mT, reduction="none"),
+    "a second bias": lambda x, w, b, y: ce(F.linear(x, w, b) + b, y),
+    "an adapter": lambda x, w, y: ce(0.5 * F.linear(x[..., :2], w[:, 2:4]) + F.linear(x, w), y),
+    "detached": lambda x, w, y: ce(F.linear(x, w).detach(), y) * x.sum() * w.sum(),
+    "scaled log-probs": lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1) * 2, ids),
     "one token": lambda x, w, ids: F.cross_entropy(F.linear(x[0, 0], w), ids[0, 0], reduction="none"),
     "no tokens": lambda x, w, y: ce(F.linear(x, w)[:, :0], y[:, :0], reduction="sum"),
     "shifted": lambda x, w, y: ce(F.linear(x, w)[..., :-1, :].contiguous(), y[..., 1:]),
@@ -134,9 +138,9 @@ def test_fused_with_the_output_layer(where, graphs, name):
             check_node_safe(node)  # or every process would compile the whole model anew
 
 
-def z_loss(x, w, y):
+def penalty(x, w, y):
     logits = F.linear(x, w).float()
-    return ce(logits, y) + 0.1 * logits.logsumexp(-1).square().mean()
+    return ce(logits, y) + 0.1 * logits.square().mean()
 
 
 def masked_in_place(x, w, ids):
@@ -230,8 +234,9 @@ ON_LOGITS = {
     "rounded division": (lambda x, w, y: ce(F.linear(x, w).div(0.5, rounding_mode="floor"), y), "come from `div`"),
     "a bias for each token": (lambda x, w, b, y: ce(F.linear(x, w) + x[..., :1] * b, y), "come from `add`"),
     "a scaled bias": (lambda x, w, b, y: ce(torch.add(F.linear(x, w), b, alpha=2), y), "come from `add`"),
-    "a second bias": (lambda x, w, b, y: ce(F.linear(x, w, b) + b, y), "come from `add`"),
-    "an adapter": (lambda x, w, y: ce(F.linear(x, w) + F.linear(x[..., :2], w[:, 2:4]), y), "come from `add`"),
+    "an adapter on the logits": (
+        lambda x, w, y: ce((z := F.linear(x, w)) + F.linear(z, w @ w.T / 9), y), "come from `add`"),
+    "an adapter for all tokens": (lambda x, w, y: ce(F.linear(x, w) + F.linear(x[:1], w), y), "come from `add`"),
     "a scaled addmm": (lambda x, w, b, y: ce(torch.addmm(b, x[0], w.T, beta=2), y[0]), "come from `addmm`"),
     "a weight for each batch": (lambda x, w, y: ce(x @ (w.T * x[:, 0, :, None]), y), "come from `matmul`"),
     "later classes": (lambda x, w, ids: ce(F.linear(x, w)[..., 9:], ids % 20), "come from `getitem`"),
@@ -242,10 +247,11 @@ ON_LOGITS = {
     "two caps": (lambda x, w, y: ce((F.linear(x, w).tanh() * 3).tanh() * 4, y), "come from `tanh`"),
     "a learned cap": (lambda x, w, b, y: ce(F.linear(x, w).tanh() * b[0].exp(), y), "come from `tanh`"),
     "float64": (lambda x, w, y: ce(F.linear(x, w).double(), y), "come from `double`"),
-    "detached": (lambda x, w, y: ce(F.linear(x, w).detach(), y) * x.sum() * w.sum(), "come from `detach`"),
+    "detached, then scaled": (
+        lambda x, w, y: ce(F.linear(x, w).detach() * x.mean(), y) * w.sum(), "come from `detach`"),
     "a second log_softmax": (lambda x, w, y: ce(F.linear(x, w).log_softmax(-1) * 2, y), "come from `log_softmax`"),
     "gather after an activation": (lambda x, w, ids: pick(F.linear(x, w).relu().log_softmax(-1), ids), "from `relu`"),
-    "z-loss": (z_loss, "also used by `logsumexp`"),
+    "a penalty": (penalty, "also used by `square`"),
     "masked in place": (masked_in_place, "`setitem` may change"),
     "changed through a view": (changed_through_a_view, "`mul_` may change"),
     "changed after it was read": (source_changed_after_it_was_read, "`zero_` may change"),
@@ -271,9 +277,9 @@ def test_near_misses_are_fused_on_the_logits(where, graphs, caplog, name):
     assert reason in caplog.text
 
 
-def with_entropy(x, w, ids):
+def with_a_moment(x, w, ids):
     log_probs = F.linear(x, w).log_softmax(-1)
-    return pick(log_probs, ids) + (log_probs.exp() * log_probs).sum(-1)
+    return pick(log_probs, ids) + (log_probs.exp() * log_probs**2).sum(-1)
 
 
 def log_probs_scaled_in_place(x, w, y):
@@ -298,7 +304,7 @@ def under_vmap(x, w, y):
 
 # fmt: off
 LEFT_ALONE = {
-    "log-probs used elsewhere": (with_entropy, "all the log-probs are also used by `exp`"),
+    "log-probs used elsewhere": (with_a_moment, "all the log-probs are also used by `exp`"),
     "gather of some tokens": (lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1), ids[:, 1:]), "leaves out"),
     "gather of many ids": (
         lambda x, w, ids: F.linear(x, w).log_softmax(2).gather(2, ids[..., None].expand(3, 7, 129)), "from 1 to 128"),
@@ -314,7 +320,7 @@ LEFT_ALONE = {
     "gather of logits": (lambda x, w, ids: pick(F.linear(x, w), ids), None),
     "softmax": (lambda x, w, ids: pick(F.linear(x, w).softmax(-1), ids), "can share its passes"),
     "log_softmax over tokens": (lambda x, w, y: F.nll_loss(F.linear(x, w).log_softmax(1).mT, y), None),
-    "scaled log-probs": (lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1) * 2, ids), None),
+    "log-probs with a learned factor": (lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1) * x.mean(), ids), None),
     "log-probs scaled in place": (log_probs_scaled_in_place, None),
     "some classes' log-probs": (lambda x, w, ids: pick(F.linear(x, w).log_softmax(-1)[..., :20], ids % 20), None),
 }

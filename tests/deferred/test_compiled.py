@@ -2,11 +2,13 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from fusing import Model, V, batch, findings, llama, loss_and_gradients, outcome, text
+from patterns import FUSED
 from ranks import on_ranks
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
@@ -93,6 +95,22 @@ def test_a_loss_outside_the_compiled_model(where, mixed):
     tolerance = 3e-2 if mixed else 1e-5
     torch.testing.assert_close(ours, outcome(program, plain, x, y), rtol=tolerance, atol=tolerance)
     assert found == [LOSS] and not any(backend.graphs)
+
+
+@pytest.mark.parametrize("name", ["z-loss", "accuracy", "label smoothing", "entropy from logits", "boolean mask"])
+def test_the_patterns_hold_no_logits_in_another_backends_graph(name):
+    plain, (x, y), backend, program = Model(), batch("cpu"), Noting(), FUSED[name][0]
+    ours = outcome(torch.compile(program, backend=backend, fullgraph=True), tfl.fuse(copy.deepcopy(plain)), x, y)
+    torch.testing.assert_close(ours, outcome(program, plain, x, y))
+    assert backend.graphs == [[], []]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_lora_on_the_head():
+    adapter = peft.LoraConfig(target_modules=["q_proj", "lm_head"], lora_alpha=24, init_lora_weights=False)
+    plain, backend = peft.get_peft_model(llama(use_cache=False), adapter), Noting()
+    assert_like_unfused(torch.compile(tfl.fuse(copy.deepcopy(plain)), backend=backend, fullgraph=True), plain, text())
+    assert not any(len(shape) == 3 for graph in backend.graphs for shape in graph)
 
 
 def test_evaluation():

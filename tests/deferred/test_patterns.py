@@ -1,138 +1,14 @@
 """What a fused model's logits fuse with, and what makes them real. Either way the program gets its own results."""
 
-import numpy as np
+import copy
+
 import pytest
 import torch
-import torch.nn.functional as F
-from fusing import B, Model, T, V, compare
-from transformers.trainer_pt_utils import LabelSmoother
+from fusing import Model, batch, compare, findings, outcome
+from patterns import COMPUTED, FUSED, LOSS, REAL, SHARING, STATS, flat_loss, lse_less_gather, z_loss
+from torch.utils.checkpoint import checkpoint
 
-LOSS, STATS, REAL = "linear_cross_entropy", "linear_token_stats", None
-
-
-def wide(logits):
-    """As `float()`, which would narrow the float64 reference."""
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def flat_loss(logits, y, **options):
-    return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), y.reshape(-1), **options)
-
-
-def ids(y):
-    return y.clamp(min=0)[..., None]
-
-
-def in_place(m, x, y):
-    logits = m(x)
-    logits += m.offset
-    logits /= 4
-    logits.mul_(m.scale * 3)
-    return flat_loss(logits, y)
-
-
-def gather_less_lse(m, x, y):
-    logits = wide(m(x))
-    return logits.gather(-1, ids(y))[..., 0] - logits.logsumexp(-1)
-
-
-def z_loss(m, x, y):
-    logits = wide(m(x))
-    return flat_loss(logits, y) + 0.1 * torch.logsumexp(logits, dim=-1).square().mean()
-
-
-def accuracy(m, x, y):
-    logits = m(x)
-    return flat_loss(logits, y), logits.detach().argmax(-1)
-
-
-def entropy_from_log_probs(m, x, y):
-    log_probs = wide(m(x)).log_softmax(-1)
-    return -(log_probs.exp() * log_probs).sum(-1)
-
-
-def entropy_from_logits(m, x, y):
-    logits = wide(m(x))
-    weighted = torch.sum(F.softmax(logits, dim=-1) * logits, dim=-1)
-    return torch.logsumexp(logits, dim=-1) - weighted
-
-
-def two_calls(m, x, y):
-    return flat_loss(m(x), y) + flat_loss(m(2 * x), y)
-
-
-def evaluation(m, x, y):
-    with torch.no_grad():
-        return flat_loss(m(x), y)
-
-
-def inference(m, x, y):
-    with torch.inference_mode():
-        return flat_loss(m(x), y)
-
-
-FUSED = {
-    "flat": (lambda m, x, y: flat_loss(wide(m(x)), y), [LOSS]),
-    "classes second": (lambda m, x, y: F.cross_entropy(m(x).transpose(1, 2), y, reduction="none"), [LOSS]),
-    "time first": (lambda m, x, y: F.cross_entropy(m(x).permute(1, 2, 0), y.T, reduction="none"), [LOSS]),
-    "shifted": (lambda m, x, y: flat_loss(m(x)[..., :-1, :].contiguous(), y[:, 1:], reduction="sum"), [LOSS]),
-    "one token": (lambda m, x, y: F.cross_entropy(m(x)[1, -1], ids(y)[0, 0, 0]), [LOSS]),
-    "module": (lambda m, x, y: torch.nn.CrossEntropyLoss(label_smoothing=0.1)(m(x).mT, y), [LOSS]),
-    "class weights": (lambda m, x, y: flat_loss(m(x), y, weight=m.offset.detach().exp()), [LOSS]),
-    "probabilities": (lambda m, x, y: F.cross_entropy(m(x).mT, m.offset.softmax(0).expand(B, T, V).mT), [LOSS]),
-    "cut vocabulary": (lambda m, x, y: flat_loss(m(x)[..., : V - 4], y), [LOSS]),
-    "scaled": (lambda m, x, y: flat_loss(-0.5 * wide(m(x)) / 3, y), [LOSS]),
-    "capped": (lambda m, x, y: flat_loss(torch.tanh(wide(m(x)) / 3.0) * 3.0, y), [LOSS]),
-    "learned scale": (lambda m, x, y: flat_loss(m.scale * m(x), y), [LOSS]),
-    "in place": (in_place, [LOSS]),
-    "bias": (lambda m, x, y: flat_loss((m(x) + m.offset[None]) * 2, y), [LOSS]),
-    "boolean mask": (lambda m, x, y: F.cross_entropy(m(x)[y >= 0], y[y >= 0]), [LOSS]),
-    "flat mask": (lambda m, x, y: F.cross_entropy(m(x).view(-1, V)[y.view(-1) >= 0, :], y[y >= 0]), [LOSS]),
-    "shifted and masked": (
-        lambda m, x, y: F.cross_entropy(m(x)[:, 1:][y[:, 1:] >= 0], y[:, 1:][y[:, 1:] >= 0]),
-        [LOSS],
-    ),
-    "an empty mask": (lambda m, x, y: F.cross_entropy(m(x)[y > V], y[y > V], reduction="sum"), [LOSS]),
-    "many tokens": (
-        lambda m, x, y: flat_loss(m(x.repeat(3, 1, 1)), y.repeat(3, 1), weight=m.offset.detach().exp()),
-        [LOSS],
-    ),
-    "keywords": (lambda m, x, y: torch.gather(input=wide(m(x)) / np.sqrt(2), dim=2, index=ids(y)), [STATS]),
-    "repeated ids": (lambda m, x, y: flat_loss(m(x)[:, y.new_tensor([0, 0, 3])], y[:, :3]), [LOSS]),
-    "nll_loss": (lambda m, x, y: F.nll_loss(F.log_softmax(wide(m(x)), dim=-1).view(-1, V), y.view(-1)), [LOSS]),
-    "log-probs": (lambda m, x, y: wide(m(x)).log_softmax(-1).gather(-1, ids(y)), [STATS]),
-    "several ids": (lambda m, x, y: wide(m(x)).mT.log_softmax(1).gather(1, ids(y)[:, :3].expand(B, 3, T)), [STATS]),
-    "gather less logsumexp": (gather_less_lse, [STATS]),
-    "z-loss": (z_loss, [LOSS, STATS]),
-    "accuracy": (accuracy, [LOSS, STATS]),
-    "entropy from log-probs": (entropy_from_log_probs, [STATS]),
-    "entropy from logits": (entropy_from_logits, [STATS]),
-    "mean log-prob": (lambda m, x, y: wide(m(x)).log_softmax(-1).mean(-1, keepdim=True), [LOSS]),
-    "two calls": (two_calls, [LOSS, LOSS]),
-    "sum of two": (lambda m, x, y: flat_loss(m(x) + m(x.flip(0)) * 0.5, y), [LOSS]),
-    "detached": (lambda m, x, y: flat_loss(m(x).detach(), y), [LOSS]),
-    "evaluation": (evaluation, [LOSS]),
-    "inference": (inference, [LOSS]),
-}
-
-COMPUTED = {
-    "returned": lambda m, x, y: m(x) + 0,
-    "top-k": lambda m, x, y: m(x).topk(3).values,
-    "classes cut at the front": lambda m, x, y: flat_loss(m(x)[..., 2:], y),
-    "classes reshaped": lambda m, x, y: flat_loss(m(x).view(V, -1), ids(y).flatten()[:1].expand(V) % 15),
-    "over the tokens": lambda m, x, y: m(x).log_softmax(1).gather(-1, ids(y)),
-    "masked classes": lambda m, x, y: flat_loss(m(x).masked_fill(torch.arange(V, device=x.device) > 38, -1e9), y),
-    "a bias for each token": lambda m, x, y: flat_loss(m(x) + x[..., :1], y),
-    "a bias after a scale": lambda m, x, y: flat_loss(m(x) / 8 + m.offset, y),
-    "a bias after the cap": lambda m, x, y: flat_loss(m(x).tanh() + m.offset, y),
-    "a learned cap": lambda m, x, y: flat_loss(m(x).tanh() * m.scale, y),
-    "two caps": lambda m, x, y: flat_loss(m(x).tanh().tanh(), y),
-    "float64": lambda m, x, y: flat_loss(m(x).double(), y),
-    "a scale on detached logits": lambda m, x, y: flat_loss(m(x).detach() * m.scale, y),
-    "log-probs cut": lambda m, x, y: F.nll_loss(m(x).log_softmax(-1)[..., :38].mT, y),
-    "the least likely": lambda m, x, y: (-m(x).log_softmax(-1)).argmax(-1),
-    "rounding division": lambda m, x, y: flat_loss(torch.div(m(x), 0.01, rounding_mode="floor") / 100 + 0 * m.scale, y),
-}
+import torch_fused_losses as tfl
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -147,14 +23,82 @@ def test_what_computes_the_logits(where, name):
     assert compare(COMPUTED[name], where) == [REAL]
 
 
-def test_the_label_smoothing_of_trainer(device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", SHARING)
+def test_later_uses_share_the_first_ones_pass_once_they_are_expected(device, name, dtype):
+    program, ops, _ = SHARING[name]
+    compare(program, device, dtype)
+    assert compare(program, device, dtype, earlier_calls=1) == ops
+
+
+def multiplied_rows(program, model, x, y, monkeypatch):
+    """How many rows the fallback multiplies by the weight to get their logits, in forward and backward together."""
+    from torch_fused_losses._ops.common.objective import live_rows
+    from torch_fused_losses._ops.linear import fallback
+
+    counted, logit_chunks = [], fallback.logit_chunks
+
+    def counting(head, loss, *args, **kwargs):
+        counted.append(int(live_rows(loss).sum()))
+        return logit_chunks(head, loss, *args, **kwargs)
+
+    monkeypatch.setattr(fallback, "logit_chunks", counting)
+    outcome(program, model, x, y)
+    return sum(counted)
+
+
+@pytest.mark.parametrize(("name", "passes"), [("accuracy", 1), ("z-loss", 2), ("logsumexp first", 3)])
+def test_each_token_is_multiplied_as_seldom_as_can_be(monkeypatch, name, passes):
+    model, (x, y), program = tfl.fuse(Model()), batch("cpu"), SHARING[name][0]
+    x, y = x.repeat(3, 1, 1), y.repeat(3, 1)
+    outcome(program, model, x, y)
+    assert multiplied_rows(program, model, x, y, monkeypatch) == passes * y.numel()
+
+
+def test_a_confident_rows_gradient_survives_a_logsumexp_that_comes_first(device):
     def program(m, x, y):
-        return LabelSmoother(0.1)({"logits": m(x)}, y, shift_labels=True)
+        with torch.no_grad():
+            y = torch.nn.functional.linear(m.body(x), m.head.weight).argmax(-1)
+        return lse_less_gather(lambda x: m(x) * 8, x, y)
 
-    assert compare(program, device) == [STATS, LOSS]
+    compare(program, device, torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", ["flat", "capped", "classes second", "log-probs", "gather less logsumexp", "z-loss"])
+def test_a_pass_that_waited_for_its_labels_can_run_backward_twice_if_asked():
+    model, (x, y) = tfl.fuse(Model()), batch("cpu")
+    loss = lse_less_gather(model, x, y).sum()
+    first, second = (torch.autograd.grad(loss, model.head.weight, retain_graph=again) for again in (True, False))
+    assert torch.equal(*first, *second)
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(lse_less_gather(model, x, y).sum(), model.head.weight, create_graph=True)
+
+
+@pytest.mark.parametrize("inside", [z_loss, lse_less_gather])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_repeat_runs_the_passes_that_it_ran_at_first(inside, reentrant):
+    def program(m, x, y):
+        return checkpoint(inside, m, x, y, use_reentrant=reentrant)
+
+    plain, (x, y) = Model(), batch("cpu")
+    fused = tfl.fuse(copy.deepcopy(plain))
+    for _ in range(2):
+        torch.testing.assert_close(outcome(program, fused, x, y), outcome(program, plain, x, y))
+
+
+def test_a_use_that_has_stopped_is_soon_not_expected():
+    model, (x, y), ops = tfl.fuse(Model()), batch("cpu"), []
+    for program in [z_loss, *[lambda m, x, y: flat_loss(m(x), y)] * 5]:
+        with findings() as found:
+            program(model, x, y)
+        ops.append(found)
+    assert ops == [[LOSS, STATS], *[[STATS]] * 4, [LOSS]]
+
+
+@pytest.mark.parametrize(
+    "name", ["flat", "capped", "classes second", "log-probs", "gather less logsumexp", "z-loss", "bias"]
+)
 def test_autocast(device, name):
     program, ops = FUSED[name]
 

@@ -71,13 +71,48 @@ def draw(rng):
     return "\n".join(lines)
 
 
-def as_program(source):
-    def program(m, x, y):
-        names = {**globals(), "m": m, "x": x, "out": []}
-        exec(source, names)
-        return tuple(names["out"])
+TOKEN_STEPS = ["a.float()", "a[1:]", "a[..., ::2, :]", "a.flatten(0, -2)", "a.transpose(0, -2)", "a[..., :-1]", "a / 3"]
+TOKEN_STEPS += ["a.detach()", "a.log_softmax(-1)", "a.tanh()", "a + m.offset[: a.shape[-1]]", "a * m.scale"]
+# `nll_loss` is left out, since torch.compile itself confuses two equal ones in different gradient modes.
+SHARED_USES = [*USES[:-1], "a.argmax(-1)", "loss(a, ignore_index=7)", "(a.log_softmax(-1) * a.softmax(-1)).sum(-1)"]
+SHARED_USES += ["a.gather(-1, ids(a, *a.shape[:-1], 1))", "loss(a, ignore_index=0, reduction='none')"]
 
-    return program
+
+def draw_several_uses(rng):
+    lines = ["t0 = m(x)"]
+    lines += [f"t{n} = " + re.sub(r"\ba\b", f"t{rng.randrange(n)}", rng.choice(TOKEN_STEPS)) for n in (1, 2)]
+    for _ in range(rng.randint(2, 4)):
+        use = re.sub(r"\ba\b", f"t{rng.randrange(3)}", rng.choice(SHARED_USES))
+        lines.append(f"{rng.choice(['', '', 'with torch.no_grad(): '])}out.append({use})")
+    return "\n".join(lines)
+
+
+def as_program(source):
+    names = dict(globals())
+    exec("\n    ".join(["def program(m, x, y):", "out = []", *source.splitlines(), "return tuple(out)"]), names)
+    return names["program"]
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["fused", "compiled"])
+@pytest.mark.parametrize("seed", range(4))
+def test_random_uses_that_share_passes(request, graphs, any_size, seed, compiled):
+    """The fused model goes from one program to the next, so it also expects uses that do not come."""
+    rng, model, (x, y) = random.Random(seed), Model(), batch("cpu")
+    fused, shared = tfl.fuse(copy.deepcopy(model)), 0
+    for _ in range(rounds := (4 if compiled else 40) * (15 if request.config.getoption("stress") else 1)):
+        program = as_program(source := draw_several_uses(rng))
+        try:
+            expected = outcome(program, model, x, y)
+        except (RuntimeError, IndexError):
+            continue
+        torch.compiler.reset()
+        graphs.modules.clear()
+        with findings() as found:
+            runs = [(torch.compile(program, backend="fused_losses"), model)] if compiled else [(program, fused)] * 2
+            for run in runs:
+                torch.testing.assert_close(outcome(*run, x, y), expected, rtol=1e-4, atol=1e-3, msg=source)
+        shared += any(op.startswith("linear") for op in graphs.ops()) if compiled else None not in found
+    assert shared >= rounds / 4
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -28,7 +28,7 @@ def accuracy(prediction):
 TRAINERS = {
     "accumulation": ({"gradient_accumulation_steps": 2}, {}, {LOSS}),
     "checkpointing": ({"gradient_checkpointing": True}, {}, {LOSS}),
-    "label smoothing": ({"label_smoothing_factor": 0.1}, {}, {LOSS, STATS}),
+    "label smoothing": ({"label_smoothing_factor": 0.1}, {}, {STATS}),
     "compute_loss_func": ({}, {"compute_loss_func": own_loss}, {LOSS}),
     "compute_metrics": ({}, {"compute_metrics": accuracy}, {LOSS, REAL}),
     "metrics of the argmax": (

@@ -164,6 +164,16 @@ def test_any_operands_frozen(device, learned, reduction):
     assert_matches(loss, made)
 
 
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"ids": (3,)}], ids=",".join)
+def test_a_float32_bias_is_not_rounded(device, options):
+    """Rounding it to bfloat16 would lose all that it says."""
+    made = arguments(device, torch.bfloat16, hidden=32, **options)
+    made["linear_bias"] = (1000 + torch.randn(301, device=device)).requires_grad_()
+    ours, exact = results(loss, made), results(reference.loss, made, dtype=torch.float64)
+    assert ours["linear_bias"].dtype == torch.float32
+    assert all(relative_error(ours[name], exact[name]) < 2**-6 for name in exact)
+
+
 def test_tied_weights(device):
     table = torch.randn(11, 8, device=device, requires_grad=True)
     tokens, target = torch.randint(11, (2, 20), device=device)

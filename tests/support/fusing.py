@@ -66,14 +66,17 @@ def assert_same_outcome(ours, eager, exact, dtype):
             assert ((value == eager[name]) | (value == exact[name])).all(), name
 
 
-def compare(program, device, dtype=torch.float32, model=None, precision=None):
+def compare(program, device, dtype=torch.float32, model=None, precision=None, earlier_calls=0):
     """Hold the fused model to the unfused one's accuracy, and return its `findings`."""
     model, (x, labels) = (model or Model()).to(device, dtype), batch(device, dtype)
     eager = outcome(program, model, x, labels)
     exact = outcome(program, copy.deepcopy(model).double(), x.double(), labels)
+    fused = tfl.fuse(copy.deepcopy(model), always=True)
+    for _ in range(earlier_calls):
+        program(fused, x, labels)
     with findings() as found, warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        ours = outcome(program, tfl.fuse(copy.deepcopy(model), always=True), x, labels)
+        ours = outcome(program, fused, x, labels)
     assert_same_outcome(ours, eager, exact, precision or dtype)
     return found
 

@@ -4,21 +4,43 @@ import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._chains import sums
+from .._chains.forms import Form
+from .._chains.passes import Found
 from .._chains.scaling import Scaling
 from .._ops.common.dtypes import statistics_dtype
 from ..functional._head import dequantized
 from .matmul import Matmul
+from .open_pass import OpenPass
+from .settings import LaterUse
 
 
 class Term(NamedTuple):
     matmul: Matmul
     factor: float = 1.0
+
+
+@dataclass(eq=False)
+class Passes:
+    """What the passes over one set of rows have left for later uses."""
+
+    found: Found = field(default_factory=Found)
+    open: OpenPass | None = None
+
+
+@dataclass(eq=False)
+class Uses:
+    """Those of one function of the tokens, whichever tokens each picks."""
+
+    whole: Passes = field(default_factory=Passes)  # over all tokens
+    first: Passes | None = None  # those of the first use's tokens
+    expected: frozenset[LaterUse] = frozenset()
+    later: set[LaterUse] = field(default_factory=set)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,11 +50,28 @@ class Logits:
     terms: tuple[Term, ...]  # the first one sets the dtype
     classes: int  # later columns have been cut off
     tokens: Tensor | None = None  # which token each row is. None for all of them, in order
+    are_distinct: bool = True  # no token is picked twice
     biases: tuple[Tensor, ...] = ()
     factor: Tensor | None = None  # 0-d
     scaling: Scaling = field(default_factory=Scaling)
-    # What a pass has found for each row, by name and by whether it has a gradient. A changed copy starts anew.
-    statistics: dict[tuple[str, bool], Tensor] = field(default_factory=dict, init=False)
+    uses: Uses = field(default_factory=Uses)
+    _own_passes: Passes = field(default_factory=Passes, init=False)
+
+    @property
+    def passes(self) -> Passes:
+        return self.uses.whole if self.tokens is None else self._own_passes
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.first.hidden.shape[:-1]) if self.tokens is None else len(self.tokens)
+
+    @property
+    def requires_grad(self) -> bool:
+        operands = [each for term in self.terms for each in term.matmul.operands]
+        return any(each is not None and each.requires_grad for each in (*operands, *self.biases, self.factor))
+
+    def whole(self) -> "Logits":
+        return replace(self, tokens=None)
 
     @property
     def first(self) -> Matmul:
@@ -53,22 +92,24 @@ class Logits:
         first = self.first
         with ExitStack() as stack:
             stack.enter_context(torch.autocast(first.hidden.device.type, enabled=False))
-            inputs, weights, biases = [], [], list(self.biases)
+            terms = []
             for matmul, factor in self.terms:
                 stack.enter_context(matmul.with_weight())
                 hidden = matmul.hidden.view(-1, matmul.hidden.shape[-1])
                 hidden = hidden if self.tokens is None else hidden[self.tokens]
-                inputs.append((hidden if factor == 1 else hidden * factor).to(first.dtype))
-                weights.append(dequantized(matmul.weight).to(first.dtype))
-                if matmul.bias is not None:
-                    biases.append(matmul.bias if factor == 1 else matmul.bias * factor)
+                terms.append(sums.Term(hidden, dequantized(matmul.weight), matmul.bias, factor))
+            input, weight, bias, _ = terms[0]
+            if len(terms) > 1:
+                input, weight = sums.joined_matrices(terms, first.dtype)
+            if len(terms) > 1 or self.biases:
+                bias = sums.joined_bias(terms, self.biases, first.dtype)
             scale: float | Tensor = self.scaling.logit_scale
             if self.factor is not None:
                 scale = self.factor.to(statistics_dtype(first.hidden)) * scale
             yield dict(
-                input=inputs[0] if len(inputs) == 1 else torch.cat(inputs, 1),
-                linear_weight=weights[0] if len(weights) == 1 else torch.cat(weights, 1),
-                linear_bias=sum(biases[1:], biases[0]).to(first.dtype) if biases else None,
+                input=input,
+                linear_weight=weight.to(first.dtype),
+                linear_bias=bias,
                 logit_scale=scale,
                 softcap=self.scaling.softcap,
                 vocab_size=self.classes,
@@ -80,26 +121,15 @@ class Logits:
             term.matmul.watch(result)
 
 
-class Kind(Enum):
-    """A function of the logits `z` that has their shape."""
-
-    LOGITS = auto()
-    LOG_PROBS = auto()
-    PROBS = auto()
-    PROBS_TIMES_LOGITS = auto()
-    PROBS_TIMES_LOG_PROBS = auto()
-
-
 @dataclass(frozen=True)
 class Chain:
-    """`factor * kind(logits)`, laid out as `like` is, with the classes along `dim` and the rows in order."""
+    """A `form` of the `logits`, laid out as `like` is, with the classes along `dim` and the rows in order."""
 
     logits: Logits
     like: Tensor  # on the meta device
     dim: int
     is_differentiable: bool  # gradients have been on all the way
-    kind: Kind = Kind.LOGITS
-    factor: float = 1.0  # 1 for `LOGITS`, whose factors are in their scaling
+    form: Form = field(default_factory=Form)
 
     @staticmethod
     def of(matmul: Matmul) -> "Chain":
@@ -133,4 +163,9 @@ class Chain:
         return every.view(self.token_shape)
 
     def with_logits(self, **changes: Any) -> "Chain":
-        return replace(self, logits=replace(self.logits, **changes))
+        """Other values, of which nothing is known yet."""
+        return replace(self, logits=replace(self.logits, **changes, uses=Uses()))
+
+    def with_tokens(self, tokens: Tensor, are_distinct: bool = True) -> "Chain":
+        are_distinct &= self.logits.are_distinct
+        return replace(self, logits=replace(self.logits, tokens=tokens.flatten(), are_distinct=are_distinct))

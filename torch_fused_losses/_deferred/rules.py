@@ -40,7 +40,9 @@ def apply_rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> No
         return None  # our op would run without gradients
     if name in USES:
         return _use(node, _call(name, function, node, rest, kwargs))
-    if trains_others and any(each.family.bypassed for each in (node, *nodes)):
+    joining = {id(each) for other in nodes for each in other.operands} - set(map(id, node.operands))
+    has_new_operand = joining or any(each.requires_grad for each in tensors)
+    if has_new_operand and any(each.family.bypassed for each in (node, *nodes)):
         return None  # the operand may come from these logits, and a node's operands must be independent
     if name in IN_PLACE and not _may_change_in_place(node, node.chain, nodes):
         return None

@@ -23,15 +23,11 @@ from .._chains.operations import (
     is_moderate,
     widens_to_float64,
 )
+from .._chains.sums import may_join
 from .._runtime.checks import FLOATS
 from .calls import Call
-from .chain import Chain, Kind, Term
+from .chain import Chain, Term
 from .matmul import is_plain
-
-_ENTROPY_TERMS = {
-    frozenset((Kind.PROBS, Kind.LOGITS)): Kind.PROBS_TIMES_LOGITS,
-    frozenset((Kind.PROBS, Kind.LOG_PROBS)): Kind.PROBS_TIMES_LOG_PROBS,
-}
 
 
 def _with_result(chain: Chain, call: Call) -> Chain | None:
@@ -82,7 +78,7 @@ def _view(chain: Chain, call: Call) -> Chain | None:
         return None
     (dim,), like = dims, call.on(chain.like)
     if like.shape[dim] != chain.logits.classes:
-        if chain.kind is not Kind.LOGITS:
+        if not chain.form.is_logits:
             return None
         chain = chain.with_logits(classes=like.shape[dim])
 
@@ -91,7 +87,7 @@ def _view(chain: Chain, call: Call) -> Chain | None:
 
     places = moved(torch.empty(chain.token_shape, device="meta"))
     if places.numel() != math.prod(chain.token_shape) or not places.is_contiguous():
-        chain = chain.with_logits(tokens=moved(chain.token_grid()).flatten())
+        chain = chain.with_tokens(moved(chain.token_grid()))
     return replace(chain, like=like, dim=dim)
 
 
@@ -115,7 +111,8 @@ def _pick_tokens(chain: Chain, index: tuple[Any, ...]) -> Chain | None:
     if not tokens.is_contiguous() or strides != sorted(strides, reverse=True):  # the result would not be contiguous
         return None
     like = chain.like.new_empty((*tokens.shape, chain.logits.classes))
-    return replace(chain.with_logits(tokens=tokens.flatten()), like=like, dim=tokens.dim())
+    are_masks = all(entry.dtype == torch.bool for entry in index if isinstance(entry, Tensor))
+    return replace(chain.with_tokens(tokens, are_distinct=are_masks), like=like, dim=tokens.dim())
 
 
 def _slice(chain: Chain, call: Call) -> Chain | None:
@@ -139,8 +136,8 @@ def _slice(chain: Chain, call: Call) -> Chain | None:
 def _times_number(chain: Chain, factor: float, divides: bool = False) -> Chain | None:
     if not is_moderate(factor):
         return None
-    if chain.kind is not Kind.LOGITS:
-        return replace(chain, factor=chain.factor / factor if divides else chain.factor * factor)
+    if not chain.form.is_logits:
+        return replace(chain, form=chain.form.scaled(factor, divides))
     scaling = chain.logits.scaling.times(factor, divides)
     fits = is_moderate(scaling.logit_scale) and is_moderate(scaling.softcap or 1)
     return chain.with_logits(scaling=scaling) if fits else None
@@ -150,7 +147,7 @@ def _times_tensor(chain: Chain, factor: Tensor, divides: bool) -> Chain | None:
     """The cap is a constant of the kernels, so a tensor may only come before it."""
     logits = chain.logits
     is_scalar = factor.numel() == 1 and factor.dim() <= chain.like.dim() and factor.dtype in FLOATS
-    if not is_scalar or chain.kind is not Kind.LOGITS or logits.scaling.outer is not None:
+    if not is_scalar or not chain.form.is_logits or logits.scaling.outer is not None:
         return None
     factor = factor.reshape(()).to(chain.device, torch.promote_types(factor.dtype, torch.float32))
     factor = factor.reciprocal() if divides else factor
@@ -158,10 +155,8 @@ def _times_tensor(chain: Chain, factor: Tensor, divides: bool) -> Chain | None:
 
 
 def _times_chain(chain: Chain, other: Chain) -> Chain | None:
-    kind = _ENTROPY_TERMS.get(frozenset((chain.kind, other.kind)))
-    if kind is None or chain.logits is not other.logits or not chain.is_like(other):
-        return None
-    return replace(chain, kind=kind, factor=chain.factor * other.factor)
+    form = chain.form.times(other.form) if chain.logits is other.logits and chain.is_like(other) else None
+    return form and replace(chain, form=form)
 
 
 def _scale(chain: Chain, call: Call) -> Chain | None:
@@ -181,31 +176,26 @@ def _negate(chain: Chain, call: Call) -> Chain | None:
 
 
 def _plus_bias(chain: Chain, bias: Tensor) -> Chain | None:
-    """A bias that is wider than the matmul would be rounded on its way into the fused op."""
     logits, along = chain.logits, chain.dim - chain.like.dim()
     is_by_class = -along <= bias.dim() <= chain.like.dim() and bias.shape[along] == bias.numel() == logits.classes
-    if not (is_by_class and bias.dtype == chain.like.dtype == logits.first.dtype and bias.device == chain.device):
+    if not (is_by_class and bias.dtype in FLOATS and bias.device == chain.device):
         return None
     # Dividing the bias by an earlier scale could overflow, since a mask holds the dtype's lowest number.
     return chain.with_logits(biases=(*logits.biases, bias.flatten())) if logits.scaling.inner == 1 else None
 
 
 def _plus_chain(chain: Chain, other: Chain) -> Chain | None:
-    """`x @ W.T + s * a @ B.T`, as LoRA computes, is `[x, s * a] @ [W, B].T`."""
     ours, theirs = chain.logits, other.logits
     are_whole = ours.tokens is None and theirs.tokens is None and theirs.is_linear and not theirs.biases
-    # Otherwise the sum would be rounded to a dtype that is meant only for an adapter.
-    is_main = ours.first.weight.shape[1] >= theirs.first.weight.shape[1] or ours.first.dtype == theirs.first.dtype
-    if not (chain.is_like(other) and are_whole and is_main and other.kind is Kind.LOGITS) or widens_to_float64(
-        ours.first.dtype, theirs.first.dtype
-    ):
+    joins = may_join(ours.first.weight.shape[1], ours.first.dtype, theirs.first.weight.shape[1], theirs.first.dtype)
+    if not (chain.is_like(other) and are_whole and joins and other.form.is_logits):
         return None
     ratio = theirs.scaling.logit_scale / ours.scaling.logit_scale
     return chain.with_logits(terms=(*ours.terms, *(Term(matmul, factor * ratio) for matmul, factor in theirs.terms)))
 
 
 def _add(chain: Chain, call: Call) -> Chain | None:
-    if chain.kind is not Kind.LOGITS or not chain.logits.is_linear:
+    if not chain.form.is_logits or not chain.logits.is_linear:
         return None
     if isinstance(other := call.other(), Chain):
         total = _plus_chain(chain, other)
@@ -215,23 +205,20 @@ def _add(chain: Chain, call: Call) -> Chain | None:
 
 
 def _tanh(chain: Chain, call: Call) -> Chain | None:
-    if call.rest or call.kwargs or chain.kind is not Kind.LOGITS or chain.logits.scaling.outer is not None:
+    if call.rest or call.kwargs or not chain.form.is_logits or chain.logits.scaling.outer is not None:
         return None
     return _with_result(chain.with_logits(scaling=chain.logits.scaling.tanh()), call)
 
 
 def _exp(chain: Chain, call: Call) -> Chain | None:
-    if call.rest or call.kwargs or (chain.kind, chain.factor) != (Kind.LOG_PROBS, 1):
-        return None
-    return _with_result(replace(chain, kind=Kind.PROBS), call)
+    form = None if call.rest or call.kwargs else chain.form.exp()
+    return form and _with_result(replace(chain, form=form), call)
 
 
 def _softmax(chain: Chain, call: Call) -> Chain | None:
     given = call.bind("dim dtype _stacklevel", dtype=None, _stacklevel=None)
-    if given is None or chain.kind is not Kind.LOGITS or not chain.is_class_dim(given["dim"]):
-        return None
-    kind = Kind.PROBS if call.name == "softmax" else Kind.LOG_PROBS
-    return _with_result(replace(chain, kind=kind, like=chain.like.new_empty(chain.like.shape)), call)
+    form = chain.form.normalised(call.name) if given is not None and chain.is_class_dim(given["dim"]) else None
+    return form and _with_result(replace(chain, form=form, like=chain.like.new_empty(chain.like.shape)), call)
 
 
 STEPS: dict[str, Callable[[Chain, Call], Chain | None]] = {

@@ -100,6 +100,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def keeps_graph() -> bool:
+    """Whether the backward that is running was given `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def version_of(tensor: Tensor) -> int:
     """How often it has been changed in place."""
     return tensor._version

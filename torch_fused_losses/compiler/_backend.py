@@ -1,20 +1,22 @@
 """The backends that `pyproject.toml` registers: apply the rules to a graph, then hand it to Inductor."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .._chains.findings import Finding, Outcome
 from .._runtime.torch_internals import key_compile_cache_on_sources
 from ..functional._head import checked_workspace
 from . import _cross_entropy, _embedding_bag, _log_probs, _softmax
-from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, reset_cuda_graphs
+from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, is_erased, reset_cuda_graphs
 from ._fusion import Context, Ending
 from ._hazards import Hazards
 from ._nodes import location, operation, read_in_place_results, regions_of, value
+from ._shared_passes import fuse_together
+from ._uses import ENDS
 
 _log = logging.getLogger("torch_fused_losses")
 
@@ -40,19 +42,33 @@ _LOSSES = ("cross_entropy", "nll_loss", "gather")
 observer: ContextVar[Callable[[list[Finding], str | None], None] | None] = ContextVar("observer", default=None)
 
 
+def _outcomes(graph: Graph, context: Context, names: Collection[str]) -> Iterator[tuple[Node, str, Outcome]]:
+    """First of the uses that share an output layer, and then of each node on its own."""
+    blocked = {}
+    for use, outcome in fuse_together(graph, context):
+        if outcome.op is None:
+            blocked[use.node] = use.pattern, outcome
+        else:
+            yield use.node, use.pattern, outcome
+    for node in list(graph.nodes):
+        rule = RULES[name] if (name := str(operation(node))) in names and not is_erased(node) else None
+        if rule and (alone := rule.apply(node, context)):
+            if node in blocked and alone.obstacle is not None and alone.obstacle.costly:
+                alone = alone._replace(obstacle=blocked[node][1].obstacle)  # its fellows are not what stands in the way
+            yield node, rule.pattern, alone
+        elif node in blocked and context.only_fused_heads:
+            yield node, *blocked[node]
+
+
 def rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, int]]:
     """Yields what became of each loss, and the level at which to log it."""
     names = _LOSSES if context.only_fused_heads else RULES
-    ends = [(node, RULES[name]) for node in module.graph.nodes if (name := str(operation(node))) in names]
-    if ends:
+    if any(operation(node) in ENDS or operation(node) in names for node in module.graph.nodes):
         read_in_place_results(module.graph)
-    for node, rule in ends:
-        where, trains = location(node), getattr(value(node), "requires_grad", False)
-        if outcome := rule.apply(node, context):
+        for node, pattern, outcome in _outcomes(module.graph, context, names):
             reason, remedy, costly = outcome.obstacle or (None, None, False)
-            finding = Finding(where, rule.pattern, outcome.op, reason, remedy, outcome.dropped_logits)
-            yield finding, logging.WARNING if costly and trains else logging.INFO
-    if ends:
+            finding = Finding(location(node), pattern, outcome.op, reason, remedy, outcome.dropped_logits)
+            yield finding, logging.WARNING if costly and getattr(value(node), "requires_grad", False) else logging.INFO
         module.graph.lint()
         module.recompile()
     calls: dict[GraphModule, list[Node]] = {}

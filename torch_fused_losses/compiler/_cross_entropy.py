@@ -15,16 +15,16 @@ from ._nodes import arguments, value
 from ._operands import Operands, aten
 from ._steps import LogSoftmax
 
-_SIGNATURE = f"input {LOSS_PARAMETERS}"
+SIGNATURE = f"input {LOSS_PARAMETERS}"
 
 
 def cross_entropy(node: Node, context: Context) -> Outcome | None:
-    given = arguments(node, _SIGNATURE, **LOSS_DEFAULTS)
+    given = arguments(node, SIGNATURE, **LOSS_DEFAULTS)
     return None if given is None else _rewrite(_chain(node, given["input"], context, log_probs=False), given, context)
 
 
 def nll_loss(node: Node, context: Context) -> Outcome | None:
-    given = arguments(node, _SIGNATURE, **LOSS_DEFAULTS)
+    given = arguments(node, SIGNATURE, **LOSS_DEFAULTS)
     if given is None or not (chain := _chain(node, given["input"], context, log_probs=True)).has(LogSoftmax):
         return None
     return _rewrite(chain, given, context)
@@ -34,7 +34,7 @@ def _chain(node: Node, input: Node, context: Context, log_probs: bool) -> Chain:
     return follow(node, input, min(value(input).dim() - 1, 1), context.hazards, log_probs=log_probs)
 
 
-def _unsupported(given: dict[str, Any]) -> Obstacle | None:
+def unsupported(given: dict[str, Any]) -> Obstacle | None:
     if given["size_average"] is not None or given["reduce"] is not None or given["reduction"] == "elementwise_mean":
         return Obstacle("it names its reduction in a deprecated way", "Pass `reduction` as 'mean', 'sum' or 'none'")
     if given["weight"] is not None and value(given["weight"]).requires_grad:
@@ -50,7 +50,7 @@ def _unsupported(given: dict[str, Any]) -> Obstacle | None:
 
 
 def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome | None:
-    if obstacle := _unsupported(given):
+    if obstacle := unsupported(given):
         return Outcome(obstacle=obstacle)
     has_probabilities, smoothing = value(given["target"]).is_floating_point(), float(value(given["label_smoothing"]))
 

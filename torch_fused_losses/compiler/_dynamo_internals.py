@@ -59,6 +59,10 @@ def is_plain_tensor(traced: Any) -> bool:
     return type(traced) is FakeTensor and traced.layout == torch.strided and not traced.is_nested
 
 
+def is_erased(node: Node) -> bool:
+    return node._erased
+
+
 def is_view(traced: Tensor) -> bool:
     return traced._is_view()
 
@@ -197,10 +201,14 @@ def differentiates_itself(graph: Graph) -> bool:
     return torch.autograd.grad in targets or any(getattr(t, "__name__", "") == "_enter_dual_level" for t in targets)
 
 
+def switches_autocast(node: Node) -> bool:
+    return "autocast" in getattr(node.target, "__name__", "")
+
+
 @contextmanager
-def autocast_off_in(graph: Graph, device: str) -> Iterator[None]:
+def autocast_off_in(graph: Graph, device: str, also_the_callers: bool) -> Iterator[None]:
     """For the nodes that are added meanwhile. A graph that never switches autocast needs none, and stays cacheable."""
-    if not any("autocast" in getattr(node.target, "__name__", "") for node in graph.nodes):
+    if not (any(map(switches_autocast, graph.nodes)) or (also_the_callers and torch.is_autocast_enabled(device))):
         yield
         return
     entered = graph.call_function(torch.amp.autocast_mode._enter_autocast, (device, None, False, None))

@@ -30,8 +30,9 @@ from ._dynamo_internals import TracedCall, differentiates_itself, graph_break_af
 from ._effects import storages
 from ._fusion import FUSED_HEAD, Context, Ending, erase_unused
 from ._hazards import Hazards
+from ._matmuls import Matmul as GraphMatmul
 from ._nodes import first_argument, location, operation, read_in_place_results, value
-from ._steps import is_supported
+from ._steps import Pick, is_supported
 
 
 def mark_logits(layer: Module, logits: Tensor) -> None:
@@ -54,10 +55,8 @@ class _Returned(NamedTuple):
     """How to make one of the graph's outputs of deferred logits."""
 
     layer: Callable[[], Module | None]
-    operands: tuple[Node | None, ...]  # of the matmul: its input, weight and bias
-    dtype: torch.dtype
-    has_gradient: bool
-    nodes: list[Node]  # the matmul, and the steps after it
+    matmuls: dict[Node, GraphMatmul]  # by the node of each, with its adapters
+    nodes: list[Node]  # those, and the steps after them
     arguments: dict[Node, tuple[Any, Any]]  # of each step. Erasing a node empties its own
 
 
@@ -67,19 +66,21 @@ def _returned_logits(output: Node, result: Any, hazards: Hazards) -> _Returned |
     detached = [result] if operation(result) == "detach" else []
     logits = first_argument(result) if detached else result
     chain = with_matmul(follow(output, logits, value(logits).dim() - 1, hazards, log_probs=False))
-    if not isinstance(chain, Chain) or (matmul := chain.matmul) is None or matmul.transposed:
+    if not isinstance(chain, Chain) or (matmul := chain.matmul) is None:
         return None
-    nodes = [*reversed(chain.nodes), *detached]
+    if chain.has(Pick) or any(term.transposed for term in matmul.terms):
+        return None
+    nodes = sorted({*chain.nodes, *detached})
     written = max((place for place, node in enumerate(nodes) if operation(node) in IN_PLACE), default=0)
     if any(operation(user) not in METADATA and user not in nodes for node in nodes[:written] for user in node.users):
         return None  # a view that was taken before the write must see it
     marks = [node.meta[FUSED_HEAD] for node in nodes if FUSED_HEAD in node.meta]
     if not marks:
         return None
-    linear, *steps = nodes
-    operands = matmul.input, matmul.weight, matmul.bias if len(matmul.nodes) == 1 else None
-    arguments = {step: (step.args, step.kwargs) for step in steps}
-    return _Returned(marks[0], operands, matmul.dtype, value(linear).requires_grad, nodes, arguments)
+    matmuls = {term.nodes[-1]: term for term in matmul.terms}
+    return _Returned(
+        marks[0], matmuls, nodes, {step: (step.args, step.kwargs) for step in nodes if step not in matmuls}
+    )
 
 
 def _deferred_results(output: Node, results: Sequence[Any]) -> dict[int, _Returned]:
@@ -103,23 +104,27 @@ def _is_computed(node: Node) -> bool:
 def _needs(returned: _Returned) -> list[Node]:
     """The values that it takes from the rest of the graph."""
     found: list[Node] = []
-    map_arg((returned.operands, list(returned.arguments.values())), found.append)
+    operands = [(each.input, each.weight, each.bias) for each in returned.matmuls.values()]
+    map_arg((operands, list(returned.arguments.values())), found.append)
     return [node for node in found if node not in returned.nodes]
+
+
+def _deferred_matmul(matmul: GraphMatmul, known: dict[Node, Any], layer: Module | None, settings: Settings) -> Tensor:
+    input, weight, bias = known[matmul.input], known[matmul.weight], None if matmul.bias is None else known[matmul.bias]
+    is_cast = any(each is not None and each.dtype != matmul.dtype for each in (input, weight, bias))
+    has_gradient = value(matmul.nodes[-1]).requires_grad
+    with torch.set_grad_enabled(has_gradient), torch.autocast(input.device.type, matmul.dtype, is_cast):
+        if manager_of(weight):
+            return torch.nn.functional.linear(input, weight, bias)
+        return defer(Matmul(layer, settings, input, weight, bias))
 
 
 def _make(returned: _Returned, known: dict[Node, Any], settings: Settings) -> Tensor:
     """It adds its steps to `known`, so that two outputs of one matmul are relatives."""
-    linear, *steps = returned.nodes
-    if linear not in known:
-        input, weight, bias = (None if node is None else known[node] for node in returned.operands)
-        assert input is not None and weight is not None
-        is_cast = any(each is not None and each.dtype != returned.dtype for each in (input, weight, bias))
-        with torch.set_grad_enabled(returned.has_gradient), torch.autocast(input.device.type, returned.dtype, is_cast):
-            if manager_of(weight):
-                known[linear] = torch.nn.functional.linear(input, weight, bias)
-            else:
-                known[linear] = defer(Matmul(returned.layer(), settings, input, weight, bias))
-    for step in (step for step in steps if step not in known):
+    for step in [step for step in returned.nodes if step not in known]:
+        if step in returned.matmuls:
+            known[step] = _deferred_matmul(returned.matmuls[step], known, returned.layer(), settings)
+            continue
         args, kwargs = map_arg(returned.arguments[step], known.__getitem__)
         function: Any = getattr(Tensor, str(step.target)) if step.op == "call_method" else step.target
         if operation(step) in IN_PLACE:  # it stays deferred only while no relative is held

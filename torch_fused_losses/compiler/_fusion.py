@@ -11,12 +11,12 @@ from .._chains.operations import METADATA
 from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain, on_logits, with_matmul
 from ._dynamo_internals import known_number
-from ._gains import Request, against_logits, against_matmul, only_the_matmul_would_gain
+from ._gains import Request, against_device, against_logits, against_matmul, only_the_matmul_would_gain
 from ._hazards import Hazards, changed_by
 from ._matmuls import matmul_of
 from ._nodes import COPIES_AND_VIEWS, describe, operation, value
-from ._operands import Operands, replace_loss
-from ._steps import LogSoftmax, is_supported
+from ._operands import Operands, keep_only_size, replace_loss
+from ._steps import LogSoftmax, Pick, is_supported
 
 FUSED_HEAD = "fused_losses_head"  # in the `meta` of a node that a fused layer has returned
 
@@ -42,34 +42,55 @@ class Context(NamedTuple):
 
 def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callable[[Operands], Any]) -> Outcome | None:
     """Replace the loss by `op`, or by `linear_<op>`, whose call `call` writes."""
-    if context.only_fused_heads and not _comes_from_fused_head(chain):
+    if context.only_fused_heads and not comes_from_fused_head(chain):
         return None
     if obstacle := _against_any_fusion(chain, context):
         return Outcome(obstacle=obstacle)
-    whole, partial, returned = with_matmul(chain), on_logits(chain), []
+    whole, partial = with_matmul(chain), on_logits(chain)
+    verdict: Obstacle | list[Node]
     if isinstance(whole, Obstacle):
-        obstacle = whole
+        verdict = whole
     else:
         uses = [use for node in whole.nodes for use in whole.other_uses(node)]
-        needed = _needs_logits(uses, chain, context)
-        returned = [] if needed else [node for node, _ in uses]
-        judged = context.cuda_graphs, context.ending is Ending.REGION, context.workspace_bytes
-        obstacle = (None if context.always else against_matmul(whole, request, *judged)) or needed
+        verdict = verdict_on_matmul(whole, uses, request, context)
+    obstacle, returned = (verdict, []) if isinstance(verdict, Obstacle) else (None, verdict)
     if isinstance(whole, Chain) and obstacle is None:
         chain, op = whole, f"linear_{op}"
-    elif no_gain := None if context.always else against_logits(partial, context.cuda_graphs):
+    elif no_gain := _against_kernels(chain) if context.always else against_logits(partial, context.cuda_graphs):
         return Outcome(obstacle=obstacle if only_the_matmul_would_gain(chain, context.workspace_bytes) else no_gain)
     else:
         chain = partial
     replace_loss(chain, call, context.workspace_bytes)
-    output = chain.logits.graph.output_node()
-    for node in returned:
-        output.replace_input_with(node, None)  # type: ignore[arg-type]
-    erase_unused(output.graph, [*returned, *chain.nodes])
+    drop_chains([chain], returned)
     return Outcome(op, obstacle, bool(returned))
 
 
-def _comes_from_fused_head(chain: Chain) -> bool:
+def verdict_on_matmul(
+    chain: Chain, uses: list[tuple[Node, Node]], request: Request, context: Context
+) -> Obstacle | list[Node]:
+    """Why the output layer must stay, given the other `uses` of its logits. Or else the results that become None."""
+    judged = context.cuda_graphs, context.ending is Ending.REGION, context.workspace_bytes
+    no_gain = _against_kernels(chain) if context.always else against_matmul(chain, request, *judged)
+    return no_gain or _needs_logits(uses, chain, context) or [node for node, _ in uses]
+
+
+def _against_kernels(chain: Chain) -> Obstacle | None:
+    logits = value(chain.source)
+    return None if logits.is_cpu else against_device(logits)
+
+
+def drop_chains(chains: list[Chain], returned: list[Node]) -> None:
+    """Once their losses have been replaced."""
+    output = chains[0].logits.graph.output_node()
+    for node in returned:
+        output.replace_input_with(node, None)  # type: ignore[arg-type]
+    picks = {step.node: step for chain in chains for step in chain.steps if isinstance(step, Pick)}
+    nodes = [node for chain in chains for node in chain.nodes if node not in picks]
+    sizes = [keep_only_size(picks[node]) for node in sorted(picks, reverse=True)]
+    erase_unused(output.graph, [*(node for node in returned if node not in picks), *nodes, *sizes])
+
+
+def comes_from_fused_head(chain: Chain) -> bool:
     matmul = matmul_of(chain.source)
     return any(FUSED_HEAD in node.meta for node in (*chain.nodes, chain.source, *(matmul.nodes if matmul else ())))
 
@@ -106,7 +127,7 @@ def _needs_logits(uses: list[tuple[Node, Node]], chain: Chain, context: Context)
         if user.op != "output":
             return Obstacle(
                 f"the logits are also used by {describe(user)}",
-                "Remove that use; `linear_cross_entropy_with_stats` has accuracy, entropy and z-loss without logits",
+                "Remove that use, or write it as a `logsumexp`, an `argmax`, an entropy or a `gather` of the classes",
             )
     if not uses:
         return None

@@ -122,13 +122,16 @@ def against_matmul(
     tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(matmul.input).shape[-1])
     trains = value(chain.loss).requires_grad
     # What the op holds in place of the logits: its workspace, a wide sum for the weight, and copies of the tokens.
-    sums = 2 * classes * hidden * (trains and value(matmul.weight).requires_grad) + 4 * tokens * hidden
+    trains_weight = trains and any(value(term.weight).requires_grad for term in matmul.terms)
+    sums = (2 * trains_weight + bool(matmul.adapters)) * classes * hidden + 4 * tokens * hidden
     if (tokens * classes - sums) * matmul.dtype.itemsize > workspace_bytes:
         return None
     if logits.is_cpu and tokens * classes + sums <= _TOY_ELEMENTS:
         return None
     if logits.is_cpu:
         slower = "on the CPU only a saving of memory is a gain"
+    elif matmul.adapters:
+        slower = "an adapter has the op copy the weight"
     elif tokens < hidden or classes < max(7 * hidden, _FEWEST_CLASSES_OF_A_MATMUL):
         slower = "the weight and the hidden states cost more than the logits"
     elif tokens * classes * hidden < _FEWEST_MULTIPLICATIONS[cuda_graphs]:
@@ -159,9 +162,8 @@ def _takes_fewest_matmuls(chain: Chain, matmul: Matmul, request: Request, worksp
         label_smoothing=request.label_smoothing,
         transform=transform,
     )
-    head = Head(
-        stand_in(matmul.input, tokens, hidden), stand_in(matmul.weight, classes, hidden), stand_in(matmul.bias, classes)
-    )
+    bias = stand_in(matmul.bias or next(iter(matmul.added_biases), None), classes)
+    head = Head(stand_in(matmul.input, tokens, hidden), stand_in(matmul.weight, classes, hidden), bias)
     with torch.enable_grad():
         return any(choose_schedule(head, loss, workspace_bytes, several_ids=request.several_ids).in_forward)
 

@@ -37,6 +37,9 @@ class Hazards:
                 return later
         return None
 
+    def has_effect(self, node: Node) -> bool:
+        return any(node is each for each, _ in self._own)
+
     def setting_between(self, first: Node, last: Node) -> Node | None:
         """A node after which `first` might compute something else, if it ran where `last` stands."""
         return next((node for node, effect in self._own if effect.changes_settings and first < node < last), None)

@@ -60,15 +60,40 @@ class Tanh(Step):
     pass
 
 
-class LogSoftmax(Step):
+@dataclass(frozen=True)
+class Pick(Step):
+    mask: Node  # over the first token dimensions
+
+
+class Softmax(Step):
     pass
+
+
+class LogSoftmax(Softmax):
+    pass
+
+
+class Exp(Step):
+    pass
+
+
+class Detach(Step):
+    pass
+
+
+@dataclass(frozen=True)
+class Product(Step):
+    other: Node  # of the same shape
+
+
+_ELEMENTWISE = {"tanh": Tanh, "tanh_": Tanh, "exp": Exp, "detach": Detach}
 
 
 def step_before(node: Node, dim: int) -> Step | None:
     """How `node`, whose classes lie along `dim`, comes from one other tensor, if the fused ops can do the same."""
     name, source = operation(node), first_argument(node)
     if name in PRODUCTS | QUOTIENTS:
-        step = _scale(node, dim, divides=name in QUOTIENTS)
+        step = _scale(node, dim, divides=name in QUOTIENTS) or _product(node, dim)
     elif not is_plain_tensor(value(source)) or "out" in node.kwargs:
         return None
     elif name in CASTS:
@@ -78,12 +103,15 @@ def step_before(node: Node, dim: int) -> Step | None:
     elif name in PERMUTATIONS:
         step = _permute(node, source, dim)
     elif name in SLICES:
-        step = _slice(node, source, dim)
-    elif name in ("tanh", "tanh_"):
-        step = Tanh(node, dim, source, dim)
-    elif name == "log_softmax":
+        step = _pick(node, source, dim) or _slice(node, source, dim)
+    elif name == "neg":
+        step = Scale(node, dim, source, dim, -1, False)
+    elif name in _ELEMENTWISE:
+        step = _ELEMENTWISE[name](node, dim, source, dim)
+    elif name in ("softmax", "log_softmax"):
         along = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
-        step = LogSoftmax(node, dim, source, dim) if along in (dim, dim - value(node).dim()) else None
+        kind = Softmax if name == "softmax" else LogSoftmax
+        step = kind(node, dim, source, dim) if along in (dim, dim - value(node).dim()) else None
     else:
         return None
     return step if step is not None and _keeps_kind(value(step.source), value(node)) else None
@@ -105,6 +133,19 @@ def _scale(node: Node, dim: int, divides: bool) -> Step | None:
         if is_plain_tensor(value(source)) and value(source).dim() == value(node).dim() and _is_factor(value(factor)):
             return Scale(node, dim, source, dim, factor, divides)
     return None
+
+
+def _product(node: Node, dim: int) -> Step | None:
+    given = arguments(node, "input other") if operation(node) in PRODUCTS - IN_PLACE else None
+    if given is None or not all(is_supported(value(each)) for each in given.values()):
+        return None
+    first, second = given["input"], given["other"]
+    return Product(node, dim, first, dim, second) if have_one_shape(first, second) else None
+
+
+def have_one_shape(first: Node, second: Node) -> bool:
+    ours, theirs = value(first).shape, value(second).shape
+    return len(ours) == len(theirs) and all(statically_known_true(a == b) for a, b in zip(ours, theirs, strict=True))
 
 
 def _is_factor(factor: Any) -> bool:
@@ -139,6 +180,15 @@ def _permute(node: Node, source: Node, dim: int) -> Step | None:
     moved = getattr(probe, name) if name in ("T", "mT") else getattr(probe, name)(*node.args[1:], **options)
     old = moved.shape[dim]
     return Permute(node, dim, source, old, [d - (d > old) for d in moved.shape if d != old])
+
+
+def _pick(node: Node, source: Node, dim: int) -> Step | None:
+    if operation(node) != "getitem" or dim != value(node).dim() - 1:
+        return None
+    (mask, *rest), rank = _index(node, 0) or [None], value(source).dim()
+    is_mask = is_plain_tensor(value(mask)) and value(mask).dtype == torch.bool and 0 < value(mask).dim() < rank
+    takes_the_rest = all(entry is ... or entry == slice(None) for entry in rest)
+    return Pick(node, dim, source, rank - 1, mask) if is_mask and takes_the_rest else None
 
 
 def _index(node: Node, rank: int) -> list[Any] | None:

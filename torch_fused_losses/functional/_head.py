@@ -16,12 +16,16 @@ WORKSPACE_BYTES = 2**30
 _LAYOUT_CHANGES = "View", "Reshape", "UnsafeView", "Transpose", "Permute", "Slice", "Clone", "ToCopy"
 
 
+def _is_autocast(tensor: Tensor) -> bool:
+    device = tensor.device.type
+    return (
+        torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64
+    )
+
+
 def _autocast(tensor: Tensor) -> Tensor:
     # The op cannot register an autocast rule, which would fix one dtype for good.
-    device = tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if _is_autocast(tensor) else tensor
 
 
 def in_one_dtype(**operands: Tensor | None) -> list[Any]:
@@ -67,7 +71,11 @@ def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
         check_tensor("linear_bias", bias, input)
         if bias.shape != weight.shape[:1]:
             raise ValueError(f"linear_bias must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
-    head = Head(*in_one_dtype(input=input, linear_weight=weight, linear_bias=bias))
+    if bias is not None and input.itemsize == 2 and bias.dtype == torch.float32 and not _is_autocast(bias):
+        input, weight = in_one_dtype(input=input, linear_weight=weight)
+        head = Head(input, weight, bias)  # the kernels add it in float32 anyway
+    else:
+        head = Head(*in_one_dtype(input=input, linear_weight=weight, linear_bias=bias))
     if input.dim() != 2:
         head = head._replace(input=head.input.reshape(math.prod(input.shape[:-1]), input.shape[-1]))
     return head

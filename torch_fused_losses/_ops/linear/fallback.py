@@ -24,7 +24,12 @@ def gathered_logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -
             tokens = slice(first, first + size)
             ids = loss.target[tokens].clamp(0, loss.classes - 1)
             rows, hidden = head.linear_weight[ids], head.input[tokens, :, None]
-            raw = rows.bmm(hidden) if head.linear_bias is None else head.linear_bias[ids, None].baddbmm(rows, hidden)
+            if head.linear_bias is None or head.linear_bias.dtype == rows.dtype:
+                raw = (
+                    rows.bmm(hidden) if head.linear_bias is None else head.linear_bias[ids, None].baddbmm(rows, hidden)
+                )
+            else:
+                raw = rows.bmm(hidden) + head.linear_bias[ids, None]
             out[tokens] = raw[..., 0]
             del rows
 
@@ -54,6 +59,8 @@ def logit_chunks(
         hidden = head.input[index].where(live_rows(part)[:, None], 0)
         if sampled is not None:
             yield index, part, hidden, _sampled_logits(head, sampled, index, hidden)
+        elif saved_logits is None and bias is not None and bias.dtype != hidden.dtype:
+            yield index, part, hidden, F.linear(hidden, head.linear_weight[: loss.classes]) + bias
         elif saved_logits is None:
             yield index, part, hidden, F.linear(hidden, head.linear_weight[: loss.classes], bias)
         else:

@@ -134,7 +134,9 @@ def _finish(saved: _SavedGradients, grad_output: Tensor, wanted: Wanted) -> Head
     def rescaled(gradient: Tensor | None, is_wanted: bool) -> Tensor | None:
         if gradient is None or not is_wanted:
             return None
-        return rescale(RescaleArgs(gradient, grad_output, divisor, saved.dtype))
+        return rescale(
+            RescaleArgs(gradient, grad_output, divisor, saved.dtype if gradient.dim() == 2 else gradient.dtype)
+        )
 
     grad_input = rescaled(saved.gradients.input, wanted.grad_input)
     if wanted.grad_weight and saved.factors is not None:
