@@ -60,6 +60,12 @@ def is_fsdp_hook(hook: Any) -> bool:
     return type(getattr(hook, "__self__", None)).__module__.startswith("torch.distributed.fsdp.")
 
 
+def is_deepspeed_hook(hook: Any) -> bool:
+    """Its engine puts one on each output, to learn when backward comes and to multiply the gradient by a number."""
+    is_deepspeeds = str(getattr(hook, "__module__", None)).startswith("deepspeed.")
+    return is_deepspeeds and getattr(hook, "__qualname__", "").startswith("OutputBackwardHookManager.")
+
+
 def fsdp_unit_of(module: Module) -> Any:
     """The innermost module around this one that `fully_shard` was called on, or None."""
     units = [unit for unit in _module_state_mapping if hasattr(unit, "unshard") and module in unit.modules()]

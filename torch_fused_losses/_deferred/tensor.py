@@ -4,12 +4,15 @@ Almost every use of it passes `__torch_function__`. The others are a custom `aut
 as it is, and C++ code. So it also has a place in the autograd graph, and a `__torch_dispatch__`.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
+from torch.utils.hooks import RemovableHandle
 
 from .._chains.findings import Obstacle
 from .._chains.operations import IN_PLACE, METADATA
@@ -18,6 +21,7 @@ from .chain import Chain
 from .history import Node, one_thread
 from .internals import (
     as_plain_tensors,
+    is_deepspeed_hook,
     is_fsdp_hook,
     keeps_graph,
     only_copied_by_ddp,
@@ -43,6 +47,13 @@ _BYPASSED = (
     "the loss was computed without these logits, so they get no gradient of their own: ask for it before the loss, "
     "with retain_grad or register_hook, or call unfuse"
 )
+_DIVIDED_TWICE = (
+    "DeepSpeed divides the gradient of each output by gradient_accumulation_steps, and a fused model's logits cannot "
+    "follow that if it also returns their loss or another form of them: call engine.backward(loss), or call unfuse"
+)
+
+# While this is set, a backward within a backward finds gradients that the outer one will bring to the operands again.
+_is_inner_backward = ContextVar("is_inner_backward", default=False)
 
 
 def _needed_by(what: str) -> Obstacle:
@@ -75,7 +86,11 @@ class _Link(torch.autograd.Function):
             return None, None, *[None] * ctx.operand_count
         if node is None:
             raise RuntimeError("backward passes a fused model's logits a second time: use retain_graph=True at first")
-        return None, None, *node.operand_gradients(gradient, _needed_by("a gradient that is sent to them"))
+        token = _is_inner_backward.set(True)
+        try:
+            return None, None, *node.operand_gradients(gradient, _needed_by("a gradient that is sent to them"))
+        finally:
+            _is_inner_backward.reset(token)
 
 
 class _Unwrap(torch.autograd.Function):
@@ -107,6 +122,8 @@ class DeferredLogits(Tensor):
         if function in _DESCRIBING and _starts_deferred(args) and not _has_real_tensor(deferred[0]):
             with as_plain_tensors():
                 return function(*args, **kwargs)
+        if function is Tensor.register_hook and any(map(is_deepspeed_hook, args)):
+            return _note_deepspeed_hook(*args)
         with one_thread:
             are_deferred = all([_chain_of(each) is not None for each in deferred])
             if are_deferred and (result := _without_values(function, args, kwargs, deferred)) is not None:
@@ -248,3 +265,35 @@ def _note_fsdp_hook(tensor: DeferredLogits, hook: Callable[..., Any]) -> Any:
         term.matmul.fsdp_hooks.append(hook)
     with as_plain_tensors():
         return tensor.register_hook(hook)
+
+
+def _note_deepspeed_hook(tensor: DeferredLogits, hook: Callable[[Tensor], Tensor]) -> Any:
+    """Fused or not, each gradient of the logits goes on to their operands, so the hook acts there."""
+    is_deferred, family = _chain_of(tensor) is not None, tensor._node.family
+    if is_deferred:
+        return _hook_operands(tensor._node, hook, may_scale=len(family.tensors) == 1 and not family.bypassed)
+    if family.bypassed:  # the real logits will miss the gradient of their loss
+        _hook_operands(tensor._node, hook, may_scale=False)
+    return _real(tensor, _needed_by("DeepSpeed")).register_hook(hook)
+
+
+def _hook_operands(node: Node, hook: Callable[[Tensor], Tensor], may_scale: bool) -> RemovableHandle:
+    """The hook may scale their gradients only if all of these are known to come by way of `node`."""
+    registered: OrderedDict[int, Any] = OrderedDict()
+    handle = RemovableHandle(registered)
+    registered[handle.id] = hook
+
+    def relay(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not registered or _is_inner_backward.get():
+            return None
+        # The factor is usually 1, and finding it on the host spares a copy of the weight's gradient.
+        factor = hook(torch.ones((), dtype=torch.float64, device="cpu")).item()
+        if factor == 1:
+            return None
+        if not may_scale:
+            raise RuntimeError(_DIVIDED_TWICE)
+        return gradient * factor
+
+    for operand in node.operands:
+        operand.register_hook(relay)
+    return handle
