@@ -45,6 +45,7 @@ def train(args: argparse.Namespace, fused: bool) -> Run:
             folder,
             max_steps=args.steps,
             per_device_train_batch_size=args.batch,
+            learning_rate=args.learning_rate,
             bf16=torch.cuda.is_available(),
             logging_steps=1,
             save_strategy="no",
@@ -65,6 +66,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30 if on_gpu else 4)
     parser.add_argument("--batch", type=int, default=16 if on_gpu else 4, help="sequences in a step")
     parser.add_argument("--length", type=int, default=1024 if on_gpu else 256, help="tokens in a sequence")
+    parser.add_argument("--learning-rate", type=float, default=5e-5)
     parser.add_argument("--workspace-mib", type=int, default=1024 if on_gpu else 160)
     args = parser.parse_args()
     # Each run has a process of its own, so that its peak is its own.
