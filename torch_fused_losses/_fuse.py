@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._chains.findings import Obstacle
 from ._deferred import report
-from ._deferred.internals import child_named
+from ._deferred.internals import child_named, has_zero_3_replaced_linear
 from ._deferred.matmul import Matmul, against_deferring
 from ._deferred.settings import ATTRIBUTE, Settings, settings_of
 from ._deferred.tensor import defer
@@ -73,6 +73,8 @@ def _deferring(kind: Any) -> Any:
             if not mode.has_met_linear:
                 reason = "the output layer does not call `F.linear`, or is compiled on its own"
                 obstacle = Obstacle(reason, "Keep the head in a `torch.nn.Linear`, and compile the model or its blocks")
+                if has_zero_3_replaced_linear():
+                    obstacle = Obstacle("DeepSpeed's ZeRO-3 has replaced `F.linear`", "Use stage 2, or `fully_shard`")
                 report.not_fused(settings, obstacle, getattr(result, "requires_grad", False) is True)
             return result
 

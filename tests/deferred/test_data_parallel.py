@@ -1,6 +1,7 @@
 """A fused model under DDP and FSDP2 on two ranks, beside the unfused one."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from fusing import findings, llama, text
 from ranks import on_ranks
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_fused_losses as tfl
@@ -99,6 +100,26 @@ def test_fsdp_on_a_model_that_reads_its_logits_after_its_loss(group):
         return fully_shard(model, mesh=DeviceMesh.from_group(group, "cpu"))
 
     assert compare(group, wrap, "inside", tied=True) == {LOSS, REAL}
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("step", ["inside", "outside"])
+@on_ranks(2)
+def test_the_first_fsdp_is_left_alone_with_one_warning(group, step, tied, use_orig_params):
+    def wrap(model):
+        return FullyShardedDataParallel(model, group, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+
+    plain = llama(tie_word_embeddings=tied, use_cache=False)
+    fused = tfl.fuse(copy.deepcopy(plain))
+    torch.manual_seed(group.rank())
+    batches = [text() for _ in range(3)]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours = trained(wrap(fused), step, batches)
+    torch.testing.assert_close(ours, trained(wrap(plain), step, batches))
+    (message,) = [str(each.message) for each in caught if "fused model" in str(each.message)]
+    assert "FullyShardedDataParallel takes the weight away" in message
 
 
 @on_ranks(2)

@@ -127,7 +127,7 @@ def warns_once(stage, step, **options):
         warnings.simplefilter("always")
         compare(stage, step, **options)
     (message,) = [str(each.message) for each in caught if "fused model" in str(each.message)]
-    assert "computes its full logits" in message
+    assert "ZeRO-3" in message
 
 
 def refuses_to_divide(step, **options):

@@ -23,11 +23,6 @@ def tensor_without_values(kind: Any, like: Tensor, device: torch.device) -> Any:
     return tensor
 
 
-def keeps_graph() -> bool:
-    """Whether the backward that is running was given `retain_graph=True`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def as_plain_tensors() -> AbstractContextManager[Any]:
     """Meanwhile, a subclass's `__torch_function__` is not asked."""
     return torch._C.DisableTorchFunctionSubclass()
@@ -83,6 +78,11 @@ def manager_of(weight: Tensor) -> str | None:
         return "DeepSpeed's ZeRO-3"
     is_flattened = hasattr(weight, "_fsdp_flattened") or hasattr(weight._base, "_is_flat_param")
     return "FullyShardedDataParallel" if is_flattened else None
+
+
+def has_zero_3_replaced_linear() -> bool:
+    """It puts a function of its own in the place of `F.linear`, for the rest of the process."""
+    return str(getattr(torch.nn.functional.linear, "__module__", None)).startswith("deepspeed.")
 
 
 def is_quantized_alone(weight: Tensor) -> bool:

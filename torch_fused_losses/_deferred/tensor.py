@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from .._chains.findings import Obstacle
 from .._chains.operations import IN_PLACE, METADATA
+from .._runtime.torch_internals import keeps_graph
 from .calls import functions_named
 from .chain import Chain
 from .history import Node, one_thread
@@ -23,7 +24,6 @@ from .internals import (
     as_plain_tensors,
     is_deepspeed_hook,
     is_fsdp_hook,
-    keeps_graph,
     only_copied_by_ddp,
     tensor_without_values,
     tree_leaves,
