@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from . import bags, cases, scores, step
+from . import bags, cases, heads, scores, step
 from .bags import BagCase
 from .cases import PRECISIONS, STATISTICS_USES, USES, Case, sized
 from .contenders import CONTENDERS
@@ -24,6 +24,7 @@ SUITES: dict[str, Sequence[Case | BagCase | ScoreCase]] = {
     # So small that a call takes as long as the host does.
     "host": [ScoreCase("softmax", (128, 256)), sized(128, None, 256), BagCase(256, 64, 128, 4), sized(128, 64, 256)],
 }
+MEASURES = {"step": step.measure, "uncompiled": step.measure, "fuse": heads.measure}
 
 
 def shape(text: str) -> list[int]:
@@ -37,7 +38,7 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case 
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--match", default="", help="only the cases whose title contains this")
-    contenders = list(CONTENDERS | step.CONTENDERS)
+    contenders = list(CONTENDERS | step.CONTENDERS | step.UNCOMPILED)
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--rounds", type=int, default=5, help="rounds of timings behind each median")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="folder for the JSON and the plot")
@@ -81,7 +82,7 @@ def main(argv: list[str] | None = None) -> None:
         elif isinstance(case, ScoreCase):
             results.append(scores.measure(case, args.contenders, args.rounds))
         else:
-            results.append((step.measure if case.use == "step" else measure)(case, args.contenders, args.rounds))
+            results.append(MEASURES.get(case.use, measure)(case, args.contenders, args.rounds))
         print(table(results[-1]), flush=True)
         (args.out / "results.json").write_text(json.dumps({**machine, "results": results}, indent=1))
     if torch.distributed.is_initialized():

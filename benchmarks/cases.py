@@ -20,6 +20,8 @@ class Case:
     softcap: float | None = None
     dtype: torch.dtype = torch.bfloat16
     precision: str | None = None  # for float32 operands: one of `PRECISIONS`
+    goal: str | None = None  # a target that is no ratio to the floor
+    baseline: str | None = None  # the contender that speed and memory are compared with
 
     @property
     def title(self) -> str:
@@ -102,6 +104,11 @@ SWEEP = [
     *(sized(8192, None, 50257, dtype=dtype) for dtype in (torch.float16, torch.float32)),
 ]
 
+STEPS = [
+    replace(LINEAR[1], name=name, use="step", target=None, ignored=ignored)
+    for name, ignored in [("qwen3-0.6b", 0.0), ("qwen3-0.6b, 70% ignored", 0.7)]
+]
+
 
 def _each_use(uses: dict[str, tuple[float, float]]) -> list[Case]:
     return [replace(case, use=use, target=pair[case.name == "gpt2"]) for use, pair in uses.items() for case in LINEAR]
@@ -121,8 +128,17 @@ SUITES = {
         for use, target in (("mean", LINEAR[1].target), ("entropy", STATISTICS_USES["entropy"][0]))
         for tokens in (16384, 163840)
     ],
-    "step": [
-        replace(LINEAR[1], name=name, use="step", target=None, ignored=ignored)
-        for name, ignored in [("qwen3-0.6b", 0.0), ("qwen3-0.6b, 70% ignored", 0.7)]
+    # One vocabulary, since a new token count compiles nothing.
+    "small-heads": [
+        Case(f"2^{power} logits, {tokens}x{hidden}x32768", tokens, hidden, 32768, use="fuse", baseline="eager")
+        for hidden in (768, 4096)
+        for power in (21, 23, 25, 26, 27, 28, 29)
+        for tokens in [2**power // 32768]
     ],
+    # Before "step", whose CUDA graphs keep memory that the plain model needs.
+    "uncompiled": [
+        replace(case, use="uncompiled", baseline="eager", goal=f"{speed_up} times eager's speed in 56% of its peak")
+        for case, speed_up in zip(STEPS, (1.07, 1.13), strict=True)
+    ],
+    "step": STEPS,
 }

@@ -35,14 +35,14 @@ def _time(step: Step, calls: int, warm_up: int) -> float:
     return start.elapsed_time(end) / calls
 
 
-def race(steps: dict[str, Step], rounds: int, burst_ms: float = 100) -> dict[str, float]:
+def race(steps: dict[str, Step], rounds: int, burst_ms: float = 100, close: Sequence[str] = CLOSE) -> dict[str, float]:
     """Median milliseconds. Each turn warms up first, so that a contender sets its own clock speed.
 
     A card at its power limit swings by more than separates the fast contenders, and a turn inherits some of its
-    predecessor's heat. So those take three turns a round, and the order is shuffled.
+    predecessor's heat. So the `close` ones take three turns a round, and the order is shuffled.
     """
     first = {name: _time(step, 1, 2) for name, step in steps.items()}
-    turns = [name for name in steps for _ in range(3 if name in CLOSE else 1)]
+    turns = [name for name in steps for _ in range(3 if name in close else 1)]
     times: dict[str, list[float]] = {name: [] for name in steps}
     for seed in range(rounds):
         random.Random(seed).shuffle(turns)
@@ -63,6 +63,11 @@ def peak_mib(step: Step) -> float:
 def relative_error(value: Tensor, wanted: Tensor) -> float:
     pairs = zip(value.flatten().split(2**26), wanted.flatten().split(2**26), strict=True)
     return (torch.stack([(a - b).norm() for a, b in pairs]).norm() / wanted.norm()).item()
+
+
+def skipped(error: Exception) -> dict[str, Any]:
+    reason = "not installed" if isinstance(error, ModuleNotFoundError) else type(error).__name__
+    return {"skipped": f"{reason}: {str(error)[:80]}"}
 
 
 def replayed(step: Step) -> Step:
@@ -101,12 +106,10 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
             errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
             results[name] = {"loss_error": errors[0], "gradient_error": max(errors[1:], default=None)}
             results[name]["peak_mib"], steps[name] = peak_mib(step), step
-        except ImportError:
-            results[name] = {"skipped": "not installed"}
         except Exception as error:  # a peer may run out of memory, or not take this shape or dtype
             if name.startswith(("ours", "backend")):
                 raise
-            results[name] = {"skipped": f"{type(error).__name__}: {str(error)[:80]}"}
+            results[name] = skipped(error)
     del wanted
 
     progress("timing")

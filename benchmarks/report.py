@@ -1,6 +1,7 @@
 """Results as text and as a plot."""
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,29 +19,48 @@ COLOURS = {
     "loop": "#0e7490",
     "liger": "#059669",
     "liger-all": "#6ee7b7",
+    "liger-tuned": "#064e3b",
+    "liger-all-tuned": "#14b8a6",
+    "ours-liger-layers": "#be123c",
     "cce": "#7c3aed",
     "megatron": "#65a30d",
 }
 
 
-def table(result: dict[str, Any]) -> str:
-    target = "" if result.get("target") is None else f", target {result['target']:.2f}x"
-    if "speed_up" in result:
-        target = f", target {result['speed_up']:.1f} times as fast as eager"
-    eager_ms = result["contenders"].get("eager", {}).get("ms") if "speed_up" in result else None
+def _heading(result: dict[str, Any]) -> str:
     memory = f" and {result['floor_mib']:.0f} MiB" if "floor_mib" in result else ""
-    lines = [
-        f"{result['title']}: floor {result['floor_ms']:.3f} ms{memory}{target}",
-        f"  {'':23}{'ms':>9}{'x floor':>9}{'peak MiB':>10}{'loss error':>12}{'gradient error':>16}"
-        + (f"{'speed-up':>10}" if eager_ms else ""),
+    targets = [
+        result.get("target") and f"{result['target']:.2f}x",
+        result.get("speed_up") and f"{result['speed_up']:.1f} times as fast as eager",
+        result.get("goal"),
     ]
-    for name, row in result["contenders"].items():
+    target = f", target {' '.join(filter(None, targets))}" if any(targets) else ""
+    return f"{result['title']}: floor {result['floor_ms']:.3f} ms{memory}{target}"
+
+
+def table(result: dict[str, Any]) -> str:
+    rows = result["contenders"]
+    # Each column's width, format and figure.
+    columns: dict[str, tuple[int, str, Callable[[dict[str, Any]], float | None]]] = {
+        "ms": (9, ".3f", lambda row: row["ms"]),
+        "x floor": (9, ".3f", lambda row: row["ratio"]),
+        "peak MiB": (10, ".0f", lambda row: row["peak_mib"]),
+        "loss error": (12, ".1e", lambda row: row["loss_error"]),
+        "gradient error": (16, ".1e", lambda row: row["gradient_error"]),
+    }
+    baseline = "eager" if "speed_up" in result else result.get("baseline")
+    if "ms" in rows.get(baseline, {}):
+        columns["speed-up"] = (10, ".2f", lambda row: rows[baseline]["ms"] / row["ms"])
+        columns[f"of {baseline}'s peak"] = (19, ".1%", lambda row: row["peak_mib"] / rows[baseline]["peak_mib"])
+    lines = [_heading(result), f"  {'':23}" + "".join(title.rjust(width) for title, (width, _, _) in columns.items())]
+    for name, row in rows.items():
         if "skipped" in row:
             lines.append(f"  {name:23}  {row['skipped']}")
             continue
-        gradient = "" if row["gradient_error"] is None else f"{row['gradient_error']:.1e}"
-        figures = f"{row['ms']:9.3f}{row['ratio']:9.3f}{row['peak_mib']:10.0f}{row['loss_error']:12.1e}{gradient:>16}"
-        lines.append(f"  {name:23}{figures}" + (f"{eager_ms / row['ms']:10.2f}" if eager_ms else ""))
+        cells = (
+            ("" if get(row) is None else f"{get(row):{form}}").rjust(width) for width, form, get in columns.values()
+        )
+        lines.append(f"  {name:23}{''.join(cells)}".rstrip())
     return "\n".join(lines)
 
 

@@ -9,13 +9,16 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+import torch_fused_losses as tfl
+
 from .cases import Case
 from .contenders import Step
-from .measure import peak_mib, progress, race, relative_error, summary
+from .measure import CLOSE, peak_mib, progress, race, relative_error, skipped, summary
 
 SEQUENCE = 2048
 LAYERS = 28
 DROP = "fused_losses_drop_logits"
+LONG_CHUNKS = 32  # Liger's `chunk_mem_const` for 4096 tokens, whose logits take about our default workspace
 
 Forward = Callable[..., Tensor]  # from a batch to its loss
 _peaks: dict[str, float] = {}  # the cases share their CUDA graphs, and only the first sees one recorded
@@ -63,13 +66,15 @@ def _compiled_loss(model: Any) -> Forward:
     return lambda input_ids, labels: loss(model.model(input_ids).last_hidden_state, labels)
 
 
-def _liger(model: Any, layers: bool) -> Forward:
+def _liger(model: Any, layers: bool, head: bool = True) -> Forward:
     from liger_kernel.transformers import apply_liger_kernel_to_qwen3
     from transformers.models.qwen3 import modeling_qwen3
 
     # Liger also patches the module that the other contenders use.
     with mock.patch.dict(vars(modeling_qwen3)):
-        apply_liger_kernel_to_qwen3(rope=layers, rms_norm=layers, swiglu=layers, model=model)
+        apply_liger_kernel_to_qwen3(
+            rope=layers, rms_norm=layers, swiglu=layers, fused_linear_cross_entropy=head, model=model
+        )
         rotary = modeling_qwen3.apply_rotary_pos_emb
     return mock.patch.object(modeling_qwen3, "apply_rotary_pos_emb", rotary)(_loss_of(model))
 
@@ -87,19 +92,30 @@ CONTENDERS: dict[str, Callable[[Any], Forward]] = {
     "compile-replayed": lambda model: torch.compile(_loss_of(model), mode="reduce-overhead", fullgraph=True),
 }
 
+UNCOMPILED: dict[str, Callable[[Any], Forward]] = {
+    "ours": lambda model: _loss_of(tfl.fuse(_twin(model))),
+    "eager": _loss_of,
+    "liger": lambda model: _liger(_twin(model), layers=False),
+    "liger-tuned": lambda model: functools.partial(UNCOMPILED["liger"](model), chunk_mem_const=LONG_CHUNKS),
+    "liger-all": CONTENDERS["liger-all"],
+    "liger-all-tuned": lambda model: functools.partial(UNCOMPILED["liger-all"](model), chunk_mem_const=LONG_CHUNKS),
+    "ours-liger-layers": lambda model: _liger(tfl.fuse(_twin(model)), layers=True, head=False),
+}
+BY_USE = {"step": CONTENDERS, "uncompiled": UNCOMPILED}
+
 
 @functools.cache
-def _forward(name: str, model: Any) -> Forward:
+def _forward(name: str, use: str, model: Any) -> Forward:
     if name != "floor":
-        return CONTENDERS[name](model)
-    body = _by_layer(model).model
+        return BY_USE[use][name](model)
+    body = (_by_layer(model) if use == "step" else model).model
     return lambda input_ids, labels: body(input_ids).last_hidden_state.mean()
 
 
 def make_step(name: str, case: Case) -> Step:
     """It returns the loss and the gradient of the embedding, which is also the output layer."""
     model = _unfused_model(case.hidden, case.classes, case.dtype)
-    forward, parameters = _forward(name, model), list(model.parameters())
+    forward, parameters = _forward(name, case.use, model), list(model.parameters())
     torch.manual_seed(0)
     ids = torch.randint(case.classes, (case.tokens // SEQUENCE, SEQUENCE), device="cuda")
     labels = ids.masked_fill(torch.rand(ids.shape, device="cuda") < case.ignored, -100)
@@ -124,19 +140,21 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     wanted = [tensor.double() for tensor in make_step("eager", case)()]
     steps = {"floor": make_step("floor", case)}
     results: dict[str, dict[str, Any]] = {}
-    for name in (name for name in names if name in CONTENDERS):
+    for name in (name for name in names if name in BY_USE[case.use]):
         progress(f"preparing {name}")
         try:
             step = make_step(name, case)
-        except ImportError:
-            results[name] = {"skipped": "not installed"}
+            errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
+        except Exception as error:
+            if "liger" not in name:
+                raise
+            results[name] = skipped(error)
             continue
-        errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
         # The second call, which for a CUDA graph is the recording: a replay allocates nothing.
         peak = _peaks.setdefault(name, peak_mib(step)) if name.endswith("replayed") else peak_mib(step)
         results[name], steps[name] = {"loss_error": errors[0], "gradient_error": errors[1], "peak_mib": peak}, step
     progress("timing")
-    floor_mib, times = peak_mib(steps["floor"]), race(steps, rounds)
+    floor_mib, times = peak_mib(steps["floor"]), race(steps, rounds, close=CLOSE if case.use == "step" else ())
     for name in (name for name in steps if name.endswith("replayed")):
         results[name]["graph_launches"] = launches = _graph_launches(steps[name])
         progress(f"{name} launches {launches} CUDA graphs a step")

@@ -86,6 +86,14 @@ def test_the_report_shows_measured_and_skipped_contenders(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_report_compares_with_the_baseline():
+    row = {"ms": 2.0, "ratio": 1.0, "peak_mib": 10.0, "loss_error": 0, "gradient_error": 0}
+    rows = {"ours": row, "eager": row | {"ms": 3.0, "peak_mib": 40.0}}
+    result = {"title": "a", "goal": "less memory", "baseline": "eager", "floor_ms": 2.0, "contenders": rows}
+    heading, _, ours, _ = report.table(result).splitlines()
+    assert heading.endswith("target less memory") and ours.split()[-2:] == ["1.50", "25.0%"]
+
+
 @pytest.mark.gpu
 def test_the_benchmark_writes_its_results(tmp_path):
     benchmark.main(["--shape", "37x80x301", "--contenders", "ours", "eager", "--rounds", "1", "--out", str(tmp_path)])
