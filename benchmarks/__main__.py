@@ -4,25 +4,27 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from . import bags, cases, heads, scores, step
+from . import bags, cases, heads, host, scores, step
 from .bags import BagCase
-from .cases import PRECISIONS, STATISTICS_USES, USES, Case, sized
+from .cases import PRECISIONS, ROWS, STATISTICS_USES, USES, Case, sized
 from .contenders import CONTENDERS
+from .host import HostCase
 from .measure import measure
 from .report import plot, table
 from .scores import ScoreCase
 
-SUITES: dict[str, Sequence[Case | BagCase | ScoreCase]] = {
+AnyCase = Case | BagCase | ScoreCase | HostCase
+SUITES: dict[str, Sequence[AnyCase]] = {
     **cases.SUITES,
     **bags.SUITES,
     **scores.SUITES,
-    # So small that a call takes as long as the host does.
-    "host": [ScoreCase("softmax", (128, 256)), sized(128, None, 256), BagCase(256, 64, 128, 4), sized(128, 64, 256)],
+    **host.SUITES,
 }
 MEASURES = {"step": step.measure, "uncompiled": step.measure, "fuse": heads.measure}
 
@@ -34,7 +36,14 @@ def shape(text: str) -> list[int]:
     return [int(size) for size in sizes]
 
 
-def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case | BagCase | ScoreCase]]:
+def _adjusted(case: AnyCase, args: argparse.Namespace) -> AnyCase:
+    if not isinstance(case, Case) or case.use in ("step", "uncompiled"):  # a model makes its own rows
+        return case
+    takes_curve = args.curve and case.hidden is not None and case.use != "128MiB"
+    return replace(case, rows=args.rows or case.rows, curve=tuple(args.curve) if takes_curve else case.curve)
+
+
+def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[AnyCase]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--match", default="", help="only the cases whose title contains this")
@@ -42,6 +51,8 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case 
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--rounds", type=int, default=5, help="rounds of timings behind each median")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="folder for the JSON and the plot")
+    parser.add_argument("--rows", choices=ROWS, help="of the cross entropies and statistics, instead of each case's")
+    parser.add_argument("--curve", nargs="+", type=int, metavar="MIB", help="workspaces that race beside the default")
     own = parser.add_argument_group("your own shape, instead of the suites")
     own.add_argument("--shape", type=shape, help="TOKENSxHIDDENxVOCABULARY, or TOKENSxVOCABULARY for logits")
     own.add_argument("--use", choices=["mean", "sharded", *USES, *STATISTICS_USES], default="mean")
@@ -53,18 +64,20 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[Case 
         parser.error("--ignored must be at least 0 and below 1")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if min(args.curve or [1]) < 1:
+        parser.error("--curve takes workspaces of at least 1 MiB")
     if args.shape is None:
         chosen = [case for suite in args.suite for case in SUITES[suite] if args.match in case.title]
         if not chosen:
             parser.error(f"no case's title contains {args.match!r}")
-        return args, chosen
+        return args, [_adjusted(case, args) for case in chosen]
     hidden = args.shape[1] if len(args.shape) == 3 else None
     if hidden is None and args.use not in ("mean", "sharded", "per-token", "log-probs", "entropy", "top-32"):
         parser.error(f"--use {args.use} needs a hidden size in --shape")
     precision = args.dtype if args.dtype in PRECISIONS else None
     options = {"use": args.use, "ignored": args.ignored, "softcap": args.softcap, "precision": precision}
     dtype = torch.float32 if precision else getattr(torch, args.dtype)
-    return args, [sized(args.shape[0], hidden, args.shape[-1], dtype=dtype, **options)]
+    return args, [_adjusted(sized(args.shape[0], hidden, args.shape[-1], dtype=dtype, **options), args)]
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -81,6 +94,8 @@ def main(argv: list[str] | None = None) -> None:
             results.append(bags.measure(case, args.contenders, args.rounds))
         elif isinstance(case, ScoreCase):
             results.append(scores.measure(case, args.contenders, args.rounds))
+        elif isinstance(case, HostCase):
+            results.append(host.measure(case, args.contenders, args.rounds))
         else:
             results.append(MEASURES.get(case.use, measure)(case, args.contenders, args.rounds))
         print(table(results[-1]), flush=True)

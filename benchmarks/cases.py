@@ -5,7 +5,11 @@ from typing import Any
 
 import torch
 
+from torch_fused_losses.functional._head import WORKSPACE_BYTES
+
 PRECISIONS = ("tf32", "autocast")
+ROWS = ("random", "peaked")  # peaked rows are like a trained model's, and let CCE skip tiles
+CURVE = (64, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True)
@@ -22,10 +26,13 @@ class Case:
     precision: str | None = None  # for float32 operands: one of `PRECISIONS`
     goal: str | None = None  # a target that is no ratio to the floor
     baseline: str | None = None  # the contender that speed and memory are compared with
+    rows: str = "random"  # one of `ROWS`
+    workspace_mib: int = WORKSPACE_BYTES // 2**20
+    curve: tuple[int, ...] = ()  # further workspaces in MiB. With any, the peers race at all their settings too
 
     @property
     def title(self) -> str:
-        return self.name if self.use == "mean" else f"{self.name}, {self.use}"
+        return ", ".join(word for word in (self.name, self.rows, self.use) if word not in ("random", "mean"))
 
     @property
     def wants_statistics(self) -> bool:
@@ -45,7 +52,15 @@ class Case:
 
     @property
     def workspace_bytes(self) -> int:
-        return 2**27 if self.use == "128MiB" else 2**30
+        return 2**27 if self.use == "128MiB" else self.workspace_mib * 2**20
+
+    @property
+    def bound_mib(self) -> float | None:
+        """What our peak may be: the gradients, the workspace, 32 MiB, and 256 bytes a token."""
+        if self.hidden is None or self.dtype.itemsize != 2:
+            return None
+        trained_rows = self.tokens * (self.use != "no-grad") + self.classes * (not self.is_frozen)
+        return (2 * trained_rows * self.hidden + self.workspace_bytes + 256 * self.tokens) / 2**20 + 32
 
 
 def sized(tokens: int, hidden: int | None, classes: int, **options: Any) -> Case:
@@ -110,12 +125,46 @@ STEPS = [
 ]
 
 
+def _curve(case: Case) -> Case:
+    goal = "ahead of Liger and CCE at 256 MiB, and within 5% of the faster at 128"
+    return replace(case, target=None, rows="peaked", curve=CURVE, goal=goal)
+
+
+def _fitting(tokens: int, hidden: int, classes: int) -> Case:
+    """Its logits fit the default workspace."""
+    return sized(tokens, hidden, classes, baseline="compile", goal="less memory than compile, at most 2% more time")
+
+
+MEMORY = [
+    *map(_curve, LINEAR[:2]),
+    replace(LINEAR[0], goal="in at most 2100 MiB"),
+    replace(LINEAR[1], goal="in at most 1100 MiB"),
+    _fitting(4096, 4096, 128256),
+    _fitting(3072, 1024, 151936),
+    _fitting(8192, 768, 50257),
+    sized(3072, 4096, 128256, use="per-token", target=1.12),
+    sized(8192, 1024, 65536, dtype=torch.float16, target=1.15),
+    sized(16384, 1024, 151936, ignored=0.85),
+]
+
+# Shapes near those, which nothing was tuned for.
+NEIGHBOURS = [
+    _curve(sized(12000, 3584, 152064)),
+    _curve(sized(20000, 1536, 100352)),
+    _fitting(6000, 2048, 65536),
+    sized(2500, 3584, 152064, use="per-token", target=1.12),
+    sized(6000, 1536, 49152, dtype=torch.float16, target=1.15),
+]
+
+
 def _each_use(uses: dict[str, tuple[float, float]]) -> list[Case]:
     return [replace(case, use=use, target=pair[case.name == "gpt2"]) for use, pair in uses.items() for case in LINEAR]
 
 
 SUITES = {
     "linear": LINEAR,
+    "memory": MEMORY,
+    "neighbours": NEIGHBOURS,
     "sweep": SWEEP,
     "uses": _each_use(USES),
     "logits": LOGITS,

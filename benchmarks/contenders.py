@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ Step = Callable[[], tuple[Tensor, ...]]  # returns the loss, then the gradients
 LossFunction = Callable[..., Tensor]  # statistics come as columns of one tensor
 
 LOOP_TOKENS = 4096  # on these vocabularies, a chunk's logits take about as much as our default workspace
+TRL_CLASSES = 32768  # in a tile, as in its trainers
 FLOOR_TOKENS = 16384  # the floor takes more tokens in chunks, since their logits would not fit
 
 
@@ -25,6 +28,22 @@ class Inputs:
     operands: tuple[Tensor, ...]  # the logits, or the hidden states and the weight
     target: Tensor
     upstream: Tensor
+
+
+@torch.no_grad()
+def _make_peaked(case: Case, operands: tuple[Tensor, ...]) -> Tensor:
+    """Give the classes Zipf's law with the exponent 1.5, in place. It returns targets drawn from the softmax."""
+    prior = -1.5 * torch.arange(1, case.classes + 1).log()
+    if case.hidden is None:
+        parts = (part.float() for part in operands[0].add_(prior).split(1024))
+    else:
+        operands[0][:, 0], operands[1][:, 0] = 8, prior / 8
+        weight = operands[1].float()
+        parts = (F.linear(part.float(), weight) for part in operands[0].split(1024))
+    if cap := case.softcap:
+        parts = (cap * torch.tanh(part / cap) for part in parts)
+    drawn = torch.Size(case.index_shape[1:]).numel()
+    return torch.cat([part.softmax(1).multinomial(drawn) for part in parts]).view(case.index_shape)
 
 
 def make_inputs(case: Case) -> Inputs:
@@ -39,7 +58,9 @@ def make_inputs(case: Case) -> Inputs:
                 torch.randn(case.tokens, case.hidden, dtype=case.dtype).requires_grad_(case.use != "no-grad"),
                 weight.requires_grad_(not case.is_frozen),
             )
-        target = torch.randint(case.classes, case.index_shape)
+        target = (
+            _make_peaked(case, operands) if case.rows == "peaked" else torch.randint(case.classes, case.index_shape)
+        )
         target[torch.randperm(case.tokens)[: round(case.ignored * case.tokens)]] = -100
         shape = (case.tokens, target[0].numel() + case.has_entropy) if case.wants_statistics else (case.tokens,)
         return Inputs(operands, target, torch.ones(()) if reduction(case) == "mean" else torch.randn(shape))
@@ -106,6 +127,7 @@ def one_rank() -> dist.ProcessGroup:
 
 def ours(case: Case) -> LossFunction:
     group = one_rank() if case.use == "sharded" else None
+    workspace = {} if case.hidden is None else {"workspace_bytes": case.workspace_bytes}
 
     def on_logits(logits: Tensor, target: Tensor) -> Tensor:
         return tfl.cross_entropy(logits, target, softcap=case.softcap, reduction=reduction(case), group=group)
@@ -123,25 +145,45 @@ def ours(case: Case) -> LossFunction:
 
     def statistics(*arguments: Tensor) -> Tensor:
         function: Callable[..., tfl.TokenStats] = tfl.token_stats if case.hidden is None else tfl.linear_token_stats
-        stats = function(*arguments, softcap=case.softcap, entropy=case.has_entropy)
+        stats = function(*arguments, softcap=case.softcap, entropy=case.has_entropy, **workspace)
         return _columns(stats.log_prob, stats.entropy)
 
     return statistics if case.wants_statistics else on_logits if case.hidden is None else fused
 
 
-def liger(case: Case) -> LossFunction:
-    from liger_kernel.transformers import LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
+def liger(case: Case, **options: Any) -> LossFunction:
+    from liger_kernel.transformers import LigerCrossEntropyLoss
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
 
     if case.hidden is None:
         return LigerCrossEntropyLoss(softcap=case.softcap, reduction=reduction(case))
-    fused = LigerFusedLinearCrossEntropyLoss(softcap=case.softcap, reduction=reduction(case))
-    return lambda hidden, weight, target: fused(weight, hidden, target)
+    return partial(liger_fused_linear_cross_entropy, softcap=case.softcap, reduction=reduction(case), **options)
 
 
-def cce(case: Case) -> LossFunction:
+def cce(case: Case, **options: Any) -> LossFunction:
     from cut_cross_entropy import linear_cross_entropy
 
-    return lambda *arguments: linear_cross_entropy(*arguments, softcap=case.softcap, reduction=reduction(case))
+    return partial(linear_cross_entropy, softcap=case.softcap, reduction=reduction(case), **options)
+
+
+def trl(case: Case) -> LossFunction:
+    from trl.kernels import ChunkedLogProbFunction
+
+    outputs = ("entropy",) if case.has_entropy else ()
+
+    def loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+        # It knows no ignored target, so its trainers drop those tokens first.
+        live = (target >= 0).nonzero()[:, 0] if case.ignored else slice(None)
+        arguments = hidden[live], weight, None, target[live], 1.0, TRL_CLASSES, case.softcap, 1.0, outputs
+        log_prob, entropy, *_ = ChunkedLogProbFunction.apply(*arguments)
+        if reduction(case) == "mean":
+            return -log_prob.mean()
+        values = _columns(log_prob, entropy) if case.wants_statistics else -log_prob
+        result = values.new_zeros(case.tokens, *values.shape[1:])
+        result[live] = values
+        return result
+
+    return loss
 
 
 def megatron(case: Case) -> LossFunction:
@@ -166,6 +208,7 @@ CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
     "loop": loop,
     "liger": liger,
     "cce": cce,
+    "trl": trl,
     "megatron": megatron,
 }
 
@@ -181,6 +224,8 @@ def applies(name: str, case: Case) -> bool:
         return not case.has_entropy and case.use != "128MiB"
     if name == "loop":
         return case.hidden is not None and reduction(case) == "none"
+    if name == "trl":
+        return case.hidden is not None and case.use != "top-32"
     if name == "cce" and case.hidden is None:
         return False
     return not (name in ("liger", "cce") and case.wants_statistics)  # they only give losses

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .cases import Case
-from .contenders import CONTENDERS, Step, applies, as_step, exact, floor, make_inputs
+from .contenders import Step, applies, as_step, exact, floor, make_inputs
+from .settings import settings
 
 # Below this floor the host's speed can decide a plain call, so CUDA-graph replays are timed as well.
 HOST_BOUND_MS = 1.5
@@ -85,7 +86,8 @@ def replayed(step: Step) -> Step:
 def add_replays(steps: dict[str, Step], results: dict[str, dict[str, Any]], other: str) -> None:
     """Of ours, and of one `other` contender."""
     for name in (name for name in ("ours", other) if name in steps):
-        steps[f"{name}-replayed"], results[f"{name}-replayed"] = replayed(steps[name]), dict(results[name])
+        label = f"{name}-replayed"
+        steps[label], results[label] = replayed(steps[name]), results[name] | {"family": label}
 
 
 def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
@@ -96,20 +98,22 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     wanted = exact(case, inputs)
     steps: dict[str, Step] = {}
     results: dict[str, dict[str, Any]] = {}
-    for name in (name for name in names if applies(name, case)):
-        progress(f"preparing {name}")
+    entrants = [(name, setting) for name in names if applies(name, case) for setting in settings(name, case)]
+    for name, (label, make, on_curve, bound_mib) in entrants:
+        progress(f"preparing {label}")
         own = inputs
         if name == "liger" and case.hidden is None:  # it overwrites the logits
             own = replace(inputs, operands=(inputs.operands[0].detach().clone().requires_grad_(),))
         try:
-            step = as_step(CONTENDERS[name](case), case, own)
+            step = as_step(make(), case, own)
             errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
-            results[name] = {"loss_error": errors[0], "gradient_error": max(errors[1:], default=None)}
-            results[name]["peak_mib"], steps[name] = peak_mib(step), step
+            results[label] = {"loss_error": errors[0], "gradient_error": max(errors[1:], default=None)}
+            results[label] |= {"peak_mib": peak_mib(step), "bound_mib": bound_mib, "family": name, "on_curve": on_curve}
+            steps[label] = step
         except Exception as error:  # a peer may run out of memory, or not take this shape or dtype
             if name.startswith(("ours", "backend")):
                 raise
-            results[name] = skipped(error)
+            results[label] = skipped(error)
     del wanted
 
     progress("timing")
@@ -118,7 +122,9 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
         floor_step = replayed(floor_step)
         # Compiling fuses the small steps around a shard's collective. Elsewhere it runs the same kernels.
         add_replays(steps, results, "ours-compiled" if case.use == "sharded" else "compile")
-    return summary(case, results, race({"floor": floor_step, **steps}, rounds), factor)
+    # On a curve, each contender is close to some other, so none is favoured.
+    times = race({"floor": floor_step, **steps}, rounds, close=() if case.curve else CLOSE)
+    return summary(case, results, times, factor)
 
 
 def summary(case: Any, results: dict[str, dict[str, Any]], times: dict[str, float], factor: float) -> dict[str, Any]:

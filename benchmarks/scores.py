@@ -169,7 +169,7 @@ def make_inputs(case: ScoreCase, device: str = "cuda") -> tuple[list[Tensor], li
         return [learned(*case.shape)], []
 
 
-def _step(formula: Formula, arguments: Sequence[Tensor], upstream: Tensor) -> Step:
+def as_step(formula: Formula, arguments: Sequence[Tensor], upstream: Tensor) -> Step:
     def step() -> tuple[Tensor, ...]:
         result = formula(*arguments)
         return result.detach(), *torch.autograd.grad(result, [a for a in arguments if a.requires_grad], upstream)
@@ -187,7 +187,7 @@ def _exact(usual: Formula, by_row: list[Tensor], shared: list[Tensor], upstream:
     for first in range(0, len(by_row[0]), size):
         rows = slice(first, first + size)
         arguments = [wide(tensor) for tensor in (*(tensor[rows] for tensor in by_row), *shared)]
-        parts.append(_step(usual, arguments, wide(upstream[rows] if upstream.dim() else upstream))())
+        parts.append(as_step(usual, arguments, wide(upstream[rows] if upstream.dim() else upstream))())
     is_by_row = [upstream.dim() > 0, *(True for tensor in by_row if tensor.requires_grad)]
     return [
         torch.cat(pieces) if number < len(is_by_row) and is_by_row[number] else torch.stack(pieces).sum(0)
@@ -215,7 +215,7 @@ def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any
     results: dict[str, dict[str, Any]] = {}
     for name in (name for name in names if name in CONTENDERS and (name != "backend" or case.use in REWRITTEN)):
         progress(f"preparing {name}")
-        step = _step(CONTENDERS[name](ours, usual), [*by_row, *shared], upstream)
+        step = as_step(CONTENDERS[name](ours, usual), [*by_row, *shared], upstream)
         try:
             errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
         except torch.OutOfMemoryError:

@@ -12,7 +12,8 @@ from helpers import ROOT, examples_of
 from torch._dynamo.utils import counters
 
 from benchmarks import __main__ as benchmark
-from benchmarks import bags, report, scores, traffic
+from benchmarks import bags, host, report, scores, traffic
+from benchmarks.settings import settings
 from examples import train_language_model as demo
 from examples import train_recommender
 
@@ -84,6 +85,26 @@ def test_the_report_shows_measured_and_skipped_contenders(tmp_path):
     ]
     report.plot([result], "a card", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_curve_races_our_workspaces_beside_their_bounds_and_the_peers_settings(tmp_path):
+    _, (case,) = benchmark.parse("--shape 16384x4096x128256 --rows peaked --curve 128 256".split())
+    assert case.title == "16384x4096x128256, peaked"
+    labels = [setting.label for name in ("liger", "cce") for setting in settings(name, case)]
+    assert labels == ["liger", "liger-1024", "liger-2048", "liger-4096", "liger-fp32", "cce", "cce-exact"]
+    row = {"ms": 2.0, "ratio": 1.0, "peak_mib": 10.0, "loss_error": 0, "gradient_error": 0, "family": "ours"}
+    rows = {setting.label: row | {"bound_mib": setting.bound_mib} for setting in settings("ours", case)}
+    result = {**vars(case), "title": case.title, "floor_ms": 2.0, "contenders": rows}
+    bounds = [line.split()[::4] for line in report.table(result).splitlines()[3:]]
+    assert bounds == [["ours-128MiB", "1294"], ["ours-256MiB", "1422"]]
+    report.plot([result], "a card", tmp_path / "plot.png")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", host.SUITES["host"], ids=lambda case: case.title)
+def test_the_benchmark_times_the_host(case):
+    rows = host.measure(case, ["ours"], 1)["contenders"]
+    assert rows["eager"]["ratio"] == 1 and rows["ours"]["gradient_error"] < 0.02
 
 
 def test_the_report_compares_with_the_baseline():
