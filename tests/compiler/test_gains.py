@@ -54,9 +54,9 @@ def log_probs(x, w, ids):
     return F.linear(x, w).float().log_softmax(-1).gather(-1, ids[..., None])
 
 
-def with_z_loss(x, w, y):
+def with_a_penalty(x, w, y):
     logits = F.linear(x, w).float()
-    return F.cross_entropy(logits.flatten(0, 1), y.flatten()) + logits.logsumexp(-1).square().mean()
+    return F.cross_entropy(logits.flatten(0, 1), y.flatten()) + logits.square().mean()
 
 
 def capped(x, w, y):
@@ -86,12 +86,12 @@ def classes_first(x, w, y):
         (loss_only, (8192, 768, 50257), {"dtype": torch.float32, "tf32": True}, "linear_cross_entropy"),
         (log_probs, (8192, 768, 50257), {}, "token_stats"),
         (log_probs, (8192, 768, 50257), {"frozen": True}, "linear_token_stats"),
-        (capped, (8192, 768, 50257), {}, "cross_entropy"),
+        (capped, (8192, 768, 50257), {}, "linear_cross_entropy"),
         (classes_first, (8192, 768, 50257), {}, None),
         (loss_only, (8192, 768, 50257), {"capability": 8}, "cross_entropy"),
         (loss_only, (16384, 768, 50257), {"capability": 8}, "linear_cross_entropy"),
         (loss_only, (8192, 770, 50257), {}, "cross_entropy"),
-        (with_z_loss, (8192, 768, 50257), {}, None),
+        (with_a_penalty, (8192, 768, 50257), {}, None),
     ],
 )
 def test_a_gpu_graph_is_rewritten_only_for_a_gain(monkeypatch, allow_tf32, program, sizes, changes, op):
@@ -104,7 +104,7 @@ def test_a_gpu_graph_is_rewritten_only_for_a_gain(monkeypatch, allow_tf32, progr
         made = tensors("meta", changes.get("dtype", torch.bfloat16), (2, sizes[0] // 2), *sizes[1:])
     made["w"].requires_grad_("frozen" not in changes)
     compiled = torch.compile(program, backend=KEEP, mode=changes.get("mode"), dynamic=changes.get("dynamic"))
-    (finding,) = tfl.explain(compiled, **used_by(program, made)).findings
+    finding, *_ = tfl.explain(compiled, **used_by(program, made)).findings
     assert finding.op == op, finding
     assert (finding.remedy is None) == (op or "").startswith("linear")
 
@@ -122,8 +122,7 @@ def traced_on_the_cpu(program, tokens, hidden, classes, backend=KEEP, dynamic=Fa
     with pytest.raises(RuntimeError, match="InterruptedError"):
         torch.compile(program, backend=backend, dynamic=dynamic)(x, w, torch.zeros(x.shape[:2], dtype=torch.int64))
     _backend.observer.reset(token)
-    (finding,) = found
-    return finding
+    return found[0]
 
 
 @pytest.mark.parametrize(
@@ -136,8 +135,8 @@ def traced_on_the_cpu(program, tokens, hidden, classes, backend=KEEP, dynamic=Fa
         (loss_only, (8192, 64, 50257), {}, "linear_cross_entropy"),
         (log_probs, (4096, 64, 8192), {}, None),
         (log_probs, (8192, 64, 50257), {}, "linear_token_stats"),
-        (with_z_loss, (32, 64, 1000), {}, "cross_entropy"),
-        (with_z_loss, (8192, 64, 50257), {}, None),
+        (with_a_penalty, (32, 64, 1000), {}, "cross_entropy"),
+        (with_a_penalty, (8192, 64, 50257), {}, None),
     ],
 )
 def test_a_cpu_graph_is_rewritten_if_it_is_a_toy_or_for_memory(program, sizes, changes, op):

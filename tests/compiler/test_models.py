@@ -146,13 +146,13 @@ def test_gradient_checkpointing(where, graphs, reentrant):
     assert graphs.ops() == ["linear_cross_entropy"]
 
 
-@pytest.mark.parametrize(("adapted", "op"), [("v_proj", "linear_cross_entropy"), ("lm_head", "cross_entropy")])
-def test_lora(where, graphs, adapted, op):
+@pytest.mark.parametrize("adapted", ["v_proj", "lm_head"])
+def test_lora(where, graphs, adapted):
     import peft
 
     config = peft.LoraConfig(r=4, target_modules=["q_proj", adapted], init_lora_weights=False, task_type="CAUSAL_LM")
     assert_trains_as_eager(peft.get_peft_model(MODELS["llama"](), config).to(where).train(), batch(where))
-    assert graphs.ops() == [op]
+    assert graphs.ops() == ["linear_cross_entropy"]
 
 
 def test_dynamic_sizes_with_a_soft_cap(where, graphs):

@@ -73,16 +73,15 @@ def draw(rng):
 
 TOKEN_STEPS = ["a.float()", "a[1:]", "a[..., ::2, :]", "a.flatten(0, -2)", "a.transpose(0, -2)", "a[..., :-1]", "a / 3"]
 TOKEN_STEPS += ["a.detach()", "a.log_softmax(-1)", "a.tanh()", "a + m.offset[: a.shape[-1]]", "a * m.scale"]
-# `nll_loss` is left out, since torch.compile itself confuses two equal ones in different gradient modes.
-SHARED_USES = [*USES[:-1], "a.argmax(-1)", "loss(a, ignore_index=7)", "(a.log_softmax(-1) * a.softmax(-1)).sum(-1)"]
+SHARED_USES = [*USES, "a.argmax(-1)", "loss(a, ignore_index=7)", "(a.log_softmax(-1) * a.softmax(-1)).sum(-1)"]
 SHARED_USES += ["a.gather(-1, ids(a, *a.shape[:-1], 1))", "loss(a, ignore_index=0, reduction='none')"]
 
 
 def draw_several_uses(rng):
     lines = ["t0 = m(x)"]
     lines += [f"t{n} = " + re.sub(r"\ba\b", f"t{rng.randrange(n)}", rng.choice(TOKEN_STEPS)) for n in (1, 2)]
-    for _ in range(rng.randint(2, 4)):
-        use = re.sub(r"\ba\b", f"t{rng.randrange(3)}", rng.choice(SHARED_USES))
+    for use in rng.sample(SHARED_USES, rng.randint(2, 4)):  # torch.compile itself confuses two equal results
+        use = re.sub(r"\ba\b", f"t{rng.randrange(3)}", use)
         lines.append(f"{rng.choice(['', '', 'with torch.no_grad(): '])}out.append({use})")
     return "\n".join(lines)
 

@@ -29,6 +29,7 @@ class Op(Generic[Args, Out]):
         sizes: Kernels run unless the first tensor is empty, or one of these sizes is zero.
         tiled: The op is not inlined where this size is symbolic: each range with a tile of its own would need a graph.
         before: Runs before each call. The body may not, since its launches are replayed.
+        settle: Fills in the arguments that a traced graph cannot know, each time that the op runs.
         flops: What `FlopCounterMode` counts for a call.
     """
 
@@ -42,13 +43,14 @@ class Op(Generic[Args, Out]):
         sizes: Callable[[Args], Sequence[Any]] = lambda _: (),
         tiled: Callable[[Args], Any] = lambda _: 1,
         before: Callable[[Args], None] = lambda _: None,
+        settle: Callable[[Args], Args] | None = None,
         flops: Callable[[Args], int] | None = None,
     ) -> None:
         hints = get_type_hints(body)
         self.arguments: Spec[Args] = spec_of(hints["args"])
         self.results: Results[Out] = Results(hints["return"])
         self.name, self._qualified_name = name, f"fused_losses::{name}"
-        self._body, self._sizes, self._before = body, sizes, before
+        self._body, self._sizes, self._before, self._settle = body, sizes, before, settle
         self._runner_for = cache(partial(Runner, name, implementations, body, results=self.results))
         self._runner = self._runner_for(self.arguments)
         self._has_lists = self.arguments.has_lists or self.results.has_lists
@@ -80,6 +82,8 @@ class Op(Generic[Args, Out]):
 
     def _run(self, args: Args, flat: Sequence[Any]) -> Any:
         self._before(args)
+        if self._settle is not None and (settled := self._settle(args)) is not args:
+            args, flat = settled, self.arguments.flatten(settled)
         runner, flat = self._without_lists(args) if self._has_lists else (self._runner, flat)
         return runner.run(flat, is_empty=0 in self._sizes(args))
 

@@ -13,7 +13,7 @@ import torch._inductor.config
 from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch._C._profiler import _RecordFunctionFast
-from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.library import CustomOpDef
@@ -103,6 +103,10 @@ def is_in_backward() -> bool:
 def keeps_graph() -> bool:
     """Whether the backward that is running was given `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_traced_for_a_compiler(tensor: Tensor) -> bool:
+    return isinstance(tensor, FunctionalTensor)
 
 
 def version_of(tensor: Tensor) -> int:
