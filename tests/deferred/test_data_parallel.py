@@ -2,11 +2,12 @@
 
 import copy
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import findings, llama, text
+from fusing import B, Model, T, batch, findings, llama, text
 from ranks import on_ranks
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
@@ -14,12 +15,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 import torch_fused_losses as tfl
 
-LOSS, REAL = "linear_cross_entropy", None
+LOSS, STATS, REAL = "linear_cross_entropy", "linear_token_stats", None
 
 
 def read_too(model, inputs):
     output = model(**inputs)
     return output.loss + output.logits.float().sin().mean()
+
+
+def z_loss_first(model, inputs):
+    logits = model(inputs["input_ids"]).logits.float()
+    return 0.01 * logits.logsumexp(-1).square().mean() + F.cross_entropy(logits.mT, inputs["labels"])
 
 
 # How a step gets its loss, and the ops that it then calls.
@@ -30,6 +36,7 @@ STEPS = {
         {LOSS},
     ),
     "read too": (read_too, {LOSS, REAL}),
+    "z-loss first": (z_loss_first, {LOSS, STATS}),
 }
 each_step = pytest.mark.parametrize("step", STEPS)
 
@@ -64,7 +71,7 @@ def compare(group, wrap, step, tied, tolerance=1e-5):
 def test_ddp(group, step, option):
     found = compare(group, lambda m: DistributedDataParallel(m, process_group=group, **{option: True}), step, True)
     # A static graph needs the gradient of each output, so only a loss inside the model fuses.
-    assert found == STEPS[step][1] | ({REAL} if option == "static_graph" and step == "outside" else set())
+    assert found == STEPS[step][1] | ({REAL} if option == "static_graph" and step != "inside" else set())
 
 
 # The modules that are units besides the blocks, whether the weights are tied, and the root's options.
@@ -91,6 +98,30 @@ def test_fsdp(group, step, sharding, dtype):
         return fully_shard(model, **options, **root)
 
     assert compare(group, wrap, step, tied, 5e-2 if dtype else 1e-5) == STEPS[step][1]
+
+
+@on_ranks(2)
+def test_fsdp_gathers_once_for_each_use_however_many_passes_it_takes(group):
+    """How many tokens a mask keeps decides whether two uses share a pass, and ranks that gathered apart would hang."""
+    plain, mesh, inputs = Model(), DeviceMesh.from_group(group, "cpu"), batch("cpu")
+    del plain.offset, plain.scale
+    fused = tfl.fuse(copy.deepcopy(plain))
+    for model in (plain, fused):
+        fully_shard(model.head, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+
+    def step(model, kept):
+        logits, mask = model(inputs[0]), torch.arange(B * T).view(B, T) < kept
+        model.zero_grad()
+        with patch.object(model.head, "unshard", wraps=model.head.unshard) as unshard, findings() as found:
+            loss = F.cross_entropy(logits[mask], inputs[1][mask], reduction="sum") + logits.logsumexp(-1).sum()
+        loss.backward()
+        return len(found), unshard.call_count, [each.grad.to_local() for each in model.head.parameters()]
+
+    step(fused, B * T)
+    assert [step(fused, kept)[:2] for kept in (2, B * T)] == [(2, 2), (1, 2)]
+    kept = (2, B * T)[group.rank()]
+    torch.testing.assert_close(step(fused, kept)[2], step(plain, kept)[2])
 
 
 @on_ranks(2)

@@ -87,14 +87,20 @@ class Logits:
         return self.scaling.outer is None and self.factor is None and self.classes == self.width
 
     @contextmanager
-    def arguments(self) -> Iterator[dict[str, Any]]:
-        """The keywords of a linear op that stands for these logits. It must be called meanwhile."""
-        first = self.first
+    def gathered(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(torch.autocast(first.hidden.device.type, enabled=False))
+            for term in self.terms:
+                stack.enter_context(term.matmul.gathered())
+            yield
+
+    @contextmanager
+    def arguments(self) -> Iterator[dict[str, Any]]:
+        """The keywords of a linear op for these logits, once they are `gathered`. It must be called meanwhile."""
+        first = self.first
+        with torch.autocast(first.hidden.device.type, enabled=False):
             terms = []
             for matmul, factor in self.terms:
-                stack.enter_context(matmul.with_weight())
+                matmul.check_weight()
                 hidden = matmul.hidden.view(-1, matmul.hidden.shape[-1])
                 hidden = hidden if self.tokens is None else hidden[self.tokens]
                 terms.append(sums.Term(hidden, dequantized(matmul.weight), matmul.bias, factor))

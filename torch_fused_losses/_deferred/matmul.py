@@ -116,20 +116,23 @@ class Matmul:
         return is_plain(self.weight) and self.weight.untyped_storage().nbytes() == 0
 
     @contextmanager
-    def with_weight(self) -> Iterator[None]:
-        """Meanwhile the weight is what it was. FSDP gathers it again if it has to, and once more in backward."""
+    def gathered(self) -> Iterator[None]:
+        """FSDP gathers the weight again if it has to, and once more in backward."""
         unit = None
         if self._has_lost_weight():
             if self.layer is not None and (unit := fsdp_unit_of(self.layer)) is not None:
                 unit.unshard()
         try:
-            if self._has_lost_weight():
-                raise RuntimeError(_LOST)
-            self._refuse_changed_weight()
             yield
         finally:
             if unit is not None:
                 unit.reshard()
+
+    def check_weight(self) -> None:
+        """Raise unless it is what it was."""
+        if self._has_lost_weight():
+            raise RuntimeError(_LOST)
+        self._refuse_changed_weight()
 
     def watch(self, result: Tensor) -> None:
         """`result` was computed from the operands, so its gradient is the sign that backward has come."""
@@ -138,7 +141,8 @@ class Matmul:
                 result.register_hook(hook)
 
     def compute(self) -> Tensor:
-        with self.with_weight():
+        with self.gathered():
+            self.check_weight()
             logits = F.linear(self.hidden, self.weight, self.bias)
         self.watch(logits)
         return logits

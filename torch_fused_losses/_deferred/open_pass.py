@@ -36,12 +36,10 @@ class _Outer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # PyTorch then refuses a second backward in its own words
-        inner, ctx.inner.repeat = ctx.inner, None
-        operands, given = (
-            inner.operands,
-            {name: each for name, each in zip(ctx.names, gradients, strict=True) if each is not None},
-        )
-        results = [inner.statistics[name] for name in given]
+        inner: _Inner = ctx.inner
+        inner.repeat = None  # ids that come after a backward get a pass of their own
+        given = {name: each for name, each in zip(ctx.names, gradients, strict=True) if each is not None}
+        operands, results = inner.operands, [inner.statistics[name] for name in given]
         if not keeps_graph():  # or a loss would keep the operands alive
             inner.operands, inner.statistics = [], {}
         if not given:

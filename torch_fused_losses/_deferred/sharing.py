@@ -1,5 +1,7 @@
 """Which pass serves a use of deferred logits, and the ops that run it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -90,8 +92,17 @@ def _expected(logits: Logits, needs: set[Need]) -> frozenset[LaterUse]:
     return uses.expected if saved_tensor_hooks() is None else frozenset()
 
 
-def rows_of(chain: Chain, pattern: str, statistics: tuple[str, ...] = (), shares_rows: bool = True) -> Rows:
-    """For a use that reads these `statistics`. With `shares_rows`, a pass over all tokens may serve it."""
+@contextmanager
+def rows_of(chain: Chain, pattern: str, statistics: tuple[str, ...] = (), shares_rows: bool = True) -> Iterator[Rows]:
+    """For a use that reads these `statistics`. With `shares_rows`, a pass over all tokens may serve it.
+
+    FSDP gathers once for the use, even if it needs no pass. The passes depend on token counts, which differ by rank.
+    """
+    with chain.logits.gathered():
+        yield _choose_rows(chain, pattern, statistics, shares_rows)
+
+
+def _choose_rows(chain: Chain, pattern: str, statistics: tuple[str, ...], shares_rows: bool) -> Rows:
     logits, whole = chain.logits, chain.logits.uses.whole
     is_differentiable = torch.is_grad_enabled() and logits.requires_grad
     own = {Need(name, is_differentiable) for name in statistics}

@@ -49,8 +49,9 @@ def _cross_entropy(chain: Chain, call: Call) -> Tensor | None:
     target = _flat_target(chain, given["target"]) if is_usual and _is_beside(chain, given["target"]) else None
     if target is None or widens_to_float64(chain.like.dtype, dtype := call.result_dtype()):
         return None
-    rows = rows_of(chain, loss_pattern(call.name), shares_rows=not target.is_floating_point())
-    loss = rows.ops.loss(target, None, **options)[0] if target.is_floating_point() else rows.loss(target, **options)
+    has_ids = not target.is_floating_point()
+    with rows_of(chain, loss_pattern(call.name), shares_rows=has_ids) as rows:
+        loss = rows.loss(target, **options) if has_ids else rows.ops.loss(target, None, **options)[0]
     return reshape_as_new(loss.to(dtype), chain.token_shape) if options["reduction"] == "none" else loss.to(dtype)
 
 
@@ -64,8 +65,8 @@ def _gather(chain: Chain, call: Call) -> Tensor | None:
     by_token = index.movedim(chain.dim, -1)
     if by_token.shape[:-1] != chain.token_shape or not 1 <= (ids := by_token.shape[-1]) <= MOST_IDS:
         return None
-    rows = rows_of(chain, pattern, ("lse",) if chain.form.is_logits else ())
-    values = gathered(rows, chain.form, by_token.reshape(-1, ids), ids)
+    with rows_of(chain, pattern, ("lse",) if chain.form.is_logits else ()) as rows:
+        values = gathered(rows, chain.form, by_token.reshape(-1, ids), ids)
     result = reshape_as_new(values.to(chain.like.dtype), by_token.shape)
     return result if chain.dim == index.dim() - 1 else result.movedim(-1, chain.dim).contiguous()
 
@@ -77,8 +78,11 @@ def _reduce(chain: Chain, call: Call) -> Tensor | None:
     dtype, is_argmax = call.result_dtype(), call.name == "argmax"
     if not is_argmax and (dtype not in FLOATS or widens_to_float64(chain.like.dtype, dtype)):
         return None
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not is_argmax):
-        values = reduction.compute(rows_of(chain, reduction.pattern, reduction.statistics))
+    with (
+        torch.set_grad_enabled(torch.is_grad_enabled() and not is_argmax),
+        rows_of(chain, reduction.pattern, reduction.statistics) as rows,
+    ):
+        values = reduction.compute(rows)
     shape = list(chain.token_shape)
     shape[chain.dim : chain.dim] = [1] * bool(given["keepdim"])
     return reshape_as_new(values.to(dtype, copy=True), shape)  # a copy, since the statistics are kept
