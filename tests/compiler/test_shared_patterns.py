@@ -4,10 +4,13 @@ import copy
 
 import pytest
 import torch
-from fusing import B, Model, T, V, assert_same_outcome, batch, outcome
-from patterns import COMPUTED, FUSED, LOSS, SHARING, STATS, z_loss
+import torch.nn.functional as F
+from fusing import B, D, Model, T, V, assert_same_outcome, batch, outcome
+from patterns import COMPUTED, FUSED, LOSS, SHARING, STATS, flat_loss, ids, z_loss
 from rewriting import DROP, KEEP
 from torch._functorch._aot_autograd.autograd_cache import check_node_safe
+from torch._higher_order_ops import scan
+from torch.utils.checkpoint import checkpoint
 
 import torch_fused_losses as tfl
 
@@ -86,6 +89,48 @@ def test_logits_that_are_returned_beside_several_uses(backend, op):
     report = tfl.explain(torch.compile(program, backend=backend), Model(), *batch("cpu"))
     assert {finding.op for finding in report.findings} == {op}
     assert report.findings[0].reason == ("the logits are returned" if backend == KEEP else None)
+
+
+@pytest.mark.parametrize("normalised", [torch.softmax, torch.log_softmax])
+def test_probabilities_that_are_returned_are_not_dropped_as_logits_are(graphs, normalised):
+    def program(m, x, y):
+        logits = m(x)
+        returned = normalised(logits, -1)
+        return flat_loss(logits, y), returned.argmax(-1), returned.flatten(0, 1)
+
+    assert_like_eager(program, torch.compile(program, backend=DROP, fullgraph=True), "cpu")
+
+
+def detached_afterwards(m, x, y):
+    logits = m(x)
+    loss = flat_loss(logits, y)
+    return 2 * loss, loss.detach_(), logits.argmax(-1)
+
+
+def detached_after_a_checkpoint(m, x, y):
+    lse = checkpoint(lambda x: m(x).logsumexp(-1), x, use_reentrant=False)
+    return 2 * lse, lse.detach_()
+
+
+def carried(m, x, y):
+    """The body is traced with the first carry, which needs no gradient."""
+    weight = m.head.weight.detach().clone()
+    return scan(lambda total, row: (total + row, F.linear(total, weight).logsumexp(-1)), x.new_zeros(T, D), x)[1]
+
+
+@pytest.mark.parametrize("program", [detached_afterwards, detached_after_a_checkpoint, carried])
+def test_a_use_keeps_a_gradient_that_its_traced_value_does_not_show(graphs, program):
+    assert_like_eager(program, torch.compile(program, backend=KEEP, fullgraph=True), "cpu")
+    assert STATS in ops_of(graphs)
+
+
+def test_int32_ids_on_some_of_the_tokens(graphs):
+    def program(m, x, y):
+        logits = m(x)
+        return logits[:, 1:].gather(-1, ids(y)[:, 1:].int()), logits.logsumexp(-1)
+
+    assert_like_eager(program, torch.compile(program, backend=KEEP, fullgraph=True), "cpu")
+    assert ops_of(graphs) == [STATS]
 
 
 def test_a_layer_that_is_only_ranked_is_left_alone(graphs):

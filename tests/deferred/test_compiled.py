@@ -241,3 +241,25 @@ def test_cuda_graphs():
         ours = list(loss_and_gradients(compiled, inputs).values())
         torch.testing.assert_close(ours, list(loss_and_gradients(plain, inputs).values()))
     assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("written", ["adapter", "base", "sum"])
+def test_returned_logits_whose_terms_are_changed_in_place(written):
+    def logits_of(m, x):
+        base, adapter = m(x), F.linear(x[..., :2], m.head.weight[:, :2])
+        if written == "adapter":
+            adapter *= 2
+        elif written == "base":
+            base += m.offset
+        total = base + adapter
+        return total.div_(2) if written == "sum" else total
+
+    def program(logits_of):
+        return lambda m, x, y: F.cross_entropy(logits_of(m, x).mT, y)
+
+    plain, inputs = Model(), batch("cpu")
+    compiled = torch.compile(logits_of, backend="aot_eager", fullgraph=True)
+    with findings() as found:
+        ours = outcome(program(compiled), tfl.fuse(copy.deepcopy(plain)), *inputs)
+    torch.testing.assert_close(ours, outcome(program(logits_of), plain, *inputs))
+    assert found == [LOSS]

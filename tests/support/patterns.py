@@ -201,6 +201,7 @@ COMPUTED = {
     "float64": lambda m, x, y: flat_loss(m(x).double(), y),
     "a scale on detached logits": lambda m, x, y: flat_loss(m(x).detach() * m.scale, y),
     "log-probs cut": lambda m, x, y: F.nll_loss(m(x).log_softmax(-1)[..., :38].mT, y),
+    "cast to integers": lambda m, x, y: m(x).to(torch.int32).logsumexp(-1),
     "the least likely": lambda m, x, y: (-m(x).log_softmax(-1)).argmax(-1),
     "rounding division": lambda m, x, y: flat_loss(torch.div(m(x), 0.01, rounding_mode="floor") / 100 + 0 * m.scale, y),
 }

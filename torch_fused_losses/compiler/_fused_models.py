@@ -119,6 +119,13 @@ def _deferred_matmul(matmul: GraphMatmul, known: dict[Node, Any], layer: Module 
         return defer(Matmul(layer, settings, input, weight, bias))
 
 
+def _spent_by(step: Node, returned: _Returned) -> list[Node]:
+    """The nodes before `step` that none after it reads."""
+    place, read_later = returned.nodes.index(step), list[Node]()
+    map_arg([returned.arguments.get(later) for later in returned.nodes[place + 1 :]], read_later.append)
+    return [node for node in returned.nodes[:place] if node not in read_later]
+
+
 def _make(returned: _Returned, known: dict[Node, Any], settings: Settings) -> Tensor:
     """It adds its steps to `known`, so that two outputs of one matmul are relatives."""
     for step in [step for step in returned.nodes if step not in known]:
@@ -128,8 +135,8 @@ def _make(returned: _Returned, known: dict[Node, Any], settings: Settings) -> Te
         args, kwargs = map_arg(returned.arguments[step], known.__getitem__)
         function: Any = getattr(Tensor, str(step.target)) if step.op == "call_method" else step.target
         if operation(step) in IN_PLACE:  # it stays deferred only while no relative is held
-            for earlier in returned.nodes:
-                known.pop(earlier, None)
+            for spent in _spent_by(step, returned):
+                known.pop(spent, None)
         with torch.set_grad_enabled(value(step).requires_grad):
             known[step] = function(*args, **kwargs)
     return known[returned.nodes[-1]]

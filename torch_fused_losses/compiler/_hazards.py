@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable
 from torch.fx import Graph, Node
 
 from .._chains.findings import Obstacle
+from ._dynamo_internals import only_runs_its_regions
 from ._effects import Effect, effect_of, storages
-from ._nodes import describe
+from ._nodes import describe, value
 
 
 class Hazards:
@@ -19,12 +20,12 @@ class Hazards:
     If the graph is a region, `outer` has those that follow its call: they can reach its inputs and results.
     """
 
-    def __init__(self, graph: Graph, outer: Iterable[tuple[Node, Effect]] = ()) -> None:
+    def __init__(self, graph: Graph, outer: Iterable[tuple[Node, Effect]] = (), may_loop: bool = False) -> None:
         self._own = [(node, effect) for node in graph.nodes if any(effect := effect_of(node))]
-        self._outer = list(outer)
+        self._outer, self._may_loop = list(outer), may_loop
 
     def in_region(self, graph: Graph, call: Node) -> "Hazards":
-        return Hazards(graph, self._after(call))
+        return Hazards(graph, self._after(call), self._may_loop or not only_runs_its_regions(call.target))
 
     def _after(self, node: Node) -> list[tuple[Node, Effect]]:
         return [(later, effect) for later, effect in self._own if later > node] + self._outer
@@ -36,6 +37,11 @@ class Hazards:
             if (effect.changes_any_tensor or effect.changed & watched) and later not in besides:
                 return later
         return None
+
+    def may_need_gradient(self, node: Node) -> bool:
+        """A traced value can deny it: it shows a later `detach_`, and only the first round of a loop."""
+        is_unsure = self._may_loop or self.change_after(node, [node]) is not None
+        return value(node).requires_grad or (is_unsure and value(node).is_floating_point())
 
     def has_effect(self, node: Node) -> bool:
         return any(node is each for each, _ in self._own)

@@ -9,13 +9,13 @@ from torch.fx import Graph, Node
 from torch.fx.proxy import GraphAppendingTracer
 
 from .._chains.findings import Obstacle, Outcome
-from .._chains.forms import Form
+from .._chains.forms import Form, Kind
 from .._chains.operations import METADATA
 from .._chains.passes import Found, Need, Rows, is_cheap_on_all_tokens, logit_sums
 from .._chains.uses import LOSSES, gathered, reduction_of
 from .._ops.common.dtypes import statistics_dtype
 from .._ops.common.loss import NO_ID
-from ._chain import other_uses
+from ._chain import Chain, other_uses
 from ._dynamo_internals import changes_gradient_mode, known_number, switches_autocast
 from ._fusion import Context, against_own_derivatives, comes_from_fused_head, drop_chains, verdict_on_matmul
 from ._gains import Request
@@ -88,7 +88,7 @@ def _write(use: Use, operands: Operands, rows: Rows) -> Any:
         )
     if use.name == "gather":
         ids = int(value(given["index"]).shape[use.chain.dim])
-        index = torch.movedim(operands.proxy(given["index"]), use.chain.dim, -1)
+        index = torch.movedim(aten.to(operands.proxy(given["index"]), torch.int64), use.chain.dim, -1)
         values = gathered(rows, use.form, torch.reshape(index, (-1, ids)), ids)
         return aten.contiguous(torch.movedim(aten.reshape_as(values, index), -1, use.chain.dim))
     reduction = reduction_of(use.name, use.form)
@@ -172,13 +172,14 @@ def _replace(uses: list[Use], context: Context) -> Iterator[tuple[Use, str]]:
 
 def _is_a_loss(use: Use) -> bool:
     """A layer whose results are only picked or ranked need not be an output layer."""
-    return use.name in ("cross_entropy", "logsumexp") or (use.form != Form() and use.name != "argmax")
+    return use.name in ("cross_entropy", "logsumexp") or (not use.form.is_logits and use.name != "argmax")
 
 
 def _is_for_a_single_rule(uses: list[Use]) -> bool:
     """Those rules can also fuse a loss on logits that stay."""
-    (use, *others), is_plain = uses, uses[0].name in LOSSES or uses[0].form == LOSSES["nll_loss"]
-    return not others and use.has_ids and is_plain and use.chain.is_simple
+    use, *others = uses
+    has_rule = use.name in LOSSES or (use.name == "gather" and use.form == Form(Kind.LOG_PROBS))
+    return not others and has_rule and use.chain.is_simple
 
 
 def _request(uses: list[Use]) -> tuple[Use, Request]:
@@ -206,16 +207,23 @@ def fuse_together(graph: Graph, context: Context) -> Iterator[tuple[Use, Outcome
             yield from _fuse_group(uses, context)
 
 
+def _against_returned_probabilities(chains: list[Chain], edges: set[tuple[Node, Node]]) -> Obstacle | None:
+    """A backend may drop returned logits, but not what a softmax has made of them."""
+    normalised = {step.node for chain in chains for step in chain.steps if step not in chain.logit_steps}
+    if any(user.op == "output" for node in normalised for _, user in other_uses(node, edges)):
+        return Obstacle("all the probabilities or log-probs are also returned", "Return only statistics of them")
+    return None
+
+
 def _fuse_group(uses: list[Use], context: Context) -> Iterator[tuple[Use, Outcome]]:
     chains = [chain for use in uses for chain in use.chains]
     edges = {edge for chain in chains for edge in chain.edges}
-    others = [
-        use
-        for node in dict.fromkeys(node for chain in chains for node in chain.nodes)
-        for use in other_uses(node, edges)
-    ]
+    nodes = dict.fromkeys(node for chain in chains for node in chain.nodes)
+    others = [other for node in nodes for other in other_uses(node, edges)]
     lead, request = _request(uses)
     verdict = verdict_on_matmul(lead.chain, others, request, context)
+    if not isinstance(verdict, Obstacle):
+        verdict = _against_returned_probabilities(chains, edges) or verdict
     if isinstance(verdict, Obstacle):
         yield from ((use, Outcome(obstacle=verdict)) for use in uses)
         return

@@ -118,7 +118,8 @@ def step_before(node: Node, dim: int) -> Step | None:
 
 
 def _keeps_kind(before: Tensor, after: Tensor) -> bool:
-    return is_supported(before) and before.device == after.device and not widens_to_float64(before.dtype, after.dtype)
+    are_floats = is_supported(before) and is_supported(after)
+    return are_floats and before.device == after.device and not widens_to_float64(before.dtype, after.dtype)
 
 
 def is_supported(tensor: Any) -> bool:

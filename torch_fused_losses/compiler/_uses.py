@@ -46,7 +46,7 @@ class Use(NamedTuple):
 
     @property
     def is_differentiable(self) -> bool:
-        return value(self.node).requires_grad
+        return not self.chain.is_detached
 
     @property
     def needs(self) -> set[Need]:
@@ -114,7 +114,7 @@ def use_of(node: Node, hazards: Hazards) -> Use | None:
     if (bound := _arguments(node, name, value(input).dim())) is None:
         return None
     given, dim = bound
-    read = _read(Chain(node, input, dim, hazards, is_detached=not value(node).requires_grad))
+    read = _read(Chain(node, input, dim, hazards, is_detached=not hazards.may_need_gradient(node)))
     if read is None or hazards.change_after(node, node.all_input_nodes):
         return None
     chains, form = tuple(read[0]), read[1]
