@@ -22,6 +22,7 @@ from torch_fused_losses._ops.linear.finishing_ops import rescale
 from torch_fused_losses._ops.linear.spec import RescaleArgs
 from torch_fused_losses._runtime import launch_cache
 from torch_fused_losses._runtime.launch import launch
+from torch_fused_losses._runtime.lengths import length_of, new_rows
 
 REPLAY = launch_cache.CALLS_BEFORE_RECORDING + 2  # the first call that is one
 WIDENED_BY_AUTOCAST = {"sum"}  # to float32, so they must get no narrower floats
@@ -57,6 +58,55 @@ def test_a_replay_on_new_data_gives_the_bits_of_a_first_call(kernel_device, name
     found = [results(function, batch) for batch in batches]
     assert launch_cache.known_calls and all(map(callable, launch_cache.known_calls.values()))
     torch.testing.assert_close(found[-1], first, rtol=0, atol=0)
+
+
+def _stepped(input, weight, offsets):
+    module = tfl.nn.EmbeddingBag.from_pretrained(weight.detach().clone()).fuse_optimizer("rowwise_adagrad", 0.1)
+    module(input, offsets).sum().backward()
+    return {"weight": module.weight, "state": module.adagrad_sum}
+
+
+def _looked_up(weight, **made):
+    return results(tfl.embedding_bag, made | {"weight": weight.detach().clone().requires_grad_()})
+
+
+BAGS = {
+    **{name: (_looked_up, options) for name, options in bags.MODES.items()},
+    "by frequency": (_looked_up, {"scale_grad_by_freq": True}),
+    "sparse": (_looked_up, {"sparse": True, **bags.MODES["weighted"]}),
+    "max_norm": (_looked_up, {"max_norm": 1.0}),
+    "optimizer": (_stepped, {}),
+}
+
+
+@pytest.mark.parametrize("name", BAGS)
+def test_one_recording_serves_other_counts_of_ids(kernel_device, monkeypatch, name):
+    """The later count needs more pieces and slices than the recorded one."""
+    function, options = BAGS[name]
+    draw = partial(bags.arguments, kernel_device, width=4, **options)
+    recorded, later = (draw(lengths=(5, count - 5)) for count in (513, 800))
+    expected = function(**later)
+    launch_cache.known_calls.clear()
+    monkeypatch.setattr(launch_cache, "CALLS_BEFORE_RECORDING", 0)
+    function(**recorded)
+    monkeypatch.setattr("torch_fused_losses._runtime.launch._start", None)  # so that only a replay can launch
+    torch.testing.assert_close(function(**later), expected, rtol=0, atol=0)
+
+
+def test_a_replay_gives_up_where_a_length_would_choose_other_steps(kernel_device):
+    def body(vector):
+        planned.append(len(vector))
+        return new_rows(vector, 2 * length_of(vector) + 1 if length_of(vector) < 7 else 0)
+
+    planned, lengths = [], [5] * REPLAY + [6, 7, 8, 6]
+    found = [len(launch_cache.run_or_replay(body, [torch.ones(n, device=kernel_device)], (0,))) for n in lengths]
+    assert found[REPLAY:] == [13, 0, 0, 13]
+    assert [length for length in planned if length != 5] == [7, 8]
+
+
+def test_a_use_of_a_length_that_no_replay_could_repeat_is_an_error(kernel_device):
+    with pytest.raises(TypeError):
+        launch_cache._record(lambda vector: range(length_of(vector)), [torch.ones(3, device=kernel_device)], (0,))
 
 
 def test_another_layout_is_another_recording(kernel_device):

@@ -8,7 +8,6 @@ import dataclasses
 import gc
 import itertools
 import json
-from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,6 +30,7 @@ class Driver(AbsentDriver):
     """Gives each kernel a handle of its own, and notes each launch."""
 
     stream, launches, handles, unloaded = 0, [], itertools.count(1), []
+    scramble = tuple
     utils = SimpleNamespace(
         get_device_properties=lambda device: {"max_shared_mem": 2**20},
         load_binary=lambda *_: (handle := next(Driver.handles), 1000 + handle, 0, 0, 1024),
@@ -43,6 +43,8 @@ class Driver(AbsentDriver):
     def launcher_cls(self, source, metadata):
         def launch(*values):
             facts, enter, leave = values[6:9]
+            if enter is None and leave is None:  # only a replay passes no chains of hooks
+                values = Driver.scramble(values)
             for hook in filter(None, (enter, leave)):
                 hook(facts)
             names = *HEADER, *source.fn.arg_names
@@ -116,25 +118,27 @@ def _not_by_triton(*_, **__):
     raise AssertionError("a replay went through Triton's own launch")
 
 
-def differences(body, args):
-    """Each kernel's launches, and the places in which a replay's differ, on another stream than its recording's."""
+def differences(body, args, any_length=()):
+    """Each kernel's launches, and the places in which a replay's differ, on another stream and for other lengths."""
     launch_cache.known_calls.clear()
     for _ in range(launch_cache.CALLS_BEFORE_RECORDING + 1):
-        launch_cache.run_or_replay(body, args)
+        launch_cache.run_or_replay(body, args, any_length)
     Driver.stream += 7
+    args = [value[:-7] if position in any_length else value for position, value in enumerate(args)]
     normal = _launches(lambda args: body(*args), args)
     with mock.patch.object(JITFunction, "run", _not_by_triton):
-        replayed = _launches(partial(launch_cache.run_or_replay, body), args)
+        replayed = _launches(lambda args: launch_cache.run_or_replay(body, args, any_length), args)
     pairs = zip(normal, replayed, strict=True)
     return normal, sorted({name for ours, theirs in pairs for name in ours if ours[name] != theirs[name]})
 
 
 def op_calls(function):
-    """The body and the arguments of each op that a step runs."""
+    """What each op that a step runs gives to `run_or_replay`."""
     calls = []
 
-    def note(body, args):
-        calls.append((body, [value.detach() if isinstance(value, torch.Tensor) else value for value in args]))
+    def note(body, args, any_length):
+        detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in args]
+        calls.append((body, detached, any_length))
         return body(*args)
 
     with mock.patch.object(runner, "run_or_replay", note):
@@ -151,19 +155,18 @@ STEPS = {
     "logits": lambda: loss(**arguments("cpu", torch.bfloat16, softcap=3.0, logit_scale="learned")),
     "descriptors": lambda: _head(32),
     "tuples, in chunks": lambda: _head(7, workspace_bytes=1),
-    "bags": lambda: tfl.embedding_bag(**bags.arguments("cpu", **bags.MODES["weighted"])),
+    "bags": lambda: tfl.embedding_bag(**bags.arguments("cpu", lengths=(20, 28), **bags.MODES["weighted"])),
     "softmax": lambda: tfl.softmax(torch.zeros(2, 20001, requires_grad=True)),
 }
 
 
 def _scrambled(place, change):
     """Makes a replay pass `change(value)` at this place."""
-    launch = launch_cache._launch
 
-    def scrambled(run, *rest):
-        launch(lambda *values: run(*values[:place], change(values[place]), *values[place + 1 :]), *rest)
+    def scramble(values):
+        return *values[:place], change(values[place]), *values[place + 1 :]
 
-    return mock.patch.object(launch_cache, "_launch", scrambled)
+    return mock.patch.object(Driver, "scramble", scramble)
 
 
 def _shifted(value):
@@ -231,8 +234,8 @@ def report():
     for name, scramble in SCRAMBLES.items():
         with _scrambled(*scramble):
             found["scrambled"][name] = differences(*calls["tuples, in chunks"][0])[1]
-    found["hooks"] = hooked_launches(*calls["softmax"][0])
-    found["unloaded"] = unloaded_from_under_a_replay(*calls["softmax"][0])
+    found["hooks"] = hooked_launches(*calls["softmax"][0][:2])
+    found["unloaded"] = unloaded_from_under_a_replay(*calls["softmax"][0][:2])
     return found
 
 

@@ -31,19 +31,17 @@ def _refuse_second_derivatives() -> None:
         )
 
 
-def _kind(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
-
-
 def save_for_backward(ctx: Any, saved: tuple[Any, ...]) -> None:
     """Save a group. Its tensors go through autograd, which checks that they stay unchanged and runs hooks on them."""
     spec = spec_of(type(saved)).without_lists(saved)
-    flat = spec.flatten(saved)
-    tensors = [flat[position] for position in spec.tensor_positions]
+    flat, tensors, kinds = spec.flatten(saved), [], []
     for position in spec.tensor_positions:
-        flat[position] = None
+        if (tensor := flat[position]) is not None:
+            tensors.append(tensor)
+            kinds.append((position, tensor.shape, tensor.dtype, tensor.device))
+            flat[position] = None
     ctx.save_for_backward(*tensors)
-    ctx.saved_spec, ctx.saved_others, ctx.saved_kinds = spec, flat, [*map(_kind, tensors)]
+    ctx.saved_spec, ctx.saved_others, ctx.saved_kinds = spec, flat, kinds
 
 
 def load_saved(ctx: Any) -> Any:
@@ -53,15 +51,11 @@ def load_saved(ctx: Any) -> Any:
     """
     _refuse_second_derivatives()
     flat = list(ctx.saved_others)
-    for position, before, tensor in zip(
-        ctx.saved_spec.tensor_positions, ctx.saved_kinds, ctx.saved_tensors, strict=True
-    ):
-        if before != (now := _kind(tensor)):
-            was, has_become = (
-                f"{dtype} of shape {tuple(shape)} on {device}" for shape, dtype, device in filter(None, (before, now))
-            )
+    for (position, shape, dtype, device), tensor in zip(ctx.saved_kinds, ctx.saved_tensors, strict=True):
+        if tensor.shape != shape or tensor.dtype != dtype or tensor.device != device:
             raise RuntimeError(
-                f"a tensor that torch_fused_losses saved for backward was {was}, and is now {has_become}: "
+                f"a tensor that torch_fused_losses saved for backward was {dtype} of shape {tuple(shape)} on {device}, "
+                f"and is now {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}: "
                 "do not replace its .data before backward, and have saved-tensor hooks unpack what they packed"
             )
         flat[position] = tensor
@@ -93,11 +87,17 @@ def backward_by_name(
     differentiate: Differentiate, arguments: Spec[Any], results: Results[Any], ctx: Any, grad_outputs: Sequence[Any]
 ) -> tuple[Any, ...]:
     """Run `differentiate`, and put its gradients in the order of the `arguments`. A misspelt name is a `KeyError`."""
-    needs = dict(zip(arguments.names, ctx.needs_input_grad, strict=True))
-    gradients: GradientsByName = dict.fromkeys(needs)
+    needs_by_position = ctx.needs_input_grad
+    gradients = [None] * len(needs_by_position)
     if arguments.has_lists:
-        gradients = {name: _if_needed(None, need) for name, need in needs.items()}
-    if any([each is not None for each in (_tensors_in(grad_outputs) if results.has_lists else grad_outputs)]):
-        for name, gradient in differentiate(ctx, results.unpack_gradients(grad_outputs), needs).items():
-            gradients[name] = _if_needed(gradient, needs[name])
-    return tuple(gradients.values())
+        gradients = [_if_needed(None, need) for need in needs_by_position]
+    for grad_output in _tensors_in(grad_outputs) if results.has_lists else grad_outputs:
+        if grad_output is not None:
+            break
+    else:
+        return tuple(gradients)
+    needs = dict(zip(arguments.names, needs_by_position, strict=True))
+    for name, gradient in differentiate(ctx, results.unpack_gradients(grad_outputs), needs).items():
+        if need := needs[name]:
+            gradients[arguments.positions[name]] = gradient if need is True else _if_needed(gradient, need)
+    return tuple(gradients)

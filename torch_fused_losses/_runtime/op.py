@@ -11,7 +11,13 @@ from torch.utils.flop_counter import register_flop_formula
 from .autograd import Differentiate, backward_by_name, mark_differentiable, refuse_transforms
 from .runner import Implementations, Passes, Runner, runs_kernels
 from .spec import Results, Spec, spec_of
-from .torch_internals import inline_when_compiled, is_observed, key_compile_cache_on_sources, profiler_range
+from .torch_internals import (
+    direct_apply,
+    inline_when_compiled,
+    is_observed,
+    key_compile_cache_on_sources,
+    profiler_range,
+)
 
 Args = TypeVar("Args")
 Out = TypeVar("Out")
@@ -128,7 +134,7 @@ class Op(Generic[Args, Out]):
         )
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(self._body.__name__, (torch.autograd.Function,), methods)
-        self._apply = function.apply
+        self._apply = direct_apply(function, self.arguments.tensor_positions)
 
     def register_constant(self) -> None:
         """Say that the results have no gradient. A decomposed export forgets that the inputs were detached."""
@@ -146,7 +152,7 @@ class Op(Generic[Args, Out]):
         if written := self._runner.gate.written:
             tensors = (flat[parameter.position] for parameter in written)
             torch.autograd.graph.increment_version([tensor for tensor in tensors if tensor is not None])
-        return self.results.unpack(self._run_named(args, flat) if self._apply is None else self._apply(*flat))
+        return self.results.unpack(self._run_named(args, flat) if self._apply is None else self._apply(flat))
 
 
 def op(

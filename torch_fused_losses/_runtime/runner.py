@@ -12,6 +12,7 @@ from .launch import launching_through
 from .launch_cache import run_or_replay
 from .placement import warn_of_fallback, why_no_kernels, why_not_on_gpu
 from .spec import Results, Spec
+from .torch_internals import current_gpu
 
 Passes = TypeVar("Passes")
 
@@ -55,6 +56,7 @@ class Runner:
     ) -> None:
         self._implementations, self._body, self._results = implementations, body, results
         self.arguments, self.gate = arguments, Gate(name, arguments.leaves)
+        self._any_length = tuple(position for position, leaf in enumerate(arguments.leaves) if leaf.has_any_length)
 
     def _with(self, passes: Any, flat: Sequence[Any]) -> Any:
         return self._results.pack(self._body(passes, self.arguments.unflatten(flat)), like=flat[0])
@@ -73,10 +75,10 @@ class Runner:
         if is_empty or not runs_kernels(first):
             _warn_if_kernels_are_expected(first)
             packed = self._with(self._implementations.fallback, admitted)
-        elif (device := first.get_device()) < 0 or device == torch.cuda.current_device():
-            packed = run_or_replay(self._on_kernels, admitted)
+        elif (device := first.get_device()) < 0 or device == current_gpu():
+            packed = run_or_replay(self._on_kernels, admitted, self._any_length)
         else:
             with torch.cuda.device(device):
-                packed = run_or_replay(self._on_kernels, admitted)
+                packed = run_or_replay(self._on_kernels, admitted, self._any_length)
         self.gate.write_back(flat, admitted)
         return packed

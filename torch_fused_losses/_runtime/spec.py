@@ -18,11 +18,14 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_ar
 import torch
 from torch import Tensor
 
+from .source import Source, as_tuple
+
 Group = TypeVar("Group")
 
 Strided = Annotated[Tensor, "strided"]  # the op takes it with any strides. Any other reaches it contiguous
 Mutated = Annotated[Tensor, "mutated"]  # the op writes to it
 StridedMutated = Annotated[Tensor, "strided", "mutated"]
+AnyLength = Annotated[Tensor, "any length"]  # a vector whose length a replay may change, by the rules in `lengths.py`
 
 _SCHEMA_TYPES = {Tensor: "Tensor", int: "SymInt", float: "float", bool: "bool", str: "str", torch.dtype: "ScalarType"}
 
@@ -36,6 +39,7 @@ class Leaf(NamedTuple):
     is_list: bool
     is_strided: bool
     is_mutated: bool
+    has_any_length: bool
 
     @staticmethod
     def of(name: str, hint: Any, is_optional: bool) -> "Leaf":
@@ -45,15 +49,52 @@ class Leaf(NamedTuple):
         if get_origin(hint) is Annotated:
             hint, *marks = get_args(hint)
         kind = str if get_origin(hint) is Literal else hint
-        return Leaf(name, kind, is_optional, is_list, "strided" in marks, "mutated" in marks)
+        return Leaf(name, kind, is_optional, is_list, "strided" in marks, "mutated" in marks, "any length" in marks)
 
 
 def _is_group(hint: Any) -> bool:
     return hasattr(hint, "_fields")
 
 
-def _as_list(*items: Any) -> list[Any]:
-    return list(items)
+class _Layout:
+    """Where the leaves of a group lie among its fields."""
+
+    def __init__(self, make: Any, hints: Mapping[str, Any], lengths: Mapping[str, int], is_optional: bool) -> None:
+        self._make, self._is_optional = make, is_optional
+        self._fields: list[_Layout | None] = []  # None is a leaf
+        self.leaves: list[Leaf] = []
+        for name, hint in hints.items():
+            if may_be_none := NoneType in get_args(hint):
+                (hint,) = set(get_args(hint)) - {NoneType}
+            if _is_group(hint):
+                group = _Layout(hint, get_type_hints(hint, include_extras=True), lengths, may_be_none)
+            elif get_origin(hint) is list and name in lengths:
+                items = {f"{name}[{index}]": get_args(hint)[0] for index in range(lengths[name])}
+                group = _Layout(list, items, lengths, is_optional=False)
+            else:
+                self._fields.append(None)
+                self.leaves.append(Leaf.of(name, hint, is_optional or may_be_none))
+                continue
+            self._fields.append(group)
+            self.leaves += [leaf._replace(is_optional=True) if is_optional else leaf for leaf in group.leaves]
+
+    def taking_apart(self, group: str, leaves: list[str]) -> list[str]:
+        """Lines that read the variable `group`. They add a variable for each leaf to `leaves`."""
+        fields, lines = [f"{group}_{index}" for index in range(len(self._fields))], []
+        for name, field in zip(fields, self._fields, strict=True):
+            if field is None:
+                leaves.append(name)
+            else:
+                lines += field.taking_apart(name, leaves)
+        return [f"{as_tuple(fields)} = {(None,) * len(fields)} if {group} is None else {group}", *lines]
+
+    def putting_together(self, leaves: list[str], source: Source) -> str:
+        """An expression for the group. It takes the variables of its own leaves off the front of `leaves`."""
+        absent = f"None if {leaves[0]} is None else " if self._is_optional else ""
+        fields = [leaves.pop(0) if each is None else each.putting_together(leaves, source) for each in self._fields]
+        if self._make is list:
+            return f"[{', '.join(fields)}]"
+        return f"({absent}{source.name(self._make)}{as_tuple(fields)})"
 
 
 class Spec(Generic[Group]):
@@ -62,44 +103,23 @@ class Spec(Generic[Group]):
     A list is one leaf, unless its length is among the `lengths`. Then it is a group of so many leaves.
     """
 
-    def __init__(
-        self, make: Callable[..., Group], hints: Mapping[str, Any], lengths: Mapping[str, int], is_optional: bool
-    ) -> None:
-        self._make, self._is_optional = make, is_optional
-        self._groups: list[tuple[int, Spec[Any]]] = []
-        self.leaves: list[Leaf] = []
-        for position, (name, hint) in enumerate(hints.items()):
-            if may_be_none := NoneType in get_args(hint):
-                (hint,) = set(get_args(hint)) - {NoneType}
-            if _is_group(hint):
-                group = Spec(hint, get_type_hints(hint, include_extras=True), lengths, may_be_none)
-            elif get_origin(hint) is list and name in lengths:
-                items = {f"{name}[{index}]": get_args(hint)[0] for index in range(lengths[name])}
-                group = Spec(_as_list, items, lengths, is_optional=False)
-            else:
-                self.leaves.append(Leaf.of(name, hint, is_optional or may_be_none))
-                continue
-            self._groups.append((position, group))
-            self.leaves += [leaf._replace(is_optional=True) if is_optional else leaf for leaf in group.leaves]
+    flatten: Callable[[Any], list[Any]]
+    unflatten: Callable[[Sequence[Any]], Group]
+
+    def __init__(self, make: Callable[..., Group], lengths: Mapping[str, int]) -> None:
+        layout = _Layout(make, get_type_hints(make, include_extras=True), lengths, is_optional=False)
+        self._make, self.leaves = make, layout.leaves
         self.names = [leaf.name for leaf in self.leaves]
+        self.positions = {name: position for position, name in enumerate(self.names)}
         self.has_lists = any(leaf.is_list for leaf in self.leaves)
         self.tensor_positions = [position for position, leaf in enumerate(self.leaves) if leaf.kind is Tensor]
 
-    def flatten(self, value: Any) -> list[Any]:
-        if value is None:
-            return [None] * len(self.leaves)
-        flat = list(value)
-        for position, group in reversed(self._groups):
-            flat[position : position + 1] = group.flatten(flat[position])
-        return flat
-
-    def unflatten(self, flat: Sequence[Any]) -> Group:
-        fields = list(flat)
-        for position, group in self._groups:
-            end = position + len(group.leaves)
-            is_absent = group._is_optional and fields[position] is None
-            fields[position:end] = [None if is_absent else group.unflatten(fields[position:end])]
-        return self._make(*fields)
+        source = Source()
+        variables: list[str] = []
+        lines = layout.taking_apart("group", variables)
+        self.flatten = source.define("flatten", "group", [*lines, f"return [{', '.join(variables)}]"])
+        lines = [f"{as_tuple(variables)} = flat", f"return {layout.putting_together([*variables], source)}"]
+        self.unflatten = source.define("unflatten", "flat", lines)
 
     def without_lists(self, value: Group) -> "Spec[Group]":
         """The spec of this one value, in which each item of a list is a leaf of its own."""
@@ -126,7 +146,7 @@ class Spec(Generic[Group]):
 
 @cache
 def spec_of(group: Any, *lengths: tuple[str, int]) -> Spec[Any]:
-    return Spec(group, get_type_hints(group, include_extras=True), dict(lengths), is_optional=False)
+    return Spec(group, dict(lengths))
 
 
 class Results(Generic[Group]):

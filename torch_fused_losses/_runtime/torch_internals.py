@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch._inductor.config
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._C._functorch import TransformType, get_interpreter_stack, unwrap_if_dead
 from torch._C._profiler import _RecordFunctionFast
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
@@ -27,6 +27,9 @@ _LONGEST_DEVICE_MESSAGE = 254  # CUDA's assert refuses more, even if its conditi
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor  # autograd's zeros, which have a null address
 profiler_range = _RecordFunctionFast  # unlike `record_function`, it costs next to nothing while no profiler runs
+# What `torch.backends.cuda.matmul.fp32_precision` and `torch.cuda.current_device` come to, without their Python.
+float32_precision: Callable[[], str] = partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+current_gpu: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 
 
 def is_observed(arguments: Sequence[Any]) -> bool:
@@ -61,6 +64,19 @@ def is_differentiated_by_transform(arguments: Sequence[Any]) -> bool:
         for argument in arguments
         for value in (argument if isinstance(argument, list) else [argument])
     )
+
+
+def direct_apply(function: type[torch.autograd.Function], tensor_positions: Sequence[int]) -> Callable[..., Any]:
+    """`function.apply` for a list of arguments, outside `torch.func`. PyTorch's own searches all for tensors."""
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def direct(arguments: list[Any]) -> Any:
+        for position in tensor_positions:
+            if (tensor := arguments[position]) is not None:
+                arguments[position] = unwrap_if_dead(tensor)  # it may have outlived a transform
+        return apply(*arguments)
+
+    return direct
 
 
 def reshape_as_new(result: Tensor, shape: Sequence[int]) -> Tensor:

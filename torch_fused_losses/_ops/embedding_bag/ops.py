@@ -25,7 +25,7 @@ from .spec import (
 
 
 def bag_sizes(args: Any) -> tuple[int, int]:
-    return args.bags.size, args.bags.lookups
+    return args.bags.size, args.bags.ids.shape[0]
 
 
 def pool(passes: Passes, table: Tensor, bags: Bags) -> Pooled:

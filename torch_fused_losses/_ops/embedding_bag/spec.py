@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime.spec import Mutated, Strided, StridedMutated
+from ..._runtime.lengths import length_of, new_rows
+from ..._runtime.spec import AnyLength, Mutated, Strided, StridedMutated
 from ..common.dtypes import statistics_dtype
 
 NO_ROW = -1  # the key of a lookup that does not count: padding, or one past the last bag
@@ -14,9 +15,9 @@ NO_ROW = -1  # the key of a lookup that does not count: padding, or one past the
 class Bags(NamedTuple):
     """One call's lookups."""
 
-    ids: Tensor
+    ids: AnyLength
     offsets: Tensor
-    weights: Tensor | None
+    weights: AnyLength | None
     pooling: str  # PyTorch's `mode`. An op that changes an argument cannot be traced if another has that name
     has_end: bool  # the last offset ends the last bag
     padding: int  # a row, or `NO_ROW`
@@ -28,7 +29,7 @@ class Bags(NamedTuple):
 
     @property
     def lookups(self) -> int:
-        return self.ids.shape[0]
+        return length_of(self.ids)
 
     @property
     def learns_weights(self) -> bool:
@@ -63,9 +64,9 @@ class Lookups(NamedTuple):
     def empty(like: Tensor, rows: int, bags: Bags) -> "Lookups":
         scaled = bags.weights is not None or bags.pooling == "mean"
         return Lookups(
-            like.new_empty(bags.lookups, dtype=key_dtype(rows)),
-            like.new_empty(bags.lookups, dtype=torch.int32),
-            like.new_empty(bags.lookups, dtype=statistics_dtype(like)) if scaled else None,
+            new_rows(like, bags.lookups, dtype=key_dtype(rows)),
+            new_rows(like, bags.lookups, dtype=torch.int32),
+            new_rows(like, bags.lookups, dtype=statistics_dtype(like)) if scaled else None,
         )
 
 

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.launch import launch
+from ...._runtime.lengths import length_of, new_rows
 from ...common.kernels.plans import cdiv
 from .. import spec as _bags
 from ..spec import Bags, Lookups, RowGradients, key_dtype
@@ -120,8 +121,8 @@ def lookup_dots(
 
 def weight_gradients(grad_output: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
     """Those of the per-sample weights."""
-    count, width = lookups.keys.shape[0], table.shape[1]
-    tiling, out = plans.lookup_tiling(grad_output, table), table.new_empty(count, dtype=dtype)
+    count, width = length_of(lookups.keys), table.shape[1]
+    tiling, out = plans.lookup_tiling(grad_output, table), new_rows(table, count, dtype=dtype)
     launch(
         lookup_dots,
         (cdiv(count, tiling.rows),),
@@ -172,8 +173,8 @@ def lookup_gradients(
 
 def entry_gradients(grad_output: Tensor, lookups: Lookups) -> Tensor:
     """What each lookup adds to its row's gradient."""
-    count, width = lookups.keys.shape[0], grad_output.shape[1]
-    tiling, out = plans.lookup_tiling(grad_output), grad_output.new_empty((count, width))
+    count, width = length_of(lookups.keys), grad_output.shape[1]
+    tiling, out = plans.lookup_tiling(grad_output), new_rows(grad_output, count, width)
     launch(
         lookup_gradients,
         tiling.programs(count, width),

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.launch import launch
+from ...._runtime.lengths import length_of
 from ...common.kernels.plans import cdiv
 from . import plans
 from .lookups import NO_ROW
@@ -60,13 +61,13 @@ def shrink_rows(
 
 
 def renorm(table: Tensor, keys: Tensor, max_norm: float, norm_type: float) -> None:
-    tiling = plans.lookup_tiling(table)
+    tiling, count = plans.lookup_tiling(table), length_of(keys)
     launch(
         shrink_rows,
-        (cdiv(len(keys), tiling.rows),),
+        (cdiv(count, tiling.rows),),
         table=table,
         keys=keys.sort().values,
-        lookups=len(keys),
+        lookups=count,
         width=table.shape[1],
         row_stride=table.stride(0),
         stride=table.stride(1),

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ...._runtime.lengths import at_least
 from ...common.kernels.plans import cdiv, covering_power_of_two, round_up
 
 PIECE = 256  # lookups of a long bag that are pooled apart from the rest
@@ -71,4 +71,4 @@ def levels(lookups: int) -> tuple[int, ...]:
 
 
 def slice_length(entries: int, most_slices: int) -> int:
-    return torch.sym_max(_SHORTEST_SLICE, round_up(cdiv(entries, most_slices), _LOADS))
+    return at_least(_SHORTEST_SLICE, round_up(cdiv(entries, most_slices), _LOADS))

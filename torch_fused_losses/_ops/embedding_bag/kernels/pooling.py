@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.launch import launch
+from ...._runtime.lengths import new_rows
 from ...common.kernels.plans import cdiv
 from ..spec import Bags, Pooled
 from . import plans
@@ -252,9 +253,9 @@ def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
         ids=bags.ids,
         offsets=bags.offsets,
         weights=bags.weights,
-        piece_values=table.new_empty(pieces * width, dtype=torch.float32),
-        piece_winners=table.new_empty(pieces * width, dtype=torch.int32) if is_max else None,
-        piece_facts=table.new_empty(2 * pieces, dtype=torch.int32),
+        piece_values=new_rows(table, pieces * width, dtype=torch.float32),
+        piece_winners=new_rows(table, pieces * width, dtype=torch.int32) if is_max else None,
+        piece_facts=new_rows(table, 2 * pieces, dtype=torch.int32),
         lookups=bags.lookups,
         marks=bags.offsets.shape[0],
         bags=bags.size,

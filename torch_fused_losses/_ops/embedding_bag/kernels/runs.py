@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._runtime.launch import launch
+from ...._runtime.lengths import length_of, new_rows
 from ...common.kernels.plans import cdiv
 from ..spec import RowGradients, Update
 from . import plans
@@ -171,19 +172,18 @@ def _sort(gradients: RowGradients) -> _Entries:
     return _Entries(gradients.grad_output, keys, order, lookups.owners, lookups.factors, frequencies, gradients.winners)
 
 
-def _sum_levels(entries: _Entries, out: Tensor, update: Update | None) -> None:
+def _sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None) -> None:
     (lr, state, eps), width = update or (None, None, 0.0), out.shape[1]
     tiling = plans.walk_tiling(
         entries.source, out, whole_rows=state is not None, with_winners=entries.winners is not None
     )
-    for most_slices in plans.levels(entries.keys.shape[0]):
-        count = entries.keys.shape[0]
+    for most_slices in plans.levels(count):
         length = plans.slice_length(count, most_slices)
         slices, edges = 1, None
         if most_slices > 1:
             slices = cdiv(count, length)
-            sums = out.new_empty((2 * slices, width), dtype=torch.float32)
-            edges = _Entries(sums, out.new_empty(2 * slices, dtype=torch.int64))
+            sums = new_rows(out, 2 * slices, width, dtype=torch.float32)
+            edges = _Entries(sums, new_rows(out, 2 * slices, dtype=torch.int64))
         launch(
             sum_runs,
             tiling.programs(slices, width),
@@ -214,19 +214,20 @@ def _sum_levels(entries: _Entries, out: Tensor, update: Update | None) -> None:
             STEPS=tiling.steps,
             num_warps=tiling.warps,
         )
-        entries = edges or entries
+        if edges is not None:
+            entries, count = edges, length_of(edges.keys)
 
 
 def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
     entries = _sort(gradients)  # first, so that the gradient can take the place of the sort's buffers
     out = gradients.grad_output.new_empty((table_rows, gradients.grad_output.shape[1]))
-    tiling = plans.clear_tiling(out)
+    tiling, count = plans.clear_tiling(out), length_of(gradients.lookups.keys)
     launch(
         clear_other_rows,
         (cdiv(table_rows, tiling.rows),),
         out=out,
         keys=entries.keys,
-        lookups=entries.keys.shape[0],
+        lookups=count,
         table_rows=table_rows,
         width=out.shape[1],
         ALIGN=tiling.align,
@@ -234,9 +235,9 @@ def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
         COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )
-    _sum_levels(entries, out, None)
+    _sum_levels(entries, count, out, None)
     return out
 
 
 def update_table(gradients: RowGradients, table: Tensor, update: Update) -> None:
-    _sum_levels(_sort(gradients), table, update)
+    _sum_levels(_sort(gradients), length_of(gradients.lookups.keys), table, update)
