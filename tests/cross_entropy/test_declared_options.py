@@ -8,6 +8,7 @@ from cases import arguments
 
 import torch_fused_losses as tfl
 from torch_fused_losses._ops.common.loss import OPTIONS
+from torch_fused_losses._ops.common.options import Call
 
 OF_STATISTICS = [name for name, option in OPTIONS.items() if option.for_statistics]
 OF_MODULE = [name for name in OPTIONS if name not in ("sample_weight", "normalizer")]  # these belong to a batch
@@ -69,3 +70,10 @@ def test_docstrings_give_each_meaning(name):
     lines = getattr(tfl, name).__doc__.splitlines()
     for option in FUNCTIONS[name][0]:
         assert OPTIONS[option].meaning and f"    {option}: {OPTIONS[option].meaning}" in lines
+
+
+def test_a_default_that_skips_its_check_would_pass_it_unchanged():
+    """If not, declare the option with `checks_default=True`."""
+    skipping = {name: option.default for name, option in OPTIONS.items() if not option.checks_default}
+    call = Call(torch.zeros(2, 5), (2,), 5, torch.zeros(2, dtype=torch.int64), skipping | {"temperature": 2.0})
+    assert {name: OPTIONS[name].check(default, call) for name, default in skipping.items()} == skipping

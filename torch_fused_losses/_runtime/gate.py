@@ -35,12 +35,19 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 def _has_its_memory(tensor: Tensor) -> bool:
     """Whether the storage reaches to the last element."""
-    span = tensor.numel()
-    if span == 0:
+    if tensor.numel() == 0:
         return True
-    if not tensor.is_contiguous():
-        span = 1 + sum([stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)])
+    span = 1 + sum([stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)])
     return (tensor.storage_offset() + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether it is contiguous, and has none of the faults that the gate looks for. Nearly every tensor is."""
+    if not has_storage(tensor) or is_zero_tensor(tensor) or tensor.is_neg() or not tensor.is_contiguous():
+        return False
+    itemsize = tensor.itemsize
+    end = tensor.storage_offset() * itemsize + tensor.nbytes
+    return end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() % itemsize == 0
 
 
 class Gate:
@@ -59,7 +66,8 @@ class Gate:
         """The arguments as dense memory on one device. After the op, `write_back` must see them."""
         admitted, device = list(args), args[0].device
         for parameter in self._parameters:
-            if (tensor := args[parameter.position]) is not None:
+            tensor = args[parameter.position]
+            if tensor is not None and not (tensor.device == device and _is_plain(tensor)):
                 admitted[parameter.position] = self._dense(parameter, tensor, device)
         if self.written:
             self._separate(admitted)

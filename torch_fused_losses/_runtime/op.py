@@ -48,7 +48,7 @@ class Op(Generic[Args, Out]):
         inline: bool = False,
         sizes: Callable[[Args], Sequence[Any]] = lambda _: (),
         tiled: Callable[[Args], Any] = lambda _: 1,
-        before: Callable[[Args], None] = lambda _: None,
+        before: Callable[[Args], None] | None = None,
         settle: Callable[[Args], Args] | None = None,
         flops: Callable[[Args], int] | None = None,
     ) -> None:
@@ -87,7 +87,8 @@ class Op(Generic[Args, Out]):
         return runner.trace(flat)
 
     def _run(self, args: Args, flat: Sequence[Any]) -> Any:
-        self._before(args)
+        if self._before is not None:
+            self._before(args)
         if self._settle is not None and (settled := self._settle(args)) is not args:
             args, flat = settled, self.arguments.flatten(settled)
         runner, flat = self._without_lists(args) if self._has_lists else (self._runner, flat)

@@ -80,5 +80,6 @@ class Runner:
         else:
             with torch.cuda.device(device):
                 packed = run_or_replay(self._on_kernels, admitted, self._any_length)
-        self.gate.write_back(flat, admitted)
+        if self.gate.written:
+            self.gate.write_back(flat, admitted)
         return packed

@@ -105,8 +105,8 @@ def _target(name: str, target: Tensor, dim: int, mesh: DeviceMesh, columns: int,
 
 
 def _unsharded(sharded_name: str, others: dict[str, Any], options: dict[str, Any]) -> None:
-    for name, value in (*others.items(), *options.items()):
-        if isinstance(value, DTensor):
+    for name, value in (others | options).items():
+        if value is not None and isinstance(value, DTensor):  # `isinstance` is slow to say no
             raise TypeError(f"{name} is a DTensor and {sharded_name} is not: pass {name}.to_local()")
     options.update(group_options(options.pop("group")))
 

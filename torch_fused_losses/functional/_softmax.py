@@ -96,7 +96,7 @@ def _checked(
         _check_broadcasts("mask", mask, input, (torch.bool, *FLOATS))
     if bias is not None:
         _check_broadcasts("bias", bias, input, FLOATS)
-    if not isinstance(causal, bool | torch.SymBool):
+    if not isinstance(causal, (bool, torch.SymBool)):
         raise TypeError(f"causal must be a bool, got {type(causal).__name__}")
     query_offset = check_integer("query_offset", query_offset)
     if window is not None and (window := check_integer("window", window)) < 1:
@@ -122,8 +122,9 @@ def _softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None, 
         widens = input.is_cuda and input.dtype in _NARROW and torch.is_autocast_enabled("cuda")
         dtype = torch.float32 if widens else input.dtype
     request = _checked(input, dim, **options)
-    result = softmax_op(SoftmaxArgs(input if input.dim() else input[None], dtype, request))
-    return result if input.dim() else result[0]
+    if input.dim() == 0:
+        return softmax_op(SoftmaxArgs(input[None], dtype, request))[0]
+    return softmax_op(SoftmaxArgs(input, dtype, request))
 
 
 def _log_softmax(input: Tensor, dim: int = -1, *, dtype: torch.dtype | None = None) -> Tensor:

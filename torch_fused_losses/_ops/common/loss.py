@@ -53,7 +53,9 @@ def checked_loss(like: Tensor, row_shape: Sequence[int], width: int, target: Ten
     checked: dict[str, Any] = {}
     call = Call(like, row_shape, width, target, checked)
     for name, option in OPTIONS.items():
-        checked[name] = option.check(given.get(name, option.default), call)
+        value = given.get(name, default := option.default)
+        is_default = type(value) is type(default) and value == default
+        checked[name] = value if is_default and not option.checks_default else option.check(value, call)
     return Loss(
         target,
         classes=checked["vocab_size"],

@@ -45,19 +45,27 @@ class Option(NamedTuple):
     check: Check  # raises, or returns the value as the ops take it
     or_tensor: bool  # a schema's argument has one type, so a tensor then goes by the name `<option>_tensor`
     for_statistics: bool  # `token_stats` and `linear_token_stats` take it too
+    checks_default: bool  # the check may turn the default into something else. Otherwise that skips it
 
 
 OPTIONS: dict[str, Option] = {}
 
 
 def option(
-    schema_type: str, default: Any, *, or_tensor: bool = False, for_statistics: bool = False
+    schema_type: str,
+    default: Any,
+    *,
+    or_tensor: bool = False,
+    for_statistics: bool = False,
+    checks_default: bool = False,
 ) -> Callable[[Check], None]:
     """Declares an option by its check, whose name is the option's and whose docstring is its meaning."""
 
     def declare(check: Check) -> None:
         meaning = inspect.getdoc(check) or ""
-        OPTIONS[check.__name__] = Option(schema_type, default, meaning, check, or_tensor, for_statistics)
+        OPTIONS[check.__name__] = Option(
+            schema_type, default, meaning, check, or_tensor, for_statistics, checks_default
+        )
 
     return declare
 
@@ -97,7 +105,7 @@ def reduction(value: str, call: Call) -> str:
     return check_reduction(value)
 
 
-@option("SymInt?", None, for_statistics=True)
+@option("SymInt?", None, for_statistics=True, checks_default=True)
 def vocab_size(value: int | None, call: Call) -> int:
     """The true number of classes. Later columns are padding."""
     return checked_classes(value, call.width)

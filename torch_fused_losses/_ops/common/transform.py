@@ -121,13 +121,14 @@ def checked_scale(scale: float | Tensor, like: Tensor, divisor: float = 1.0) -> 
         check_tensor("logit_scale", scale, like)
         scale = as_scalar("logit_scale", scale)
         return scale if divisor == 1 else scale.to(wide) / divisor
-    scale = check_number("logit_scale", scale) / divisor
+    if (scale := check_number("logit_scale", scale) / divisor) == 1:
+        return None
     if abs(scale) > torch.finfo(wide).max:
         raise ValueError(f"logit_scale / temperature must fit in {wide}, got {scale}")
-    return None if scale == 1 else like.new_full((), scale, dtype=wide)
+    return like.new_full((), scale, dtype=wide)
 
 
-@option("float", 1.0, or_tensor=True, for_statistics=True)
+@option("float", 1.0, or_tensor=True, for_statistics=True, checks_default=True)
 def logit_scale(value: float | Tensor, call: Call) -> Tensor | None:
     """Multiplies the logits. A 0-d tensor may be learned."""
     return checked_scale(value, call.like, _folded_temperature(call))

@@ -54,9 +54,12 @@ class _Saved(NamedTuple):
 
 
 def _setup(ctx: Any, args: SoftmaxArgs, out: Tensor) -> None:
-    tensors = {"mask": args.request.mask, "bias": args.request.bias}
-    added = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items() if tensor is not None}
-    save_for_backward(ctx, _Saved(out, args.input.dtype, args.request._replace(mask=None, bias=None), added))
+    request, added = args.request, {}
+    if request.mask is not None or request.bias is not None:
+        tensors = {"mask": request.mask, "bias": request.bias}
+        added = {name: (tensor.shape, tensor.dtype) for name, tensor in tensors.items() if tensor is not None}
+        request = request._replace(mask=None, bias=None)
+    save_for_backward(ctx, _Saved(out, args.input.dtype, request, added))
 
 
 def _sum_to(gradient: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
