@@ -4,6 +4,7 @@ Usage: python tests/support/launches.py. Prints one JSON object. Triton's binder
 real ones; only the driver, the launcher and the machine code are stand-ins.
 """
 
+import copy
 import dataclasses
 import gc
 import itertools
@@ -21,6 +22,7 @@ from triton.runtime.jit import JITFunction
 import torch_fused_losses as tfl
 from torch_fused_losses._ops.softmax.kernels.scores import softmax_rows
 from torch_fused_losses._runtime import launch_cache, runner
+from torch_fused_losses._runtime.launcher import Address
 
 HEADER = "x", "y", "z", "stream", "function", "packed metadata"  # then three places for hooks, and the arguments
 _tensors = []  # a call's arguments, and then those that it makes, in their order
@@ -174,7 +176,8 @@ def _shifted(value):
     if isinstance(value, tuple):
         return _shifted(value[0]), *value[1:]
     if dataclasses.is_dataclass(value):
-        vars(value)["base"] = launch_cache._Address(_shifted(value.base))
+        value = copy.copy(value)  # a replay passes the same one again
+        vars(value)["base"] = Address(_shifted(value.base))
         return value
     return value if value is None else value + 2
 

@@ -24,6 +24,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .launch import has_launch_hooks, launching_through
+from .launcher import descriptor_by_address, launcher_of
 from .lengths import Arithmetic, Length, noting, value_of
 from .precompile import precompile_op
 from .source import Source, as_tuple
@@ -42,18 +43,6 @@ class _Place(NamedTuple):
     owner: str  # the variable of the argument or the new tensor whose memory it has
     offset: int  # in bytes, from the owner's address
     expression: str
-
-
-class _Address(int):
-    """All that a launch needs of a descriptor's tensor."""
-
-    data_ptr = int.__int__
-
-
-def _at_address(kind: type, fields: dict[str, Any], address: int) -> Any:
-    descriptor: Any = object.__new__(kind)  # its fields have been checked
-    descriptor.__dict__ = {**fields, "base": _Address(address)}
-    return descriptor
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -96,7 +85,7 @@ class _Recorder(TorchDispatchMode):
             return self._use(value).expression
         return as_tuple([*map(self._for_pytorch, value)]) if _holds_tensor(value) else self._source.name(value)
 
-    def _for_triton(self, value: Any) -> str:
+    def _for_triton(self, value: Any, expand: Callable[[Any], list[Any]] | None = None) -> str:
         """Its launcher takes a tensor fastest as a bare address."""
         if isinstance(value, Tensor):
             owner, offset, _ = self._use(value)
@@ -104,8 +93,8 @@ class _Recorder(TorchDispatchMode):
             self._addressed.add(owner)
             return f"{address} + {offset}" if offset else address
         if dataclasses.is_dataclass(value):  # a tensor descriptor
-            move = partial(_at_address, type(value), vars(value) | {"base": None})
-            return f"{self._source.name(move)}({self._for_triton(vars(value)['base'])})"
+            by_address = self._source.name(descriptor_by_address(value, expand))
+            return f"*{by_address}({self._for_triton(vars(value)['base'])})"
         if _holds_tensor(value):
             return as_tuple([*map(self._for_triton, value)])
         return str(value) if type(value) is Length else self._source.name(value)
@@ -150,10 +139,10 @@ class _Recorder(TorchDispatchMode):
             assert type(value) is not Length or parameter.do_not_specialize, f"{parameter.name} chooses the code"
         compiled = kernel[tuple(map(value_of, grid))](*map(value_of, arguments), **options)
         self._source.name(compiled)  # Triton unloads the code of a kernel that nothing holds
-        # What Triton's own launch passes to `run`: the grid, a stream, the code, no hooks, and the arguments.
-        rest = compiled.function, compiled.packed_metadata, None, None, None, *arguments
-        values = [*map(self._for_triton, (*grid, 1, 1)[:3]), "stream", *map(self._for_triton, rest)]
-        self._steps.append(self._source.name(compiled.run) + as_tuple(values))
+        run, header, expanders = launcher_of(compiled)
+        values = [*map(self._for_triton, (*grid, 1, 1)[:3]), "stream", *map(self._source.name, header)]
+        values += [self._for_triton(value, expanders.get(position)) for position, value in enumerate(arguments)]
+        self._steps.append(self._source.name(run) + as_tuple(values))
 
     def replay(self, result: Any) -> Callable[[Sequence[Any]], Any]:
         """It frees each tensor after the last step that uses it."""
