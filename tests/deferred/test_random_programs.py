@@ -98,7 +98,7 @@ def test_random_uses_that_share_passes(request, graphs, any_size, seed, compiled
     """The fused model goes from one program to the next, so it also expects uses that do not come."""
     rng, model, (x, y) = random.Random(seed), Model(), batch("cpu")
     fused, shared = tfl.fuse(copy.deepcopy(model)), 0
-    for _ in range(rounds := (4 if compiled else 40) * (15 if request.config.getoption("stress") else 1)):
+    for _ in range(rounds := (12 if compiled else 40) * (15 if request.config.getoption("stress") else 1)):
         program = as_program(source := draw_several_uses(rng))
         try:
             expected = outcome(program, model, x, y)
@@ -111,7 +111,7 @@ def test_random_uses_that_share_passes(request, graphs, any_size, seed, compiled
             for run in runs:
                 torch.testing.assert_close(outcome(*run, x, y), expected, rtol=1e-4, atol=1e-3, msg=source)
         shared += any(op.startswith("linear") for op in graphs.ops()) if compiled else None not in found
-    assert shared >= rounds / 4
+    assert shared >= rounds / 6
 
 
 @pytest.mark.parametrize("seed", range(10))

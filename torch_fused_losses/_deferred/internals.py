@@ -1,6 +1,6 @@
 """Every use that deferred logits make of a private part of PyTorch or of another library. Their tests pin each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -8,11 +8,32 @@ import torch
 from torch import Tensor
 from torch.distributed._composable_state import _module_state_mapping
 from torch.nn import Module
-from torch.utils._pytree import tree_leaves as tree_leaves
-from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils import _pytree
 
 from .._runtime.torch_internals import version_of
 from .._runtime.training_internals import saved_tensor_hooks
+
+_PLAIN_VALUES = frozenset((int, float, bool, str, slice, type(None), type(...), torch.dtype, Tensor))
+
+
+def tree_leaves(tree: Any) -> list[Any]:
+    """PyTorch's own takes ten times as long on a call's usual arguments, and each step of a chain asks."""
+    kind = type(tree)
+    if kind in (tuple, list, dict):
+        return [leaf for branch in (tree.values() if kind is dict else tree) for leaf in tree_leaves(branch)]
+    return [tree] if kind in _PLAIN_VALUES or isinstance(tree, Tensor) else _pytree.tree_leaves(tree)
+
+
+def tree_map_only(kinds: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    """As quick as `tree_leaves`."""
+    kind = type(tree)
+    if kind in (tuple, list):
+        return kind([tree_map_only(kinds, function, branch) for branch in tree])
+    if kind is dict:
+        return {key: tree_map_only(kinds, function, branch) for key, branch in tree.items()}
+    if isinstance(tree, kinds):
+        return function(tree)
+    return tree if kind in _PLAIN_VALUES else _pytree.tree_map_only(kinds, function, tree)
 
 
 def tensor_without_values(kind: Any, like: Tensor, device: torch.device) -> Any:

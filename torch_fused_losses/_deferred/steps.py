@@ -30,12 +30,19 @@ from .chain import Chain, Term
 from .matmul import is_plain
 
 
+def _in_dtype(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """On the meta device `empty_like` is written in Python, and slow."""
+    if like.is_contiguous():
+        return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device="meta")
+    return torch.empty_like(like, dtype=dtype)
+
+
 def _with_result(chain: Chain, call: Call) -> Chain | None:
     """For an elementwise call: with the dtype and the strides of its result."""
     dtype = call.result_dtype()
     if dtype not in FLOATS or widens_to_float64(chain.like.dtype, dtype):
         return None
-    return replace(chain, like=torch.empty_like(chain.like, dtype=dtype))
+    return replace(chain, like=_in_dtype(chain.like, dtype))
 
 
 def _cast(chain: Chain, call: Call) -> Chain | None:
@@ -52,7 +59,7 @@ def _cast(chain: Chain, call: Call) -> Chain | None:
     return (
         None
         if widens_to_float64(probe.dtype, result.dtype)
-        else replace(chain, like=torch.empty_like(chain.like, dtype=result.dtype))
+        else replace(chain, like=_in_dtype(chain.like, result.dtype))
     )
 
 
