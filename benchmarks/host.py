@@ -14,7 +14,7 @@ from .contenders import Step
 from .measure import peak_mib, progress, race, relative_error, summary
 
 BAG = bags.BagCase(256, 64, 128, 4)
-ID_COUNTS = range(256, 2304)  # more than the calls that we remember, so that none is met again
+ID_COUNTS = range(256, 2304)  # so many that a count is not met again within a burst
 WARM_UP = 32  # calls, enough to compile for each alignment of the id count
 
 

@@ -124,6 +124,19 @@ def graphs(monkeypatch):
 
 
 @pytest.fixture
+def any_chunk_pays(monkeypatch):
+    """Compute gradients during forward even in chunks too short to pay, so that small inputs have many."""
+    from torch_fused_losses._ops.linear import schedule
+
+    against = schedule._against_gradients_in_forward
+    monkeypatch.setattr(
+        schedule,
+        "_against_gradients_in_forward",
+        lambda head, loss, wanted, _, several_ids: against(head, loss, wanted, 2**60, several_ids),
+    )
+
+
+@pytest.fixture
 def any_size(monkeypatch):
     """Has the backends rewrite losses of any size on any device, so that tests can stay small."""
     for name in ("against_matmul", "against_logits"):

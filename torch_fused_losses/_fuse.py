@@ -161,7 +161,7 @@ def fuse(
     Args:
         head: The output layer, or its name. By default it is `get_output_embeddings()`, or else a child named
             `lm_head`, `head` or `output`.
-        workspace_bytes: How much memory may stand in for the logits. Less is slower.
+        workspace_bytes: How much memory a call may take besides its gradients. Less is slower.
         always: On a GPU, also fuse calls that are too small to gain.
     """
     _check_model(model)

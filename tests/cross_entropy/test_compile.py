@@ -158,7 +158,7 @@ def test_the_graphs_of_a_training_step():
 fused_losses._cross_entropy.default
 fused_losses._cross_entropy_backward.default
 fused_losses._linear_cross_entropy.default
-fused_losses._rescale.default fused_losses._rescale.default fused_losses._rescale.default
+
 fused_losses._linear_cross_entropy.default
 fused_losses._linear_cross_entropy_backward.default
 fused_losses._pick_targets.default fused_losses._token_stats.default

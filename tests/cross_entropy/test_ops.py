@@ -67,7 +67,8 @@ def test_direct_calls_for_statistics(device, hidden):
             ["_pick_targets", "_token_stats", "_grad_coefficients", "_cross_entropy_backward"],
         ),
         (
-            STATS_SCHEDULES["linear statistics"],
+            # The scale keeps it from saving logits, whose padding may hold anything. `opcheck` would compare that.
+            STATS_SCHEDULES["linear statistics"] | {"logit_scale": "learned"},
             [
                 "_gathered_logits",
                 "_pick_targets",
@@ -84,7 +85,7 @@ def test_a_dispatch_mode_sees_the_ops_and_they_pass_opcheck(where, options, expe
         loss(**made).sum().backward()
     assert [op.__name__.removesuffix(".default") for op, _ in recorder.calls] == expected
     for op, args in dict(recorder.calls).items():
-        if "back" in op.__name__ or "rescale" in op.__name__:
+        if any(word in op.__name__ for word in ("back", "rescale", "coefficients")):
             torch.library.opcheck(op, [a.detach() if isinstance(a, torch.Tensor) else a for a in args])
         elif not options.get("overwrite_input"):
             torch.library.opcheck(op, args)

@@ -15,21 +15,8 @@ from torch_fused_losses._ops.linear import schedule
 from torch_fused_losses._runtime import runner
 
 
-@pytest.fixture
-def any_chunk_pays(monkeypatch):
-    """Compute gradients during forward even in chunks too short to pay, so that small inputs have many."""
-    against = schedule._against_gradients_in_forward
-    monkeypatch.setattr(
-        schedule,
-        "_against_gradients_in_forward",
-        lambda head, loss, wanted, _, several_ids: against(head, loss, wanted, 2**60, several_ids),
-    )
-
-
-@pytest.mark.parametrize("form", ["narrow", "wide"])
 @pytest.mark.parametrize("options", ["smoothing", "softcap"])
-def test_gradients_in_forward_in_chunks(device, any_chunk_pays, monkeypatch, form, options):
-    monkeypatch.setattr(schedule, "_weight_form", lambda *_: form)
+def test_gradients_in_forward_in_chunks(device, any_chunk_pays, options):
     made = arguments(device, torch.bfloat16, (520,), hidden=32, bias=True, workspace_bytes=90000, **OPTIONS[options])
     made["target"][128:256] = -100
     assert_matches(loss, made)
@@ -52,7 +39,7 @@ def test_few_tokens_leave_the_weights_matmul_to_backward(kernel_device, tokens, 
 
 @pytest.mark.parametrize("options", ["padding", "softcap", "sample weights"])
 def test_the_fallback_runs_a_graph_that_was_traced_for_factors(monkeypatch, options):
-    monkeypatch.setattr(schedule, "_weight_form", lambda *_: "factors")
+    monkeypatch.setattr(schedule, "_has_few_tokens", lambda *_: True)
     assert_matches(loss, arguments("cpu", torch.bfloat16, (130,), hidden=256, bias=True, **OPTIONS[options]))
 
 

@@ -43,9 +43,11 @@ def test_each_reason():
         "probabilities": {"target": torch.empty(8192, CLASSES, device="meta")},
         "a learned scale": {"transform": LogitTransform(logit_scale=torch.ones((), requires_grad=True))},
         "a cap and smoothing": {"transform": LogitTransform(softcap=30.0), "label_smoothing": 0.1},
-        "a small workspace": {"workspace_bytes": GIB // 4},
+        "a small workspace": {"workspace_bytes": GIB // 8},
+        "a tiny workspace": {"workspace_bytes": GIB // 32},
+        "very many tokens": {"tokens": 2**18, "workspace_bytes": GIB // 2},
         "an eighth of the classes": {"shard_classes": CLASSES // 8},
-        "half of the classes": {"shard_classes": CLASSES // 2},
+        "two thirds of the classes": {"shard_classes": CLASSES * 2 // 3},
     }
     assert_expected_inline(
         "\n".join(f"{name}: {described(choose(**call))}" for name, call in calls.items()),
@@ -60,9 +62,11 @@ several ids: recomputed logits, since the logits' gradient is a multiple of the 
 probabilities: recomputed logits, since the logits' gradient is a multiple of the softmax only where a token has one target id
 a learned scale: recomputed logits, since the gradient of a target or of the scale needs the raw logits
 a cap and smoothing: recomputed logits, since smoothing needs the transform's slope at every class, which forward does not keep
-a small workspace: recomputed logits, since the workspace holds too few tokens for a chunk to pay
+a small workspace: grad_input, grad_weight in forward, since forward can compute the gradients up to a factor
+a tiny workspace: recomputed logits, since the workspace holds too few tokens for a chunk to pay
+very many tokens: recomputed logits, since a 16-bit sum over so many chunks would be too coarse, and a wider one exceeds the workspace
 an eighth of the classes: saved logits, since the shard's logits fit in the workspace
-half of the classes: recomputed logits, since the shard's logits exceed the workspace""",
+two thirds of the classes: recomputed logits, since the shard's logits exceed the workspace""",
     )
 
 
@@ -79,17 +83,19 @@ def test_nothing_is_computed_ahead_without_grad_mode():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "dtype", "form"),
-    [
-        (1024, torch.bfloat16, "factors"),  # no more tokens than the hidden size
-        (4097, torch.bfloat16, "narrow"),  # one chunk
-        (8192, torch.bfloat16, "wide"),
-        (1024, torch.float32, "narrow"),
-    ],
+    ("tokens", "dtype", "in_factors"),
+    [(1024, torch.bfloat16, True), (HIDDEN, torch.bfloat16, False), (1024, torch.float32, False)],
 )
-def test_the_form_of_the_weights_gradient(monkeypatch, tokens, dtype, form):
+def test_fewer_tokens_than_the_hidden_size_leave_a_matmul_to_backward(monkeypatch, tokens, dtype, in_factors):
     monkeypatch.setattr(schedule, "runs_kernels", lambda _: True)
-    assert choose(tokens, dtype).weight_form == form
+    assert choose(tokens, dtype).in_factors == in_factors
+
+
+def test_the_kernels_save_as_many_logits_as_fit(monkeypatch):
+    assert choose(reduction="none").most_saved == 0
+    monkeypatch.setattr(schedule, "runs_kernels", lambda _: True)
+    assert 0.98 * GIB < choose(reduction="none").most_saved * 2 * CLASSES <= GIB
+    assert choose().most_saved == 0
 
 
 @pytest.mark.parametrize(("shards", "holds_grad_logits"), [(8, True), (3, False)])

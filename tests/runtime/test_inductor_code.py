@@ -13,7 +13,8 @@ EXPECTED = {
         "grad_coefficient_rows grad_coefficient_entries row_gradient store_entries",
         "",
     ),
-    "head": ("", "scaled_copy", "_linear_cross_entropy"),
+    "head": ("", "", "_linear_cross_entropy"),
+    "sampled": ("", "scaled_copy", "_sampled_softmax"),
     "statistics of a head": (
         "gathered_dots pick_likeliest",
         "grad_coefficient_rows grad_coefficient_entries",
@@ -36,5 +37,7 @@ def test_inductor_generates_code_for_each_inlined_op():
         of_forward, of_backward, opaque = (set(names.split()) for names in EXPECTED[name])
         # The partitioner may move a kernel that needs no upstream gradient to forward.
         assert {*forward["launches"], *backward["launches"]} == of_forward | of_backward, name
-        assert of_forward <= set(forward["launches"]) and of_backward & set(backward["launches"]), name
+        assert of_forward <= set(forward["launches"]) and bool(of_backward) == bool(
+            of_backward & set(backward["launches"])
+        ), name
         assert {*forward["calls"], *backward["calls"]} == opaque, name

@@ -11,7 +11,7 @@ from expecttest import assert_expected_inline
 
 from torch_fused_losses._ops.common.kernels import plans as row_plans
 from torch_fused_losses._ops.common.spec import TILE_ROWS
-from torch_fused_losses._ops.linear.kernels import plans
+from torch_fused_losses._ops.linear.kernels import memory_plans, plans
 
 CHIPS = [chip(89)._replace(multiprocessors=128), chip(80)._replace(multiprocessors=108), chip(90), chip(100)]
 TOKENS = [1, 127, 128, 129, 4097, 16384, 2**20]
@@ -29,12 +29,13 @@ def test_row_plans_leave_no_split_without_a_tile(chip):
 
 @pytest.mark.parametrize("chip", CHIPS)
 def test_recomputed_blocks_fit_the_workspace(chip):
-    sizes = itertools.product(TOKENS, CLASSES, [1, 64, 768, 8192], [2, 4], [2**24, 2**27, 2**30])
-    for tokens, classes, hidden, itemsize, workspace in sizes:
+    calls = itertools.product(TOKENS, CLASSES, [1, 64, 768, 8192], [2, 4], [2**24, 2**27, 2**30])
+    for tokens, classes, hidden, itemsize, workspace in calls:
         tilings = plans.matmul_tilings(chip, itemsize, hidden, "usual")
-        plan = plans.recompute_plan(tokens, hidden, classes, itemsize, workspace, tilings, chip)
+        sizes = memory_plans.Sizes(tokens, hidden, classes, itemsize, tilings, chip)
+        plan = memory_plans.recompute_plan(sizes, workspace, True, tokens * hidden * itemsize)
         assert plan.tokens % 128 == 0 and plan.classes % 256 == 0
-        assert 0 < plan.tokens * plan.classes * itemsize <= workspace
+        assert 0 < plan.tokens * plan.classes * itemsize <= workspace + plan.goes_by_token * 2**25
         assert plan.sum_rows >= plan.tokens
 
 

@@ -61,9 +61,7 @@ def test_a_profile_names_the_ops_in_every_call(device):
 _cross_entropy
 _cross_entropy_backward
 _linear_cross_entropy
-_rescale
-_rescale
-_rescale
+_rescale_
 _embedding_bag
 _embedding_bag_backward
 _softmax

@@ -40,6 +40,7 @@ from torch_fused_losses._runtime import launch, launch_cache, precompile
 
 MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
 OPAQUE = MATMULS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
+OPAQUE |= {"scale_unless_by_one"}
 OLDEST = 80
 
 
@@ -177,6 +178,10 @@ CALLS = {
     "several chunks": lambda: step(
         torch.bfloat16, "mean", rows=(1700,), width=1001, hidden=2048, workspace_bytes=3200000
     ),
+    "targets apart": lambda: step(
+        torch.bfloat16, "smoothing", rows=(6400,), width=1001, hidden=2048, bias=True, workspace_bytes=3200000
+    ),
+    "recomputed": lambda: step(torch.bfloat16, "none", width=1001, hidden=256, workspace_bytes=2**12),
     "statistics": with_stats,
     "odd hidden size": lambda: step(torch.bfloat16, "none", width=1001, hidden=129),
     "float32": lambda: step(torch.float32, "everything", width=1001, hidden=256),
@@ -237,7 +242,7 @@ def print_writes():
     for hidden in (None, 32):
         step(torch.bfloat16, "learned scale", hidden=hidden, bias=True, ids=(3,), entropy=True, argmax=True)
     step(torch.bfloat16, "weighted probabilities")
-    step(torch.bfloat16, "mean", hidden=32)
+    sample()
     for mode in bags.MODES:
         pool(torch.float32, mode, scale_grad_by_freq=mode == "mean")
     pool(torch.float32, "max", width=2)

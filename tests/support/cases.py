@@ -42,7 +42,7 @@ LOGIT_SAMPLES = {"logit_scale": -1.3, "softcap": 3.0, "temperature": 0.7}
 SCHEDULES = {
     "logits": {},
     "gradients in forward": {"hidden": 32, "bias": True},
-    "recomputed": {"hidden": 32, "bias": True, "workspace_bytes": 2**18},
+    "recomputed": {"hidden": 32, "bias": True, "workspace_bytes": 2**12},
 }
 
 # The same for the per-token statistics. `ids` is the shape of each token's ids.

@@ -62,6 +62,10 @@ STEPS = {
     "overwritten logits": lambda: (_overwriting, _loss()[1]),
     "statistics": lambda: _for_any_row_count(*_loss(ids=(3,), entropy=True, **LOGIT_SAMPLES)),
     "head": partial(_loss, hidden=32),
+    "sampled": lambda: (
+        tfl.sampled_softmax_loss,
+        {name: _learned(20, 32) for name in ("query", "positive", "negatives")},
+    ),
     "statistics of a head": partial(_loss, hidden=32, ids=(3,)),
     "bags": lambda: (tfl.embedding_bag, bags.arguments("cpu", **bags.MODES["weighted"])),
     "maxima of bags": lambda: (tfl.embedding_bag, bags.arguments("cpu", width=2, mode="max")),

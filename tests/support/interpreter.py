@@ -63,10 +63,10 @@ def _dot(self, a, b, total, precision, *_):
 
 
 def _descriptor_add(self, kind, descriptor, value, indices):
-    pointers, mask = descriptor.materialize_pointers(indices)
-    self.create_atomic_rmw(
-        interpreter._ir.ATOMIC_OP.FADD, pointers, value, mask, interpreter._ir.MEM_SEMANTIC.RELAXED, None
-    )
+    pointers, mask = (each.data for each in descriptor.materialize_pointers(indices))
+    old = interpreter._interpreter.load(pointers, mask, np.zeros_like(value.data), value.data.dtype)
+    total = interpreter.TensorHandle(_widened(interpreter.TensorHandle(old, value.dtype)) + _widened(value), tl.float32)
+    interpreter._interpreter.store(pointers, self.cast_impl(total, value.dtype).data, mask)
 
 
 def _tanh(x, exact):

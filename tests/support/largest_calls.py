@@ -3,13 +3,14 @@
 import itertools
 import typing
 from functools import partial
+from unittest import mock
 
 import bags
 import torch
 from cases import OPTIONS, arguments, loss
 
 import torch_fused_losses as tfl
-from torch_fused_losses._ops.linear.kernels import plans
+from torch_fused_losses._ops.linear.kernels import forward_gradients, plans
 
 # A dtype, and how float32 is multiplied.
 PRECISIONS = {
@@ -49,6 +50,11 @@ def _plain_head(*sizes, **options):
     _differentiate(loss(**_head_arguments(*sizes, **options)))
 
 
+def _short_chunks(*sizes):
+    with mock.patch.object(forward_gradients, "SHORT_CHUNK", 2**30):
+        _head(*sizes, softcap=5.0)
+
+
 def _head(*sizes, target_dtype=None, logit_scale=0.7, **options):
     made = _with_temperature(_head_arguments(*sizes, bias=True, logit_scale=logit_scale, **options))
     if target_dtype is not None:
@@ -76,10 +82,14 @@ def _epilogues(group):
         "everything": partial(_head, **every),
         "float64 probabilities": partial(_head, **every, probabilities=True, target_dtype=torch.float64),
         "probabilities": partial(_head, **every, probabilities=True),
+        "probabilities, saved": partial(_head, **spread, softcap=5.0, probabilities=True),
         "no options": _plain_head,
-        "no options, recomputed": partial(_plain_head, reduction="none"),
+        "no options, recomputed": partial(_plain_head, reduction="none", workspace_bytes=2**16),
+        "no options, saved": partial(_plain_head, reduction="none"),
+        "short chunks": _short_chunks,
         "cap": partial(_head, softcap=5.0),
         "statistics": partial(_head, ids=(3,), softcap=5.0),
+        "statistics, recomputed": partial(_head, ids=(3,), softcap=5.0, workspace_bytes=2**16),
         "sharded": partial(_head, **spread, softcap=5.0, group=group),
         "sampled": _sampled,
         "sampled, recomputed": partial(_sampled, workspace_bytes=2**18),

@@ -171,6 +171,9 @@ def test_outputs_without_a_gradient_add_nothing_to_backward(compiled, frozen, le
     value, _ = (torch.compile(step, backend="aot_eager", fullgraph=True) if compiled else step)(**made)
     with Recorder() as recorder:
         value.backward()
+    if compiled and frozen:  # a compiler is given a formula
+        assert not recorder.calls
+        return
     op, args = recorder.calls[-1]
     given = [formal.name for formal, value in zip(op._schema.arguments, args, strict=True) if value is not None]
     assert (op._opname, *(name for name in given if name in ("entropy_rate", "ids", "entries"))) == expected

@@ -52,7 +52,7 @@ def linear_cross_entropy(
         linear_weight: `(V, D)`, as in `torch.nn.Linear`.
         target: Class ids `(...)`, or probabilities `(..., V)`.
         linear_bias: `(V,)`.
-        workspace_bytes: How much memory may stand in for the logits. Less is slower.
+        workspace_bytes: How much memory a call may take besides its gradients. Less is slower.
         options: Only None, so that a call of PyTorch's function with its defaults carries over.
     """
     if options is not None:
@@ -176,7 +176,16 @@ def _run(
             loss = reshape_rows(loss, head.input.shape[:1])
         schedule = choose_schedule(head, loss, workspace_bytes)
         out = linear_cross_entropy_op(
-            LinearArgs(head, workspace_bytes, schedule.in_forward, schedule.weight_form, entropy, argmax, loss)
+            LinearArgs(
+                head,
+                workspace_bytes,
+                schedule.in_forward,
+                schedule.in_factors,
+                schedule.most_saved,
+                entropy,
+                argmax,
+                loss,
+            )
         )
         value, rows, best = out.forward.value, out.forward.rows, out.argmax
     else:

@@ -106,7 +106,7 @@ def linear_token_stats(
         input: Hidden states, `(..., D)`.
         linear_weight: `(V, D)`, as in `torch.nn.Linear`.
         linear_bias: `(V,)`.
-        workspace_bytes: How much memory may stand in for the logits. Less is slower.
+        workspace_bytes: How much memory a call may take besides its gradients. Less is slower.
     """
     options: dict[str, Any] = dict(
         linear_bias=linear_bias,
@@ -228,7 +228,9 @@ def _linear_token_stats(
             )
         schedule = choose_schedule(head, loss, workspace_bytes, several_ids=several is not None)
         request = _request(loss, picked, head.input.shape[:-1], entropy, argmax)
-        out = linear_token_stats_op(LinearStatsArgs(head, workspace_bytes, schedule.in_forward.grad_input, request))
+        out = linear_token_stats_op(
+            LinearStatsArgs(head, workspace_bytes, schedule.in_forward.grad_input, schedule.most_saved, request)
+        )
         stats, best = out.results.stats, out.results.argmax
     else:
         sharding = Request(shard, True, entropy, argmax, workspace_bytes=workspace_bytes, token_shards=token_shards)

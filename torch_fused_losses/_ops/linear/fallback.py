@@ -94,9 +94,16 @@ class Sums:
 
 
 def forward(
-    head: Head, loss: Loss, entropy: bool, argmax: Tensor | None, workspace_bytes: int, sampled: Sampled | None = None
+    head: Head,
+    loss: Loss,
+    entropy: bool,
+    argmax: Tensor | None,
+    workspace_bytes: int,
+    sampled: Sampled | None = None,
+    saved_logits: SavedLogits | None = None,
 ) -> Forward:
-    return forward_with_gradients(head, loss, entropy, argmax, workspace_bytes, Gradients(), sampled)
+    request = head, loss, entropy, argmax, workspace_bytes
+    return forward_with_gradients(*request, Gradients(), sampled, saved_logits=saved_logits)
 
 
 def forward_with_gradients(
@@ -108,7 +115,12 @@ def forward_with_gradients(
     out: Gradients,
     sampled: Sampled | None = None,
     weight_factors: WeightFactors | None = None,
+    averages: bool = False,
+    saved_logits: SavedLogits | None = None,
 ) -> Forward:
+    if saved_logits is not None and saved_logits.maxima is not None:
+        # Backward may refill them, which autograd must not take for a change.
+        saved_logits = SavedLogits(saved_logits.values.data, saved_logits.maxima.data.zero_())
     if weight_factors is not None:
         weight_factors.exponentials.zero_()
         weight_factors.hidden.zero_()
@@ -119,13 +131,16 @@ def forward_with_gradients(
     if argmax is not None:
         argmax.zero_()
     sums, one = Sums(head, loss.classes, out), rows.new_ones(())
+    divisor = live_rows(loss).sum().clamp(min=1).to(one.dtype) if averages else one
     with torch.autocast(head.input.device.type, enabled=False):
         for index, part, hidden, raw in logit_chunks(head, loss, workspace_bytes, sampled=sampled):
             rows[:, index] = described = chunks.describe(raw, part, entropy)
+            if saved_logits is not None:
+                saved_logits.values[index, : loss.classes] = raw.to(saved_logits.values.dtype)
             if argmax is not None:
                 argmax[index] = chunks.argmax(raw, part)
             if weight_factors is not None or any(buffer is not None for buffer in out):
-                gradient = chunks.gradient(raw, part, GradCoefficients(described, one, one), index, out)
+                gradient = chunks.gradient(raw, part, GradCoefficients(described, one, divisor), index, out)
                 sums.add(index, hidden, gradient)
                 if weight_factors is not None:
                     weight_factors.block(loss.classes)[index] = gradient.to(hidden.dtype)
@@ -151,7 +166,7 @@ def shard_stats(
         for index, part, _, raw in logit_chunks(head, loss, workspace_bytes):
             chunks.shard_stats(raw, part, entropy, argmax, index, out)
             if saved_logits is not None:
-                saved_logits.values[index, : loss.classes] = raw
+                saved_logits.values[index, : loss.classes] = raw.to(saved_logits.values.dtype)
 
 
 def backward(
@@ -181,18 +196,24 @@ def grad_saved_logits(
 ) -> None:
     for index, part in chunks.chunks(loss, out, chunks.WORKSPACE_BYTES):
         raw, rows = saved_logits.values[index, : loss.classes], chunks.select_rows(coefficients, index)
-        out[index, : loss.classes] = chunks.gradient(raw, part, rows, index, Gradients()).to(out.dtype)
+        out.data[index, : loss.classes] = chunks.gradient(raw, part, rows, index, Gradients()).to(out.dtype)
 
 
-def rescale(gradient: Tensor, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
-    factor = grad_output / divisor
-    torch.mul(gradient, factor[:, None] if factor.dim() else factor, out=out)
-    # With every token ignored the factor is infinite, and the gradient still zero.
-    out.masked_fill_(gradient == 0, 0)
+def rescale(gradient: Tensor, grad_output: Tensor, divisor: Tensor | None, out: Tensor) -> None:
+    factor = grad_output if divisor is None else grad_output / divisor
+    rows = max(1, chunks.WORKSPACE_BYTES // 16 // max(1, gradient[:1].numel()))
+    for first in range(0, len(gradient), rows):
+        part = slice(first, first + rows)
+        out[part] = scaled(gradient[part], factor[part] if factor.dim() else factor)
 
 
-def multiply_factors(factors: WeightFactors, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
+def scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """With every token ignored the factor is infinite, and the gradient still zero."""
+    return torch.where(gradient == 0, 0, gradient.to(factor.dtype) * (factor[:, None] if factor.dim() else factor))
+
+
+def multiply_factors(factors: WeightFactors, scale: Tensor, out: Tensor) -> None:
     is_live = torch.arange(len(factors.hidden), device=out.device)[:, None] < factors.live
     block, hidden = (matrix.where(is_live, 0).float() for matrix in (factors.block(len(out)), factors.hidden))
     with torch.autocast(out.device.type, enabled=False):
-        rescale(block.T @ hidden, grad_output, divisor, out)
+        rescale(block.T @ hidden, scale, None, out)

@@ -3,9 +3,11 @@
 from torch import Tensor
 
 from ..._runtime.op import op
+from ..._runtime.torch_internals import is_observed, is_traced_for_a_compiler, keeps_graph
 from ..common.spec import Wanted
+from .fallback import scaled
 from .passes import PASSES, Passes
-from .spec import MultiplyArgs, RescaleArgs
+from .spec import HeadGradients, MultiplyArgs, RescaleArgs, ScaleArgs
 
 
 def refuse_stale_trace(name: str, prepared: Wanted, wanted: Wanted) -> None:
@@ -29,6 +31,31 @@ def rescale(passes: Passes, args: RescaleArgs) -> Tensor:
 rescale.register_fake(_empty_rescaled)
 
 
+@op("_rescale_", PASSES)
+def _rescale_in_place(passes: Passes, args: ScaleArgs) -> None:
+    for gradient in (args.grad_input, args.grad_weight, args.grad_bias):
+        if gradient is not None and gradient.numel():
+            passes.rescale(gradient, args.grad_output, args.divisor, gradient)
+
+
+_rescale_in_place.register_fake(lambda args: None)
+
+
+def finished(gradients: HeadGradients, grad_output: Tensor, divisor: Tensor | None) -> HeadGradients:
+    """Forward's gradients times `grad_output / divisor`, in their own memory unless backward may run again."""
+    given = [each for each in gradients if each is not None]
+    if given and not keeps_graph() and not is_observed([grad_output, *given]):
+        _rescale_in_place(ScaleArgs(grad_output, divisor, *gradients))
+        return gradients
+
+    def copy(gradient: Tensor) -> Tensor:
+        if is_traced_for_a_compiler(gradient):  # Inductor writes a formula's result over a tensor that it may reuse
+            return scaled(gradient, grad_output if divisor is None else grad_output / divisor).to(gradient.dtype)
+        return rescale(RescaleArgs(gradient, grad_output, divisor, gradient.dtype))
+
+    return HeadGradients(*[None if each is None else copy(each) for each in gradients])
+
+
 def _empty_grad_weight(args: MultiplyArgs) -> Tensor:
     return args.factors.hidden.new_empty((args.weight_rows, args.factors.hidden.shape[1]))
 
@@ -38,7 +65,7 @@ def multiply_factors(passes: Passes, args: MultiplyArgs) -> Tensor:
     out = _empty_grad_weight(args)
     if args.classes < args.weight_rows:
         out[args.classes :].zero_()
-    passes.multiply_factors(args.factors, args.grad_output, args.divisor, out[: args.classes])
+    passes.multiply_factors(args.factors, args.scale, out[: args.classes])
     return out
 
 

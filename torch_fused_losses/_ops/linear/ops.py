@@ -1,108 +1,84 @@
-"""`_linear_cross_entropy` and its backward. Their loops stay opaque: Inductor would keep every chunk alive."""
+"""`_linear_cross_entropy`. Its loops stay opaque: Inductor would keep every chunk alive."""
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
-from ..common.autograd import SavedLoss, option_buffers
+from ..common.autograd import SavedLoss
+from ..common.loss import Loss
 from ..common.spec import Forward, Gradients, OptionGradients, Wanted, argmax_buffer, or_empty
-from .finishing_ops import multiply_factors, refuse_stale_trace, rescale
+from .backward_ops import as_only_reader, backward, gradient_buffers, spare_beside
+from .finishing_ops import finished, multiply_factors, refuse_stale_trace
 from .passes import PASSES, Passes
 from .spec import (
     BackwardArgs,
-    BackwardResults,
     Head,
     HeadGradients,
     LinearArgs,
     LinearResults,
     MultiplyArgs,
-    RescaleArgs,
+    SavedLogits,
     WeightFactors,
+    averages,
 )
 
 
-def gradient_buffers(head: Head, wanted: Wanted, classes: int, wide_weight: bool = False) -> HeadGradients:
-    """The rows of padding, which no pass writes, are zero."""
-
-    def by_class(like: Tensor, dtype: torch.dtype) -> Tensor:
-        buffer = like.new_empty(like.shape, dtype=dtype)
-        if classes < like.shape[0]:
-            buffer[classes:].zero_()
-        return buffer
-
-    input, weight, bias = head
-    return HeadGradients(
-        input.new_empty(input.shape) if wanted.grad_input else None,
-        by_class(weight, torch.float32 if wide_weight else weight.dtype) if wanted.grad_weight else None,
-        by_class(bias, bias.dtype) if wanted.grad_bias and bias is not None else None,
+def _forward_buffers(args: LinearArgs) -> tuple[Tensor | None, HeadGradients, WeightFactors | None, SavedLogits | None]:
+    input, wanted, classes = args.head.input, args.in_forward, args.loss.classes
+    return (
+        argmax_buffer(input, input.shape[0], args.argmax),
+        gradient_buffers(args.head, wanted._replace(grad_weight=False) if args.in_factors else wanted, classes),
+        WeightFactors.empty(input, classes) if args.in_factors else None,
+        SavedLogits.if_they_fit(input, classes, args.most_saved),
     )
 
 
-def _forward_buffers(args: LinearArgs) -> tuple[Tensor | None, HeadGradients, WeightFactors | None]:
-    input, wanted, factors = args.head.input, args.in_forward, None
-    if args.weight_form == "factors":
-        wanted, factors = wanted._replace(grad_weight=False), WeightFactors.empty(input, args.loss.classes)
-    argmax = argmax_buffer(input, input.shape[0], args.argmax)
-    return argmax, gradient_buffers(args.head, wanted, args.loss.classes, args.weight_form == "wide"), factors
+def forward_alone(
+    passes: Passes,
+    head: Head,
+    loss: Loss,
+    entropy: bool,
+    argmax: Tensor | None,
+    workspace_bytes: int,
+    room: SavedLogits | None,
+) -> Forward:
+    saved = room and room.unless_stub(head)
+    if head.input.is_meta and room is not None:  # the op is being precompiled, so add what other token counts need
+        other = SavedLogits.empty(head.input, loss.classes) if saved is None else None
+        passes.forward(head, loss, entropy, argmax, workspace_bytes, saved_logits=other)
+    return passes.forward(head, loss, entropy, argmax, spare_beside(saved, head, workspace_bytes), saved_logits=saved)
 
 
 # A gradient that forward takes on is counted there, even if it leaves the matmul to `_multiply_factors`.
 @op("_linear_cross_entropy", PASSES, flops=lambda args: args.head.flops(args.in_forward, with_logits=True))
 def linear_cross_entropy(passes: Passes, args: LinearArgs) -> LinearResults:
-    argmax, gradients, factors = _forward_buffers(args)
+    argmax, gradients, factors, saved_logits = _forward_buffers(args)
     request = args.head, args.loss, args.entropy, argmax, args.workspace_bytes
     if any(args.in_forward):
-        forward = passes.forward_with_gradients(*request, Gradients(*gradients), weight_factors=factors)
+        out = Gradients(*gradients)
+        forward = passes.forward_with_gradients(*request, out, weight_factors=factors, averages=averages(args.loss))
     else:
-        forward = passes.forward(*request)
-    return LinearResults(forward, or_empty(argmax, args.head.input), gradients, factors)
+        forward = forward_alone(passes, *request, saved_logits)
+    return LinearResults(forward, or_empty(argmax, args.head.input), gradients, factors, saved_logits)
 
 
 @linear_cross_entropy.register_fake
 def _(args: LinearArgs) -> LinearResults:
-    input, (argmax, gradients, factors) = args.head.input, _forward_buffers(args)
+    input, (argmax, gradients, factors, saved_logits) = args.head.input, _forward_buffers(args)
     forward = Forward.empty(input, input.shape[0], args.loss.reduction)
-    return LinearResults(forward, or_empty(argmax, input), gradients, factors)
-
-
-def _backward_buffers(args: BackwardArgs, wanted: Wanted) -> BackwardResults:
-    head, loss = args.head, args.loss
-    return BackwardResults(gradient_buffers(head, wanted, loss.classes), option_buffers(head.input, loss, wanted))
-
-
-@op(
-    "_linear_cross_entropy_backward",
-    PASSES,
-    sizes=lambda args: [args.loss.classes],
-    flops=lambda args: args.head.flops(args.wanted, with_logits=False),
-)
-def backward(passes: Passes, args: BackwardArgs) -> BackwardResults:
-    # The pass allocates the input's gradient last, in the place of its workspace.
-    head, options = _backward_buffers(args, args.wanted._replace(grad_input=False))
-    grad_input = passes.backward(
-        args.head,
-        args.loss,
-        args.coefficients,
-        args.saved_logits,
-        args.workspace_bytes,
-        Gradients(*head, *options),
-        args.wanted.grad_input,
-    )
-    return BackwardResults(head._replace(input=grad_input), options)
-
-
-backward.register_fake(lambda args: _backward_buffers(args, args.wanted))
+    return LinearResults(forward, or_empty(argmax, input), gradients, factors, saved_logits)
 
 
 class _SavedHead(NamedTuple):
-    """For a backward that recomputes the logits."""
+    """For a backward that starts from the logits."""
 
     common: SavedLoss
     head: Head
     workspace_bytes: int
+    saved_logits: SavedLogits | None
 
 
 class _SavedGradients(NamedTuple):
@@ -112,41 +88,36 @@ class _SavedGradients(NamedTuple):
     gradients: HeadGradients
     factors: WeightFactors | None
     in_forward: Wanted
-    dtype: torch.dtype
+    has_averaged: bool
     weight_rows: int
 
 
 def _setup(ctx: Any, args: LinearArgs, out: LinearResults) -> None:
-    common, (input, weight, _) = SavedLoss(out.forward.divisor, out.forward.rows, args.loss), args.head
+    common, weight_rows = SavedLoss(out.forward.divisor, out.forward.rows, args.loss), args.head.linear_weight.shape[0]
     if any(args.in_forward):
-        factors = out.factors if args.weight_form == "factors" else None
-        save_for_backward(
-            ctx, _SavedGradients(common, out.gradients, factors, args.in_forward, input.dtype, weight.shape[0])
-        )
+        factors = out.factors if args.in_factors else None
+        saved = _SavedGradients(common, out.gradients, factors, args.in_forward, averages(args.loss), weight_rows)
+        save_for_backward(ctx, saved)
     else:
-        save_for_backward(ctx, _SavedHead(common, args.head, args.workspace_bytes))
+        saved_logits = None if statically_known_true(args.most_saved == 0) else out.saved_logits
+        save_for_backward(ctx, _SavedHead(common, args.head, args.workspace_bytes, saved_logits))
 
 
 def _finish(saved: _SavedGradients, grad_output: Tensor, wanted: Wanted) -> HeadGradients:
     refuse_stale_trace("linear_cross_entropy", saved.in_forward, wanted)
-    divisor, classes = saved.common.divisor, saved.common.loss.classes
-
-    def rescaled(gradient: Tensor | None, is_wanted: bool) -> Tensor | None:
-        if gradient is None or not is_wanted:
-            return None
-        return rescale(
-            RescaleArgs(gradient, grad_output, divisor, saved.dtype if gradient.dim() == 2 else gradient.dtype)
-        )
-
-    grad_input = rescaled(saved.gradients.input, wanted.grad_input)
-    if wanted.grad_weight and saved.factors is not None:
-        grad_weight = multiply_factors(MultiplyArgs(saved.factors, grad_output, divisor, saved.weight_rows, classes))
-        return HeadGradients(grad_input, grad_weight, rescaled(saved.gradients.linear_bias, wanted.grad_bias))
-    return HeadGradients(
-        grad_input,
-        rescaled(saved.gradients.linear_weight, wanted.grad_weight),
-        rescaled(saved.gradients.linear_bias, wanted.grad_bias),
+    divisor, factors = None if saved.has_averaged else saved.common.divisor, saved.factors
+    grad_input, grad_weight, grad_bias = saved.gradients
+    unscaled = HeadGradients(
+        grad_input if wanted.grad_input else None,
+        grad_weight if wanted.grad_weight and factors is None else None,
+        grad_bias if wanted.grad_bias else None,
     )
+    gradients = finished(unscaled, grad_output, divisor)
+    if wanted.grad_weight and factors is not None:
+        scale = grad_output if divisor is None else grad_output / divisor
+        product = MultiplyArgs(factors, scale, saved.weight_rows, saved.common.loss.classes)
+        return gradients._replace(linear_weight=multiply_factors(product))
+    return gradients
 
 
 def _differentiate(ctx: Any, grads: LinearResults, needs: Needs) -> GradientsByName:
@@ -155,10 +126,10 @@ def _differentiate(ctx: Any, grads: LinearResults, needs: Needs) -> GradientsByN
     if isinstance(saved, _SavedGradients):
         head = _finish(saved, grad_output, wanted)
     elif any(wanted):
-        coefficients = saved.common.coefficients(grad_output)
-        head, options = backward(
-            BackwardArgs(saved.head, saved.workspace_bytes, wanted, coefficients, saved.common.loss)
+        call = BackwardArgs(
+            saved.head, saved.workspace_bytes, wanted, saved.common.coefficients(grad_output), saved.common.loss
         )
+        head, options = backward(as_only_reader(call, saved.saved_logits))
     return {**head.by_name(), **saved.common.option_gradients(needs, grad_output, options)}
 
 

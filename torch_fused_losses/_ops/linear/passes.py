@@ -20,8 +20,9 @@ class Passes(Protocol):
         argmax: Tensor | None,
         workspace_bytes: int,
         sampled: Sampled | None = None,
+        saved_logits: SavedLogits | None = None,
     ) -> Forward:
-        """The loss and the `Row` table, from one matmul."""
+        """The loss and the `Row` table, from one matmul. It fills any `saved_logits`."""
 
     def forward_with_gradients(
         self,
@@ -33,13 +34,17 @@ class Passes(Protocol):
         out: Gradients,
         sampled: Sampled | None = None,
         weight_factors: WeightFactors | None = None,
+        averages: bool = False,
     ) -> Forward:
-        """As `forward`, and the gradients of the summed loss. `weight_factors` stand in for that of the weight."""
+        """As `forward`, and the gradients of the tokens' sum, or with `averages` of their mean.
 
-    def rescale(self, gradient: Tensor, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
-        """Finish a gradient of `forward_with_gradients`: `gradient * grad_output / divisor`."""
+        `weight_factors` stand in for that of the weight.
+        """
 
-    def multiply_factors(self, factors: WeightFactors, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
+    def rescale(self, gradient: Tensor, grad_output: Tensor, divisor: Tensor | None, out: Tensor) -> None:
+        """Finish a gradient of `forward_with_gradients`: `gradient * grad_output / divisor`. `out` may be it."""
+
+    def multiply_factors(self, factors: WeightFactors, scale: Tensor, out: Tensor) -> None:
         """As `rescale`, for a gradient that is still in factors."""
 
     def backward(
@@ -70,7 +75,7 @@ class Passes(Protocol):
     def grad_saved_logits(
         self, head: Head, loss: Loss, coefficients: GradCoefficients, saved_logits: SavedLogits, out: Tensor
     ) -> None:
-        """The gradient of all saved logits, laid out like them."""
+        """The gradient of all saved logits, laid out like them. `out` may be their `values`."""
 
     def gathered_logits(self, head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
         """The raw logits of the K ids of each token."""

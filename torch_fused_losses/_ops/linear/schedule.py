@@ -6,17 +6,22 @@ saved logits            logits                              grad_input, grad_wei
 recomputed logits       logits                              logits again, grad_input, grad_weight
 """
 
+import sys
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols, statically_known_true
 
 from ..._runtime.runner import runs_kernels
 from ..._runtime.torch_internals import is_exporting
 from ..common.loss import Loss
 from ..common.spec import Wanted
-from .spec import Head, Sampled, SavedLogits, WeightFactors, WeightForm
+from .spec import MOST_CHUNKS, REST_BYTES, Head, Sampled, SavedLogits, WeightFactors
+
+# Each chunk reads the weight twice, and reads and writes its gradient. It pays for that from this many tokens on, and
+# for its launches from this many multiplications on.
+_SHORTEST_CHUNK, _FEWEST_MULTIPLICATIONS = 256, 2**35
 
 
 class Schedule(NamedTuple):
@@ -25,8 +30,9 @@ class Schedule(NamedTuple):
     reason: str
     workspace_bytes: int  # what is left for the passes
     in_forward: Wanted = Wanted()  # the gradients that forward computes
-    weight_form: WeightForm = "narrow"
-    saves_logits: bool = False
+    in_factors: bool = False  # but for the weight's last matmul, which backward then scales for free
+    most_saved: int = 0  # up to so many tokens, forward saves the logits
+    saves_logits: bool = False  # of a shard
     holds_grad_logits: bool = False  # backward makes the gradient of all saved logits once, for both of its matmuls
 
 
@@ -41,7 +47,7 @@ def choose_schedule(
 ) -> Schedule:
     """For a head with `several_ids` a token, with `sampled` negatives, or that is a shard with `shard_classes`.
 
-    Unless it is sharded, the token count plays no part in the choice, so one compiled graph serves all counts.
+    Unless it is sharded, it puts no guard on the token count. So one compiled graph serves all counts.
     """
     # The gradient of a sampled head's scale follows from that of its input.
     grad_input = _trains(head.input) or (sampled is not None and _trains(sampled.scale))
@@ -55,9 +61,11 @@ def choose_schedule(
     if shard_classes is not None:
         return _for_shard(head.input, loss.target.shape[0], shard_classes, workspace_bytes)
     if reason := _against_gradients_in_forward(head, loss, wanted, workspace_bytes, several_ids):
-        return Schedule(reason, workspace_bytes)
-    form = _weight_form(head, loss, workspace_bytes) if wanted.grad_weight and sampled is None else "narrow"
-    return Schedule("forward can compute the gradients up to a factor", workspace_bytes, wanted, form)
+        return Schedule(
+            reason, workspace_bytes, most_saved=0 if sampled else _most_saved(head, loss, wanted, workspace_bytes)
+        )
+    in_factors = wanted.grad_weight and sampled is None and _has_few_tokens(head, loss, workspace_bytes)
+    return Schedule("forward can compute the gradients up to a factor", workspace_bytes, wanted, in_factors)
 
 
 def _trains(tensor: Tensor | None) -> bool:
@@ -75,26 +83,42 @@ def _against_gradients_in_forward(
         return "a sum over tokens needs each token's upstream gradient"
     if loss.label_smoothing > 0 and loss.transform.has_slope:
         return "smoothing needs the transform's slope at every class, which forward does not keep"
-    # Each chunk reads the weight twice, and reads and writes its gradient: short chunks would wait for memory.
-    shortest_chunk = (3072 if wanted.grad_weight else 1024) // head.input.itemsize
-    fits = workspace_bytes >= shortest_chunk * loss.classes * head.input.itemsize
-    if not (statically_known_true(fits) if is_exporting() else fits):  # a guard would narrow an export
+    (tokens, hidden), itemsize = head.input.shape, head.input.itemsize
+    chunk = workspace_bytes // (loss.classes * itemsize) if loss.classes else sys.maxsize
+    is_long = chunk >= (3072 if wanted.grad_weight else 1024) // itemsize
+    pays = is_long | ((chunk >= _SHORTEST_CHUNK) & (chunk * loss.classes * hidden >= _FEWEST_MULTIPLICATIONS))
+    if not (statically_known_true(pays) if is_exporting() else pays):  # a guard would narrow an export
         return "the workspace holds too few tokens for a chunk to pay"
+    is_coarse = (tokens > MOST_CHUNKS * chunk) & (2 * loss.classes * hidden > workspace_bytes)
+    if wanted.grad_weight and itemsize == 2 and statically_known_true(is_coarse):
+        return "a 16-bit sum over so many chunks would be too coarse, and a wider one exceeds the workspace"
     return None
 
 
-def _weight_form(head: Head, loss: Loss, workspace_bytes: int) -> WeightForm:
-    """It puts no guard on the token count, so a graph for all counts has the narrow form."""
-    (tokens, hidden), classes = head.input.shape, head.linear_weight.shape[0]
-    if head.input.itemsize != 2:
-        return "narrow"
-    rows, columns = WeightFactors.shape(tokens, loss.classes)
-    are_few = (tokens > 0) & (rows <= hidden) & (2 * rows * columns <= workspace_bytes)
-    if statically_known_true(are_few) and runs_kernels(head.input):
-        return "factors"
-    # A wide sum costs backward a second weight's size, which forward's buffers, gone by then, must cover.
-    is_covered = 2 * classes * hidden <= workspace_bytes + 8 * tokens * hidden
-    return "wide" if statically_known_true((2 * tokens * classes > workspace_bytes) & is_covered) else "narrow"
+def _has_few_tokens(head: Head, loss: Loss, workspace_bytes: int) -> bool:
+    """Their exponentials are then smaller than the weight's gradient."""
+    (tokens, hidden), (rows, columns) = head.input.shape, WeightFactors.shape(head.input.shape[0], loss.classes)
+    are_few = (tokens > 0) & (tokens < hidden) & (rows <= hidden) & (2 * rows * (columns + hidden) <= workspace_bytes)
+    return head.input.itemsize == 2 and statically_known_true(are_few) and runs_kernels(head.input)
+
+
+def _most_saved(head: Head, loss: Loss, wanted: Wanted, workspace_bytes: int) -> int:
+    """The fallback saves none, since its temporaries take the whole workspace."""
+    if loss.transform.needs_exact_logits or not loss.classes or not runs_kernels(head.linear_weight):
+        return 0
+    if has_free_unbacked_symbols(head.input.shape):  # a count that depends on data may be zero
+        return 0
+    hidden, itemsize = head.input.shape[1], head.input.itemsize
+
+    def fitting(extra_bytes: int) -> int:
+        """Half of the 256 bytes that each token may take is free."""
+        row_bytes = SavedLogits.row_bytes(head.input, loss.classes) + extra_bytes - 128
+        return torch.sym_min(workspace_bytes // (loss.classes * itemsize), (workspace_bytes + REST_BYTES) // row_bytes)
+
+    # Backward adds the float32 sums of the input's gradient, and then a copy of the hidden states. The sums cost
+    # nothing while they fit the memory that the weight's gradient will take.
+    covered = torch.sym_min(fitting(hidden * itemsize), loss.classes * itemsize // 4) if wanted.grad_weight else 0
+    return torch.sym_max(fitting(hidden * 4), covered)
 
 
 def _for_shard(hidden: Tensor, tokens: int, classes: int, workspace_bytes: int) -> Schedule:
@@ -106,7 +130,7 @@ def _for_shard(hidden: Tensor, tokens: int, classes: int, workspace_bytes: int) 
     # The passes may always use as much as the hidden states take.
     least = torch.sym_max(1, tokens * hidden.shape[1] * hidden.itemsize)
     spare_bytes = torch.sym_max(workspace_bytes - saved_bytes, least)
-    columns, _ = SavedLogits.columns(classes)
+    columns, _ = SavedLogits.columns(hidden, classes)
     fits_twice = statically_known_true(tokens * columns * hidden.itemsize <= spare_bytes)
     return Schedule(
         "the shard's logits fit in the workspace", spare_bytes, saves_logits=True, holds_grad_logits=fits_twice

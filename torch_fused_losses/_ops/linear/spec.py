@@ -4,8 +4,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._runtime.spec import Strided
+from ..._runtime.spec import Mutated, Strided
 from ..common.loss import Loss
 from ..common.spec import TILE_ROWS, Forward, GradCoefficients, OptionGradients, Wanted
 from ..token_stats.spec import StatsRequest, StatsResults
@@ -58,32 +59,60 @@ def with_positive(loss: Loss) -> Loss:
 
 
 class SavedLogits(NamedTuple):
-    """A shard's logits, saved by forward so that backward need not multiply again. Live tokens come first.
+    """The logits, saved by forward so that backward need not multiply again. Live tokens come first.
 
-    The kernels store `z` less the maximum of its run of `RUN` classes, as float16 if the input has 16 bits: the
-    likelier a class, the more exact its entry. The fallback stores the raw logits.
+    The kernels store `z` less the maximum of its `span` of classes, as float16 if the input has 16 bits: the likelier
+    a class, the more exact its entry. The fallback stores the raw logits.
     """
 
     values: Tensor
     maxima: Tensor | None  # a row's maxima, then its target's z. None once `values` is the logits' gradient
 
     @staticmethod
-    def columns(classes: int) -> tuple[int, int]:
+    def span(like: Tensor) -> int:
+        """No tile of the logits' matmul is narrower."""
+        return 256 // like.itemsize
+
+    @staticmethod
+    def columns(like: Tensor, classes: int) -> tuple[int, int]:
         """Rows of `values` start on a cache line, and those of `maxima` cover whole tiles of the widest matmul."""
-        return -(-classes // RUN) * RUN, -(-classes // 256) * (256 // RUN) + 1
+        return -(-classes // RUN) * RUN, -(-classes // 256) * (256 // SavedLogits.span(like)) + 1
 
     @staticmethod
     def row_bytes(like: Tensor, classes: int) -> int:
-        values, maxima = SavedLogits.columns(classes)
+        values, maxima = SavedLogits.columns(like, classes)
         return values * like.itemsize + maxima * 4
 
     @staticmethod
-    def empty(like: Tensor, classes: int) -> "SavedLogits":
-        values, maxima = ((like.shape[0], columns) for columns in SavedLogits.columns(classes))
+    def empty(like: Tensor, classes: int, rows: int | None = None) -> "SavedLogits":
+        values, maxima = (
+            (like.shape[0] if rows is None else rows, columns) for columns in SavedLogits.columns(like, classes)
+        )
         return SavedLogits(like.new_empty(values), like.new_empty(maxima, dtype=torch.float32))
+
+    @staticmethod
+    def if_they_fit(like: Tensor, classes: int, most: int) -> "SavedLogits | None":
+        """For more than the `most` tokens, a stub. Its size is arithmetic, so that one graph serves all counts.
+
+        A stub has two rows, since PyTorch puts a guard on any size that may be zero or one.
+        """
+        if statically_known_true(most == 0):
+            return None
+        tokens = like.shape[0]
+        fits = torch.sym_max(0, torch.sym_min(1, most + 1 - tokens))
+        return SavedLogits.empty(like, classes, torch.sym_max(torch.sym_min(2, tokens), tokens * fits))
+
+    def unless_stub(self, head: Head) -> "SavedLogits | None":
+        return self if len(self.values) == len(head.input) else None
 
 
 RUN = 64
+REST_BYTES = 32 * 2**20  # what a call may take beyond its workspace, its gradients and a few numbers for each token
+
+# For a weight's gradient that is summed in 16 bits. Over a few chunks its error stays within twice eager's as it is.
+# Over the most, that of the rows that no target names nears one unit in the last place.
+FEW_CHUNKS, MOST_CHUNKS = 3, 48
+FREQUENT_CLASSES = 1024  # whose rows are computed again
 
 
 class WeightFactors(NamedTuple):
@@ -108,18 +137,20 @@ class WeightFactors(NamedTuple):
         return self.exponentials[:, :classes]
 
 
-# How a weight's gradient that forward computes waits for backward to scale it:
-# - "narrow": in the weight's dtype;
-# - "wide": as the float32 sum over several chunks, which saves a pass over it;
-# - "factors": as `WeightFactors`, which saves two passes and a copy.
-WeightForm = Literal["narrow", "wide", "factors"]
+# What backward may do to `SavedLogits`. To keep within the workspace it turns them into their gradient in place:
+# - "read": nothing, since other ops read them too;
+# - "overwrite": no backward follows;
+# - "refill after": one may, so forward's matmul runs again;
+# - "refill before": an equal call, which a compiler has merged with this one, has overwritten them.
+SavedLogitsUse = Literal["read", "overwrite", "refill after", "refill before"]
 
 
 class LinearArgs(NamedTuple):
     head: Head
     workspace_bytes: int
-    in_forward: Wanted  # this and the form are the `Schedule`'s
-    weight_form: WeightForm
+    in_forward: Wanted  # this and the next two are the `Schedule`'s
+    in_factors: bool
+    most_saved: int
     entropy: bool
     argmax: bool
     loss: Loss
@@ -128,8 +159,14 @@ class LinearArgs(NamedTuple):
 class LinearResults(NamedTuple):
     forward: Forward
     argmax: Tensor
-    gradients: HeadGradients  # of the summed loss
+    gradients: HeadGradients  # of the summed loss, or of the mean where that `averages` the tokens
     factors: WeightFactors | None
+    saved_logits: SavedLogits | None
+
+
+def averages(loss: Loss) -> bool:
+    """Whether the mean's divisor is the number of live tokens, which forward knows from the start."""
+    return loss.reduction == "mean" and loss.class_weight is None and loss.sample_weight is None
 
 
 class BackwardArgs(NamedTuple):
@@ -139,6 +176,7 @@ class BackwardArgs(NamedTuple):
     coefficients: GradCoefficients
     loss: Loss
     saved_logits: SavedLogits | None = None  # without them, the logits are recomputed
+    use: SavedLogitsUse = "read"
 
 
 class BackwardResults(NamedTuple):
@@ -149,14 +187,21 @@ class BackwardResults(NamedTuple):
 class RescaleArgs(NamedTuple):
     gradient: Tensor
     grad_output: Tensor  # 0-d, or one for each row
-    divisor: Tensor
+    divisor: Tensor | None
     dtype: torch.dtype  # the result's
+
+
+class ScaleArgs(NamedTuple):
+    grad_output: Tensor
+    divisor: Tensor | None
+    grad_input: Mutated | None
+    grad_weight: Mutated | None
+    grad_bias: Mutated | None
 
 
 class MultiplyArgs(NamedTuple):
     factors: WeightFactors
-    grad_output: Tensor
-    divisor: Tensor
+    scale: Tensor
     weight_rows: int
     classes: int  # the rows past these are padding
 
@@ -171,9 +216,11 @@ class LinearStatsArgs(NamedTuple):
     head: Head
     workspace_bytes: int
     grad_input_in_forward: bool
+    most_saved: int
     request: StatsRequest
 
 
 class LinearStatsResults(NamedTuple):
     results: StatsResults
     grad_input: Tensor | None  # of each token's negated log-prob
+    saved_logits: SavedLogits | None

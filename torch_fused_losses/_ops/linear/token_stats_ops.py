@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
@@ -12,10 +13,19 @@ from ..token_stats.backward_ops import begin_backward
 from ..token_stats.gather_ops import empty_gathered_logits
 from ..token_stats.ops import stats_results
 from ..token_stats.spec import Gathered, GradStats
-from .finishing_ops import rescale
-from .ops import backward
+from .backward_ops import as_only_reader, backward
+from .finishing_ops import finished
+from .ops import forward_alone
 from .passes import PASSES, Passes
-from .spec import BackwardArgs, GatherArgs, Head, LinearStatsArgs, LinearStatsResults, RescaleArgs
+from .spec import (
+    BackwardArgs,
+    GatherArgs,
+    Head,
+    HeadGradients,
+    LinearStatsArgs,
+    LinearStatsResults,
+    SavedLogits,
+)
 
 
 @op("_gathered_logits", PASSES, inline=True, sizes=lambda args: [args.loss.classes])
@@ -30,10 +40,13 @@ gathered_logits.register_fake(lambda args: empty_gathered_logits(args.head.input
 gathered_logits.register_constant()
 
 
-def _buffers(args: LinearStatsArgs) -> tuple[Tensor | None, Tensor | None]:
+def _buffers(args: LinearStatsArgs) -> tuple[Tensor | None, Tensor | None, SavedLogits | None]:
     input = args.head.input
-    argmax = argmax_buffer(input, input.shape[0], args.request.argmax)
-    return argmax, input.new_empty(input.shape) if args.grad_input_in_forward else None
+    return (
+        argmax_buffer(input, input.shape[0], args.request.argmax),
+        input.new_empty(input.shape) if args.grad_input_in_forward else None,
+        SavedLogits.if_they_fit(input, args.request.loss.classes, args.most_saved),
+    )
 
 
 @op(
@@ -42,20 +55,20 @@ def _buffers(args: LinearStatsArgs) -> tuple[Tensor | None, Tensor | None]:
     flops=lambda args: args.head.flops(Wanted(args.grad_input_in_forward), with_logits=True),
 )
 def linear_token_stats(passes: Passes, args: LinearStatsArgs) -> LinearStatsResults:
-    argmax, grad_input = _buffers(args)
+    argmax, grad_input, saved_logits = _buffers(args)
     request = args.head, args.request.loss, args.request.entropy, argmax, args.workspace_bytes
     if grad_input is None:
-        forward = passes.forward(*request)
+        forward = forward_alone(passes, *request, saved_logits)
     else:
         forward = passes.forward_with_gradients(*request, Gradients(grad_input))
-    return LinearStatsResults(stats_results(forward, argmax, args.request), grad_input)
+    return LinearStatsResults(stats_results(forward, argmax, args.request), grad_input, saved_logits)
 
 
 @linear_token_stats.register_fake
 def _(args: LinearStatsArgs) -> LinearStatsResults:
-    input, (argmax, grad_input) = args.head.input, _buffers(args)
+    input, (argmax, grad_input, saved_logits) = args.head.input, _buffers(args)
     forward = Forward.empty(input, input.shape[0], "none")
-    return LinearStatsResults(stats_results(forward, argmax, args.request), grad_input)
+    return LinearStatsResults(stats_results(forward, argmax, args.request), grad_input, saved_logits)
 
 
 class _Saved(NamedTuple):
@@ -64,12 +77,15 @@ class _Saved(NamedTuple):
     head: Head
     workspace_bytes: int
     grad_input: Tensor | None
+    saved_logits: SavedLogits | None
 
 
 def _setup(ctx: Any, args: LinearStatsArgs, out: LinearStatsResults) -> None:
     common = SavedLoss(out.results.divisor, out.results.rows, args.request.loss)
     grad_input = out.grad_input if args.grad_input_in_forward else None
-    save_for_backward(ctx, _Saved(common, args.request.gathered, args.head, args.workspace_bytes, grad_input))
+    saved_logits = None if statically_known_true(args.most_saved == 0) else out.saved_logits
+    saved = _Saved(common, args.request.gathered, args.head, args.workspace_bytes, grad_input, saved_logits)
+    save_for_backward(ctx, saved)
 
 
 def _differentiate(ctx: Any, grads: LinearStatsResults, needs: Needs) -> GradientsByName:
@@ -80,9 +96,9 @@ def _differentiate(ctx: Any, grads: LinearStatsResults, needs: Needs) -> Gradien
     # What forward computed serves only if the log-probs alone get a gradient, and the input alone needs one.
     is_enough = grad_output.lse is None and grad_output.entropy is None and not any(wanted._replace(grad_input=False))
     if saved.grad_input is not None and is_enough:
-        scaling = RescaleArgs(saved.grad_input, coefficients.grad_output, coefficients.divisor, saved.grad_input.dtype)
-        return {"input": rescale(scaling)}
-    head, options = backward(BackwardArgs(saved.head, saved.workspace_bytes, wanted, coefficients, saved.common.loss))
+        return {"input": finished(HeadGradients(saved.grad_input), coefficients.grad_output, None).input}
+    call = BackwardArgs(saved.head, saved.workspace_bytes, wanted, coefficients, saved.common.loss)
+    head, options = backward(as_only_reader(call, saved.saved_logits))
     return {**head.by_name(), "logit_scale": begun.whole_grad_scale(options.logit_scale)}
 
 

@@ -10,8 +10,8 @@ from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_ba
 from ..._runtime.op import op
 from ..common.autograd import SavedLoss
 from ..common.spec import Forward, Gradients, OptionGradients, Row, Wanted
+from ..linear.backward_ops import gradient_buffers
 from ..linear.finishing_ops import refuse_stale_trace, rescale
-from ..linear.ops import gradient_buffers
 from ..linear.passes import PASSES, Passes
 from ..linear.spec import HeadGradients, RescaleArgs
 from .spec import SampledArgs, SampledBackwardArgs, SampledResults

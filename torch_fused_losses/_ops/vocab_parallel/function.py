@@ -29,7 +29,7 @@ from ..common.spec import GradCoefficients, OptionGradients, ShardStats, Stats, 
 from ..cross_entropy import ops as cross_entropy
 from ..cross_entropy.spec import Backward
 from ..cross_entropy.spec import BackwardArgs as LogitBackwardArgs
-from ..linear import ops as linear
+from ..linear import backward_ops as linear
 from ..linear.schedule import Schedule, choose_schedule
 from ..linear.spec import BackwardArgs, BackwardResults, Head, HeadGradients, SavedLogits
 from ..token_stats.backward_ops import StatsBackward, begin_backward

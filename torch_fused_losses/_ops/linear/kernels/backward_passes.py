@@ -1,7 +1,7 @@
 """The backward pass of the linear ops, where forward has not computed the gradients."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Sequence
+from typing import Protocol
 
 from torch import Tensor
 
@@ -10,17 +10,21 @@ from ...common.kernels.entries import write_entries
 from ...common.kernels.plans import round_up
 from ...common.loss import Loss
 from ...common.spec import TILE_ROWS, GradCoefficients, Gradients, Row
-from ..spec import Head, Sampled, SavedLogits
+from ..spec import REST_BYTES, Head, Sampled, SavedLogits
 from .gradient_sums import InputGradient, ParameterGradients
-from .head import CompactHead, LiveTokens
+from .head import CompactHead
 from .logit_matmuls import logit_gradients
-from .plans import recompute_plan, split_capacity
+from .memory_plans import RecomputePlan, recompute_plan
+from .plans import split_capacity
 from .saved_logits import write_block
 
 
-class _Recomputed:
-    """Writes blocks of the logits' gradient with a matmul."""
+class _Source(Protocol):
+    def write(self, block: Tensor, first: int, first_class: int, is_repeat: bool) -> None:
+        """A block of the logits' gradient, but for the entries of K ids."""
 
+
+class _Recomputed:
     def __init__(self, head: CompactHead, coefficients: GradCoefficients, out: Gradients) -> None:
         self.head, self.grad_target, self.tiling = head, out.target, head.tilings.logits
         self.rows = coefficients.rows[: Row.LOG_SUM + 1].index_select(1, head.order)
@@ -28,13 +32,16 @@ class _Recomputed:
         self.entropy_rates = (
             None if coefficients.entropy_rate is None else coefficients.entropy_rate.index_select(0, head.order)
         )
-        self.scale_partials = None if out.logit_scale is None else self.rows.new_zeros(self.tiling.programs(head.chip))
+        # The second row takes what a repeated block would add again.
+        partials = 2, round_up(self.tiling.programs(head.chip), 4)
+        self.scale_partials = None if out.logit_scale is None else self.rows.new_zeros(partials)
 
-    def __call__(self, block: Tensor, first: int, first_class: int) -> None:
+    def write(self, block: Tensor, first: int, first_class: int, is_repeat: bool) -> None:
         head = self.head
         launch(
             logit_gradients,
             head.one_wave(self.tiling),
+            hidden_row=head.hidden_row(first),
             **head.logit_arguments,
             count=head.count,
             rows=self.rows,
@@ -42,7 +49,7 @@ class _Recomputed:
             entropy_rates=self.entropy_rates,
             out=head.output(block, self.tiling),
             probability_gradient=self.grad_target,
-            scale_partials=self.scale_partials,
+            scale_partials=None if self.scale_partials is None else self.scale_partials[int(is_repeat)],
             first=first,
             capacity=len(block),
             tokens=head.tokens,
@@ -51,49 +58,98 @@ class _Recomputed:
         )
 
 
+class _Saved:
+    def __init__(self, head: CompactHead, coefficients: GradCoefficients, saved_logits: SavedLogits) -> None:
+        self.head, self.coefficients, self.saved_logits = head, coefficients, saved_logits
+
+    def write(self, block: Tensor, first: int, first_class: int, is_repeat: bool) -> None:
+        write_block(self.head, self.saved_logits, self.coefficients, block, first, first_class)
+
+
+def _sweep(
+    head: CompactHead,
+    source: _Source,
+    coefficients: GradCoefficients,
+    plan: RecomputePlan,
+    firsts: Sequence[int],
+    out: Gradients,
+    inputs: InputGradient | None,
+    is_repeat: bool = False,
+) -> None:
+    """Make the logits' gradient of these chunks a block of classes at a time, and multiply each block twice."""
+    classes, workspace = head.loss.classes, head.linear_weight.new_empty((plan.tokens, plan.classes))
+    for first_class in range(0, classes, plan.classes):
+        block = workspace[:, : classes - first_class]
+        parameters = ParameterGradients(head, out, slice(first_class, first_class + block.shape[1]), plan.tokens)
+        for number, first in enumerate(firsts):
+            source.write(block, first, first_class, is_repeat)
+            write_entries(coefficients, block, block.shape[1], head.order, first, first_class, head.precision)
+            if inputs is not None and (plan.goes_by_token or number < inputs.slots):
+                inputs.add(block, first, first_class)
+            if inputs is not None and plan.goes_by_token and out.input is not None:
+                inputs.write(out.input, first, None)
+            parameters.add_to_weight(block, first)
+            parameters.add_to_bias(block, first, None)
+        parameters.finish()
+        del parameters  # before the next block allocates its own
+
+
 def _by_blocks(
-    head: LiveTokens,
-    write: Callable[[Tensor, int, int], None],
+    head: CompactHead,
+    source: _Source,
     coefficients: GradCoefficients,
     workspace_bytes: int,
     out: Gradients,
     needs_grad_input: bool,
 ) -> Tensor | None:
-    """Have `write` make the logits' gradient a block of classes at a time, and multiply each block twice."""
-    classes = head.loss.classes
-    chunk, widest, capacity = recompute_plan(
-        head.tokens, head.width, classes, head.linear_weight.itemsize, workspace_bytes, head.tilings, head.chip
-    )
-    firsts = range(0, head.tokens, chunk)
-    workspace = head.linear_weight.new_empty((chunk, widest))
-    inputs = InputGradient(head, chunk, widest, capacity, slots=len(firsts)) if needs_grad_input else None
-    for first_class in range(0, classes, widest):
-        block = workspace[:, : classes - first_class]
-        parameters = ParameterGradients(head, out, slice(first_class, first_class + block.shape[1]), chunk)
-        for first in firsts:
-            write(block, first, first_class)
-            write_entries(coefficients, block, block.shape[1], head.order, first, first_class, head.precision)
-            if inputs is not None:
-                inputs.add(block, first, first_class)
-            parameters.add(block, first, None)
-        parameters.finish()
-        del parameters  # before the next block allocates its own
-    del workspace, block
-    return None if inputs is None else inputs.finish(out.input)
+    lent_bytes = head.source.nbytes if needs_grad_input and out.input is None else 0
+    plan = recompute_plan(head.sizes, workspace_bytes, needs_grad_input, lent_bytes)
+    head.hold_at_a_time(plan.held_tokens)
+    firsts = range(0, head.tokens, plan.tokens)
+    summed = firsts[: plan.summed_chunks]
+
+    def sums(slots: int) -> InputGradient:
+        return InputGradient(head, plan.tokens, plan.classes, plan.sum_rows, slots)
+
+    if plan.goes_by_token:
+        if needs_grad_input and out.input is None:
+            out = out._replace(input=head.source.new_empty(head.source.shape))
+        _sweep(head, source, coefficients, plan, firsts, out, sums(1) if needs_grad_input else None)
+        return out.input
+    inputs = sums(len(summed)) if needs_grad_input else None
+    wants_more = any(each is not None for each in out._replace(input=None))
+    _sweep(head, source, coefficients, plan, firsts if wants_more else summed, out, inputs)
+    if inputs is None:
+        return None
+    gradient = head.linear_weight.new_empty(head.source.shape) if out.input is None else out.input
+    for first in summed:
+        inputs.write(gradient, first, None)
+    for first in firsts[len(summed) :]:  # their sums found no room the first time
+        del inputs
+        _sweep(head, source, coefficients, plan, [first], Gradients(), inputs := sums(1), is_repeat=True)
+        inputs.write(gradient, first, None)
+    return gradient
 
 
-def _at_once(head: LiveTokens, block: Tensor, out: Gradients, needs_grad_input: bool) -> Tensor | None:
+def _at_once(
+    head: CompactHead, block: Tensor, workspace_bytes: int, out: Gradients, needs_grad_input: bool
+) -> Tensor | None:
     """Multiply the whole of the logits' gradient."""
     chunk, classes = round_up(head.tokens, TILE_ROWS), block.shape[1]
+    head.hold_at_a_time(chunk)
     parameters = ParameterGradients(head, out, slice(classes), chunk)
-    parameters.add(block, 0, None)
+    parameters.add_to_weight(block, 0)
+    parameters.add_to_bias(block, 0, None)
     parameters.finish()
     if not needs_grad_input:
         return None
     capacity = split_capacity(chunk, head.width, head.tilings.input, head.chip, whole_waves=False)
+    capacity = max(chunk, min(capacity, (workspace_bytes + REST_BYTES // 2) // head.sizes.sum_bytes))
     inputs = InputGradient(head, chunk, classes, capacity, slots=1)
     inputs.add(block, 0, 0)
-    return inputs.finish(out.input)
+    gradient = block.new_empty(head.source.shape) if out.input is None else out.input
+    inputs.write(gradient, 0, None)
+    return gradient
 
 
 def backward(
@@ -107,16 +163,15 @@ def backward(
     sampled: Sampled | None = None,
 ) -> Tensor | None:
     """Returns the input's gradient. Unless `out` has a buffer for it, it takes the workspace's place."""
-    compact = partial(CompactHead, head, loss, sampled, with_target_logits=False)
+    is_heavy = saved_logits is None and (loss.has_soft_label or out.logit_scale is not None)
+    compact = CompactHead(head, loss, sampled, "heavy" if is_heavy else "usual", with_target_logits=False)
+    if saved_logits is not None and saved_logits.maxima is None:
+        return _at_once(compact, saved_logits.values[:, : loss.classes], workspace_bytes, out, needs_grad_input)
     if saved_logits is not None:
-        live = LiveTokens(head, loss) if out.linear_weight is None else compact()
-        if saved_logits.maxima is None:
-            return _at_once(live, saved_logits.values[:, : loss.classes], out, needs_grad_input)
-        write = partial(write_block, live, saved_logits, coefficients)
-        return _by_blocks(live, write, coefficients, workspace_bytes, out, needs_grad_input)
-    is_heavy = loss.has_soft_label or out.logit_scale is not None
-    recomputed = _Recomputed(compact("heavy" if is_heavy else "usual"), coefficients, out)
-    gradient = _by_blocks(recomputed.head, recomputed, coefficients, workspace_bytes, out, needs_grad_input)
+        saved = _Saved(compact, coefficients, saved_logits)
+        return _by_blocks(compact, saved, coefficients, workspace_bytes, out, needs_grad_input)
+    recomputed = _Recomputed(compact, coefficients, out)
+    gradient = _by_blocks(compact, recomputed, coefficients, workspace_bytes, out, needs_grad_input)
     if out.logit_scale is not None and recomputed.scale_partials is not None:
-        out.logit_scale.copy_(recomputed.scale_partials.sum())
+        out.logit_scale.copy_(recomputed.scale_partials[0].sum())
     return gradient

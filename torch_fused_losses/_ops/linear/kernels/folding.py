@@ -6,14 +6,18 @@ goes into the hidden states for the weight gradient, and onto the rows of the in
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
+from ...._runtime.launch import launch
 from ...common.kernels.constants import RATE, SAMPLE_WEIGHT, TARGET_GRADIENT
+from ...common.kernels.plans import cdiv
 from ...common.kernels.tiles import as_operand, soft_label
-from ...common.kernels.transform import times_scale, times_slope
+from ...common.kernels.transform import as_argument, times_scale, times_slope
+from .head import CompactHead
 from .matmul import live_rows
 
 
-@triton.jit(do_not_specialize=["first", "tokens"])
+@triton.jit(do_not_specialize=["first", "tokens", "averages"])
 def fold_factors(
     exponentials,
     hidden,
@@ -28,6 +32,7 @@ def fold_factors(
     first,
     capacity,
     tokens,
+    averages,
     stride,
     hidden_stride,
     width,
@@ -50,11 +55,12 @@ def fold_factors(
     factor = times_scale(factor, transform)
     if inverse_temperature is not None:
         factor *= inverse
+    factor = tl.div_rn(factor, tl.where(averages != 0, tl.load(count), 1).to(tl.float32))
     tl.store(factors + position, factor, live)
     if hidden is not None:
         for column in range(0, width, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)[None, :]
-            at, mask = hidden + position[:, None] * hidden_stride + columns, live[:, None] & (columns < width)
+            at, mask = hidden + local[:, None] * hidden_stride + columns, live[:, None] & (columns < width)
             tl.store(at, as_operand(tl.load(at, mask).to(tl.float32) * factor[:, None], PRECISION), mask)
 
 
@@ -84,3 +90,51 @@ def subtract_smoothing(
         q = soft_label(None, 0, class_weight, columns, columns < classes, classes, smoothing)
         at = exponentials + local * stride + columns
         tl.store(at, as_operand(tl.load(at, columns < stride).to(tl.float32) - share * q, PRECISION), columns < stride)
+
+
+def smooth(head: CompactHead, block: Tensor, rows: Tensor, first: int) -> None:
+    launch(
+        subtract_smoothing,
+        (len(block), cdiv(head.loss.classes, 4096)),
+        exponentials=block,
+        class_weight=head.loss.class_weight,
+        rows=rows,
+        order=head.order,
+        count=head.count,
+        first=first,
+        capacity=len(block),
+        tokens=head.tokens,
+        stride=block.stride(0),
+        classes=head.loss.classes,
+        smoothing=head.loss.label_smoothing,
+        PRECISION=head.precision,
+        COLUMNS=4096,
+    )
+
+
+def fold(head: CompactHead, block: Tensor, rows: Tensor, first: int, averages: bool, into_hidden: bool) -> None:
+    """The head must hold just this chunk. With `averages`, the factors are divided by the number of live tokens."""
+    launch(
+        fold_factors,
+        (len(block) // head.copy_rows,),
+        exponentials=block,
+        hidden=head.hidden if into_hidden else None,
+        targets=head.targets,
+        target_logits=head.target_logits,
+        transform=as_argument(head.loss.transform),
+        inverse_temperature=head.inverse_temperature,
+        rows=rows,
+        order=head.order,
+        count=head.count,
+        factors=head.factors,
+        first=first,
+        capacity=len(block),
+        tokens=head.tokens,
+        averages=int(averages),
+        stride=block.stride(0),
+        hidden_stride=head.hidden.stride(0),
+        width=head.width,
+        PRECISION=head.precision,
+        ROWS=head.copy_rows,
+        COLUMNS=head.copy_columns,
+    )

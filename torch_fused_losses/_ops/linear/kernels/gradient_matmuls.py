@@ -73,16 +73,19 @@ def input_gradient(
                 write_tile(sums, sum_row + split * row_tiles * TILE + row, column, total, PIECES, ADD)
 
 
-@triton.jit(do_not_specialize=["first", "block_classes", "top_classes"], do_not_specialize_on_alignment=["grad_output"])
+@triton.jit(
+    do_not_specialize=["first", "hidden_row", "block_classes", "top_classes"],
+    do_not_specialize_on_alignment=["scale"],
+)
 def weight_gradient(
     gradient,
     hidden,
     top,
     bottom,
-    grad_output,
-    divisor,
+    scale,
     count,
     first,
+    hidden_row,
     capacity,
     block_classes,
     top_classes,
@@ -95,16 +98,16 @@ def weight_gradient(
 ):
     """Write `gradient.T @ hidden` to `bottom`. Grid: (programs, splits of the tokens), split below split.
 
-    With a `top`, which holds the first `top_classes` rows, both are fp32, and chunks after the first add to them.
-    Without, the result is final, and is scaled by `grad_output / divisor`.
+    Chunks after the first add. With a `top`, which holds the first `top_classes` rows, both are fp32. Without, the
+    first chunk is multiplied by `scale`.
     """
     all_steps = tl.cdiv(live_rows(count, first, capacity), DEPTH)
     share, split = tl.cdiv(all_steps, tl.num_programs(1)), tl.program_id(1)
     start, steps = split * share * DEPTH, tl.maximum(tl.minimum(all_steps - split * share, share), 0)
     row_tiles, column_tiles = tl.cdiv(block_classes, TILE), tl.cdiv(width, COLUMNS)
     tiles = tl.where((steps > 0) | (first == 0), row_tiles * column_tiles, 0)
-    factor = tl.load(grad_output) / tl.load(divisor) if top is None else None
-    for ADD in tl.static_range(1 if top is None else 2):  # as in `input_gradient`
+    factor = tl.load(scale) if top is None else None
+    for ADD in tl.static_range(2):  # as in `input_gradient`
         if (first > 0) == ADD:
             for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
                 row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
@@ -115,7 +118,7 @@ def weight_gradient(
                     row,
                     column,
                     start,
-                    first + start,
+                    hidden_row + start,
                     steps,
                     True,
                     PRECISION == "tf32",
@@ -125,7 +128,7 @@ def weight_gradient(
                 )
                 out, out_row = bottom, split * row_tiles * TILE + row - top_classes
                 if top is None:
-                    total = scaled(total, factor)
+                    total = total if ADD else scaled(total, factor)
                 elif row < top_classes:
                     out, out_row = top, row
                 write_tile(out, out_row, column, total, PIECES, ADD)

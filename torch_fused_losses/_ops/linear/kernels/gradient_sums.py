@@ -70,13 +70,6 @@ class InputGradient:
             COLUMNS=head.copy_columns,
         )
 
-    def finish(self, out: Tensor | None) -> Tensor:
-        """For slots that hold every chunk."""
-        gradient = self.head.linear_weight.new_empty((self.head.tokens, self.head.width)) if out is None else out
-        for first in range(0, self.head.tokens, self.chunk):
-            self.write(gradient, first, None)
-        return gradient
-
 
 class _WideSum:
     """An fp32 sum that ends up in a 16-bit matrix, for the price of one more such matrix.
@@ -91,7 +84,7 @@ class _WideSum:
 
     def finish(self) -> None:
         # Rows [n, 2n) land where the sums of rows [n / 2, n) were, which have been read by then.
-        done = min(self.top_rows, 2048)
+        done = min(self.top_rows, cdiv(2**20, self.out.shape[1]))
         self.out[:done] = self.top[:done].to(self.out.dtype)
         while done < self.top_rows:
             end = min(2 * done, self.top_rows)
@@ -114,25 +107,26 @@ class _SplitSums:
 class _WeightGradient:
     """Sums `block.T @ hidden` into `out`, over chunks of tokens and `splits` parts of each."""
 
-    def __init__(self, matmuls: Matmuls, hidden: Any, count: Tensor, out: Tensor, chunk: int, splits: int) -> None:
-        self.matmuls, self.hidden, self.count, self.out, self.chunk = matmuls, hidden, count, out, chunk
+    def __init__(self, matmuls: Matmuls, count: Tensor, out: Tensor, chunk: int, splits: int, is_exact: bool) -> None:
+        self.matmuls, self.count, self.out, self.chunk = matmuls, count, out, chunk
         self.tiling = matmuls.tilings.weight
         self.sums: _SplitSums | _WideSum | None = None
         self.grid = matmuls.one_wave(self.tiling)
         if splits > 1:
             self.sums = _SplitSums(out, splits)
             self.grid = cdiv(len(out), TILE_ROWS) * cdiv(matmuls.width, self.tiling.columns), splits
-        elif chunk < matmuls.tokens and out.itemsize == 2:
+        elif is_exact and chunk < matmuls.tokens and out.itemsize == 2:
             self.sums = _WideSum(out)
 
-    def add(self, block: Tensor, first: int, scaling: tuple[Any, Any] | None = None) -> None:
-        """`scaling` is an upstream gradient and a divisor, for a 16-bit result of one chunk."""
+    def add(self, block: Tensor, hidden: Any, first: int, hidden_row: int, scale: Any) -> None:
+        """Only a 16-bit result of one chunk may have a `scale` other than one."""
         matmuls, tiling = self.matmuls, self.tiling
         top, bottom = (None, self.out) if self.sums is None else (self.sums.top, self.sums.bottom)
         top_rows = 0 if top is None else len(top)
         inputs = dict(
             gradient=matmuls.operand(block, tiling.depth, TILE_ROWS),
-            hidden=self.hidden,
+            hidden=hidden,
+            hidden_row=hidden_row,
             count=self.count,
             first=first,
             capacity=self.chunk,
@@ -142,19 +136,18 @@ class _WeightGradient:
             **matmuls.tiled(tiling),
         )
 
-        def outputs(bottom: Tensor, scaling: tuple[Any, Any] | None) -> dict[str, Any]:
+        def outputs(bottom: Tensor, scale: Any) -> dict[str, Any]:
             below = matmuls.output(bottom, tiling)
             if bottom.itemsize == 2:
-                grad_output, divisor = scaling or (matmuls.one, matmuls.one)
-                return dict(top=None, bottom=below, grad_output=grad_output, divisor=divisor)
+                return dict(top=None, bottom=below, scale=scale)
             # Where there is no top, the bottom stands in for it, so that one kernel serves all fp32 sums.
             above = matmuls.output(top, tiling) if top is not None and top_rows else below
-            return dict(top=above, bottom=below, grad_output=None, divisor=None)
+            return dict(top=above, bottom=below, scale=None)
 
-        launch(weight_gradient, self.grid, **inputs, **outputs(bottom, scaling))
+        launch(weight_gradient, self.grid, **inputs, **outputs(bottom, scale))
         if first == 0 and block.itemsize == 2 and can_precompile():
             other = self.out.to("meta", torch.float32 if bottom.itemsize == 2 else block.dtype)
-            precompile(weight_gradient, **inputs, **outputs(other, (torch.float32, torch.float32)))
+            precompile(weight_gradient, **inputs, **outputs(other, torch.float32))
 
     def finish(self) -> None:
         if self.sums is not None:
@@ -164,27 +157,27 @@ class _WeightGradient:
 class ParameterGradients:
     """Sums the gradients of a block of the weight's and the bias's classes over the chunks of tokens."""
 
-    def __init__(self, head: LiveTokens, out: Gradients, classes: slice, chunk: int) -> None:
-        self.head, self.chunk, self.is_first_block = head, chunk, not classes.start
+    def __init__(self, head: CompactHead, out: Gradients, classes: slice, chunk: int, is_exact: bool = True) -> None:
+        """Unless `is_exact`, the weight's is summed in its own dtype."""
+        self.head, self.chunk = head, chunk
         self.bias, self.bias_sums, self.weight = None, None, None
         if out.linear_bias is not None:
             self.bias = out.linear_bias[classes]
             splits = min(chunk // TILE_ROWS, cdiv(4 * head.chip.multiprocessors, cdiv(len(self.bias), _BIAS_COLUMNS)))
             self.bias_sums = self.bias.new_zeros((splits, len(self.bias)), dtype=torch.float32)
         if out.linear_weight is not None:
-            assert isinstance(head, CompactHead)
             tiling, weight = head.tilings.weight, out.linear_weight[classes]
             is_whole = len(weight) == head.loss.classes
-            splits = weight_splits(chunk, head.width, len(weight), tiling, head.chip) if is_whole else 1
-            self.weight = _WeightGradient(head, head.hidden_operand, head.count, weight, chunk, splits)
+            splits = weight_splits(chunk, head.width, len(weight), tiling, head.chip) if is_whole and is_exact else 1
+            self.weight = _WeightGradient(head, head.count, weight, chunk, splits, is_exact)
 
-    def add(self, block: Tensor, first: int, factors: Tensor | None) -> None:
-        head, classes = self.head, block.shape[1]
+    def add_to_weight(self, block: Tensor, first: int) -> None:
         if self.weight is not None:
-            if self.is_first_block:
-                assert isinstance(head, CompactHead)
-                head.finish_hidden(slice(first, first + self.chunk))
-            self.weight.add(block, first)
+            hidden, hidden_row = self.head.for_weight_gradient(first, self.chunk)
+            self.weight.add(block, hidden, first, hidden_row, self.head.one)
+
+    def add_to_bias(self, block: Tensor, first: int, factors: Tensor | None) -> None:
+        head, classes = self.head, block.shape[1]
         if self.bias_sums is not None:
             launch(
                 bias_gradient,
@@ -209,7 +202,7 @@ class ParameterGradients:
             self.bias.copy_(self.bias_sums.sum(0))
 
 
-def multiply_factors(factors: WeightFactors, grad_output: Tensor, divisor: Tensor, out: Tensor) -> None:
+def multiply_factors(factors: WeightFactors, scale: Tensor, out: Tensor) -> None:
     matmuls, block = Matmuls(factors.hidden), factors.block(len(out))
     hidden = matmuls.operand(factors.hidden, matmuls.tilings.weight.depth, matmuls.tilings.weight.columns)
-    _WeightGradient(matmuls, hidden, factors.live, out, len(block), 1).add(block, 0, (grad_output, divisor))
+    _WeightGradient(matmuls, factors.live, out, len(block), 1, True).add(block, hidden, 0, 0, scale)

@@ -1,7 +1,6 @@
 """One call's compacted tokens, and how matmuls are launched on them."""
 
-from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +15,7 @@ from ...common.spec import TILE_ROWS
 from ..spec import RUN, Head, Sampled
 from .compaction import gather_tokens, partition_tokens
 from .matmul import operand, precision
+from .memory_plans import Sizes
 from .plans import Epilogue, MatmulTiling, matmul_tilings
 
 
@@ -42,11 +42,6 @@ class Matmuls:
         self.chip, self.precision = chips.chip_of(hidden.device), precision(hidden.dtype)
         self.is_tf32 = self.precision == "tf32"
         self.tilings = matmul_tilings(self.chip, hidden.itemsize, self.width, epilogue, self.is_tf32)
-        self.device = hidden.device
-
-    @cached_property
-    def one(self) -> Tensor:
-        return torch.ones((), dtype=torch.float32, device=self.device)
 
     def operand(self, matrix: Tensor, block_rows: int, block_columns: int) -> Any:
         return operand(matrix, block_rows, block_columns, self.chip)
@@ -72,16 +67,21 @@ class Matmuls:
 
 
 class LiveTokens(Matmuls):
-    """The order that puts an output layer's live tokens first."""
+    """The order that puts an output layer's live tokens first. Their number is written to any given `count`."""
 
-    def __init__(self, head: Head, loss: Loss, epilogue: Epilogue = "usual") -> None:
+    def __init__(self, head: Head, loss: Loss, epilogue: Epilogue = "usual", count: Tensor | None = None) -> None:
         super().__init__(source := head.input, epilogue)
-        self.loss, self.linear_weight = loss, head.linear_weight[: loss.classes]
+        self.source, self.loss, self.linear_weight = source, loss, head.linear_weight[: loss.classes]
+        self.sizes = Sizes(self.tokens, self.width, loss.classes, source.itemsize, self.tilings, self.chip)
         self.probability_stride = head.linear_weight.shape[0]
         self.copy_columns = covering_power_of_two(self.width, 64, 1024)
         self.copy_rows = 2048 // self.copy_columns
-        self.order = source.new_empty(self.tokens, dtype=torch.int32)
-        self.count = source.new_empty((), dtype=torch.int32)
+        # One allocation for all that is small, since each costs the host microseconds. Its rows are aligned alike.
+        table = source.new_empty((8, round_up(self.tokens, TILE_ROWS)), dtype=torch.int32)
+        order, self.targets, counts, retry_counts = table[:4]
+        ones, self.target_logits, self.shifts, self.factors = table[4:].view(torch.float32)
+        self.order, self.one, self.retry_count = order[: self.tokens], ones[0], retry_counts[0]
+        self.count = counts[0] if count is None else count
         block = 4096
         launch(
             partition_tokens,
@@ -89,6 +89,8 @@ class LiveTokens(Matmuls):
             ids=loss.ids,
             order=self.order,
             count=self.count,
+            zero=self.retry_count,
+            one=self.one,
             tokens=self.tokens,
             ignore_index=loss.ignore_index,
             BLOCK=block,
@@ -96,54 +98,35 @@ class LiveTokens(Matmuls):
         )
 
 
+class _Held(NamedTuple):
+    """A buffer for some of the live tokens' hidden states, as the matmuls take it."""
+
+    hidden: Tensor
+    transposed: Tensor | None  # TF32 needs such a copy for the weight's gradient
+    for_logits: Any
+    for_weight: Any
+
+
 class CompactHead(LiveTokens):
-    """The output layer with its live tokens moved to the front."""
+    """The output layer with its live tokens moved to the front. Their hidden states are copied as they are needed."""
 
     def __init__(
-        self, head: Head, loss: Loss, sampled: Sampled | None, epilogue: Epilogue = "usual", *, with_target_logits: bool
+        self,
+        head: Head,
+        loss: Loss,
+        sampled: Sampled | None,
+        epilogue: Epilogue = "usual",
+        *,
+        with_target_logits: bool,
+        count: Tensor | None = None,
     ) -> None:
-        super().__init__(head, loss, epilogue)
-        source, positions = head.input, round_up(self.tokens, TILE_ROWS)
-        self.hidden = padded_matrix(source, positions, self.width)
-        self.targets = source.new_empty(positions, dtype=torch.int32)
-        self.target_logits = source.new_empty(positions, dtype=torch.float32)
-        launch(
-            gather_tokens,
-            (positions // self.copy_rows,),
-            source=source,
-            linear_weight=self.linear_weight,
-            linear_bias=head.linear_bias,
-            ids=loss.ids,
-            transform=as_argument(loss.transform),
-            inverse_temperature=loss.transform.inverse_temperature,
-            order=self.order,
-            count=self.count,
-            hidden=self.hidden,
-            targets=self.targets,
-            target_logits=self.target_logits if with_target_logits else None,
-            source_row_stride=source.stride(0),
-            source_stride=source.stride(1),
-            weight_row_stride=self.linear_weight.stride(0),
-            weight_stride=self.linear_weight.stride(1),
-            hidden_stride=self.hidden.stride(0),
-            width=self.width,
-            classes=loss.classes,
-            ignore_index=loss.ignore_index,
-            PRECISION=self.precision,
-            ROWS=self.copy_rows,
-            COLUMNS=self.copy_columns,
-        )
-        sampling: tuple[Tensor | None, ...] = None, None, None
-        if sampled is not None:  # no row is ignored, so positions are rows
-            self.target_logits[: self.tokens] = sampled.positives
-            sampling = sampled.scale, *_hit_keys(sampled, positions)
-
-        by_token = loss.transform.inverse_temperature
+        super().__init__(head, loss, epilogue, count)
+        self._bias, self._with_target_logits = head.linear_bias, with_target_logits
+        self._positives = None if sampled is None else sampled.positives  # no row is ignored, so positions are rows
+        sampling = (None, None, None) if sampled is None else (sampled.scale, *_hit_keys(sampled, len(self.targets)))
+        by_token, tiling = loss.transform.inverse_temperature, self.tilings.logits
         self.inverse_temperature = None if by_token is None else by_token.index_select(0, self.order)
-        tiling = self.tilings.logits
-        # What both kernels that make logits take.
-        self.logit_arguments: dict[str, Any] = dict(
-            hidden=self.operand(self.hidden, TILE_ROWS, tiling.depth),
+        self._logit_arguments: dict[str, Any] = dict(
             linear_weight=self.operand(self.linear_weight, tiling.columns, tiling.depth),
             linear_bias=head.linear_bias,
             sampled=sampling,
@@ -157,22 +140,84 @@ class CompactHead(LiveTokens):
             probability_stride=self.probability_stride,
             smoothing=loss.label_smoothing,
             SOFT_LABEL=loss.has_soft_label,
-            EXACT=source.itemsize == 4,
+            EXACT=self.source.itemsize == 4,
             **self.tiled(tiling),
         )
 
-    @cached_property
-    def _transposed(self) -> Tensor:
-        return self.hidden.new_empty(self.hidden.shape[::-1])
+    def hold_at_a_time(self, rows: int, hidden: Tensor | None = None) -> None:
+        """In the buffer `hidden`, or else in one that is allocated when it is first needed."""
+        self._rows, self._given = rows, hidden
+        self._held: _Held | None = None
+        self._held_from: int | None = None
+        self._transposed_from: set[int] = set()
 
-    @cached_property
-    def hidden_operand(self) -> Any:
-        """For the weight's gradient. TF32 needs a transposed copy, which `finish_hidden` fills."""
-        tiling = self.tilings.weight
-        if self.is_tf32:
-            return self.operand(self._transposed, tiling.columns, tiling.depth)
-        return self.operand(self.hidden, tiling.depth, tiling.columns)
+    def _buffers(self) -> _Held:
+        if self._held is None:
+            hidden = padded_matrix(self.source, self._rows, self.width) if self._given is None else self._given
+            transposed, tiling = hidden.new_empty(hidden.shape[::-1]) if self.is_tf32 else None, self.tilings.weight
+            self._held = _Held(
+                hidden,
+                transposed,
+                self.operand(hidden, TILE_ROWS, self.tilings.logits.depth),
+                self.operand(hidden, tiling.depth, tiling.columns)
+                if transposed is None
+                else self.operand(transposed, tiling.columns, tiling.depth),
+            )
+        return self._held
 
-    def finish_hidden(self, positions: slice) -> None:
-        if self.is_tf32:
-            self._transposed[:, positions] = self.hidden[positions].T
+    @property
+    def hidden(self) -> Tensor:
+        return self._buffers().hidden
+
+    @property
+    def logit_arguments(self) -> dict[str, Any]:
+        """What both kernels that make logits take."""
+        return self._logit_arguments | {"hidden": self._buffers().for_logits}
+
+    def hidden_row(self, first: int) -> int:
+        """Where the chunk from this position on lies in `hidden`. It is copied there if need be."""
+        start = first - first % self._rows
+        if start != self._held_from:
+            self._gather(start)
+            self._held_from, self._transposed_from = start, set()
+        return first - start
+
+    def for_weight_gradient(self, first: int, chunk: int) -> tuple[Any, int]:
+        """The operand with this chunk's hidden states as they are now, and their place in it."""
+        row, held = self.hidden_row(first), self._buffers()
+        if held.transposed is not None and first not in self._transposed_from:
+            held.transposed[:, row : row + chunk] = held.hidden[row : row + chunk].T
+            self._transposed_from.add(first)
+        return held.for_weight, row
+
+    def _gather(self, first: int) -> None:
+        source, loss, hidden = self.source, self.loss, self.hidden
+        launch(
+            gather_tokens,
+            (self._rows // self.copy_rows,),
+            source=source,
+            linear_weight=self.linear_weight,
+            linear_bias=self._bias,
+            ids=loss.ids,
+            positives=self._positives,
+            transform=as_argument(loss.transform),
+            inverse_temperature=loss.transform.inverse_temperature,
+            order=self.order,
+            count=self.count,
+            hidden=hidden,
+            targets=self.targets,
+            target_logits=self.target_logits if self._with_target_logits else None,
+            shifts=self.shifts,
+            first=first,
+            source_row_stride=source.stride(0),
+            source_stride=source.stride(1),
+            weight_row_stride=self.linear_weight.stride(0),
+            weight_stride=self.linear_weight.stride(1),
+            hidden_stride=hidden.stride(0),
+            width=self.width,
+            classes=loss.classes,
+            ignore_index=loss.ignore_index,
+            PRECISION=self.precision,
+            ROWS=self.copy_rows,
+            COLUMNS=self.copy_columns,
+        )

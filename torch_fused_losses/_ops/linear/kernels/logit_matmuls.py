@@ -1,6 +1,7 @@
 """The matmul that makes logits, with an epilogue for their statistics and one for their gradient.
 
-Tokens are compacted, and a launch covers the live ones among the `capacity` positions from `first` on.
+Tokens are compacted, and a launch covers the live ones among the `capacity` positions from `first` on. The first of
+them is `hidden_row` of `hidden`.
 """
 
 import triton
@@ -31,6 +32,7 @@ def raw_logits(
     linear_weight,
     linear_bias,
     sampled,
+    hidden_row,
     position,
     column,
     width,
@@ -40,7 +42,7 @@ def raw_logits(
     PRECISION: tl.constexpr,
 ):
     raw = matmul_tile(
-        hidden, linear_weight, position, column, 0, 0, tl.cdiv(width, DEPTH), False, True, COLUMNS, DEPTH, PRECISION
+        hidden, linear_weight, hidden_row, column, 0, 0, tl.cdiv(width, DEPTH), False, True, COLUMNS, DEPTH, PRECISION
     )
     columns = column + tl.arange(0, COLUMNS)
     dot_scale, positive_keys, negative_keys = sampled
@@ -69,7 +71,7 @@ def soft_label_sums(z, probabilities, at, live, class_weight, column, classes, s
     return mass, dot
 
 
-@triton.jit(do_not_specialize=["first"])
+@triton.jit(do_not_specialize=["first", "hidden_row"])
 def logit_statistics(
     hidden,
     linear_weight,
@@ -88,6 +90,7 @@ def logit_statistics(
     raised_shifts,
     saved_logits,
     first,
+    hidden_row,
     capacity,
     width,
     classes,
@@ -115,7 +118,18 @@ def logit_statistics(
         row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
         row, column = row_tile * TILE, column_tile * COLUMNS
         raw = raw_logits(
-            hidden, linear_weight, linear_bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION
+            hidden,
+            linear_weight,
+            linear_bias,
+            sampled,
+            hidden_row + row,
+            first + row,
+            column,
+            width,
+            classes,
+            COLUMNS,
+            DEPTH,
+            PRECISION,
         )
 
         # Loaded first, so that they arrive while the matmul's last steps run.
@@ -182,7 +196,7 @@ def logit_statistics(
             tl.atomic_max(raised_shifts + first + local, row_max, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["first", "tokens"])
+@triton.jit(do_not_specialize=["first", "hidden_row", "tokens"])
 def logit_gradients(
     hidden,
     linear_weight,
@@ -201,6 +215,7 @@ def logit_gradients(
     probability_gradient,
     scale_partials,
     first,
+    hidden_row,
     capacity,
     tokens,
     first_class,
@@ -225,7 +240,18 @@ def logit_gradients(
         row_tile, column_tile = tile_position(tile, row_tiles, column_tiles, GROUP)
         row, column = row_tile * TILE, first_class + column_tile * COLUMNS
         raw = raw_logits(
-            hidden, linear_weight, linear_bias, sampled, first + row, column, width, classes, COLUMNS, DEPTH, PRECISION
+            hidden,
+            linear_weight,
+            linear_bias,
+            sampled,
+            hidden_row + row,
+            first + row,
+            column,
+            width,
+            classes,
+            COLUMNS,
+            DEPTH,
+            PRECISION,
         )
 
         local = row + tl.arange(0, TILE)

@@ -70,7 +70,9 @@ def write_tile(matrix, row, column, tile, PIECES: tl.constexpr, ADD: tl.constexp
         left = column + i * part.shape[1]
         if not isinstance(matrix, tl.tensor_descriptor):
             at, inside = addresses(matrix, row, left, part.shape[0], part.shape[1])
-            if ADD:
+            if ADD and part.dtype != tl.float32:  # not every chip has such an atomic
+                tl.store(at, tl.load(at, inside).to(tl.float32) + part.to(tl.float32), inside)
+            elif ADD:
                 tl.atomic_add(at, part, inside, sem="relaxed")
             else:
                 tl.store(at, part, inside)

@@ -9,7 +9,7 @@ from ...common.spec import TILE_ROWS
 
 # Costs in steps of a matmul's main loop.
 EPILOGUE_STEPS = 8
-_LAUNCH_STEPS = 50  # starting and draining the three kernels of a block
+LAUNCH_STEPS = 50  # starting and draining the three kernels of a block
 
 
 class MatmulTiling(NamedTuple):
@@ -31,8 +31,9 @@ class Tilings(NamedTuple):
     weight: MatmulTiling
 
 
-# What follows the logits' matmul. A heavy epilogue holds a second tile in registers.
-Epilogue = Literal["usual", "exponentials", "heavy"]
+# What follows the logits' matmul. A heavy epilogue holds a second tile in registers. Short chunks wait for memory.
+Epilogue = Literal["usual", "exponentials", "exponentials of a short chunk", "heavy"]
+SHORT_CHUNK = 640
 
 
 def _tensor_memory_tilings(itemsize: int, hidden: int, epilogue: Epilogue, tf32: bool) -> Tilings:
@@ -75,7 +76,10 @@ def matmul_tilings(chip: Chip, itemsize: int, hidden: int, epilogue: Epilogue, t
     if hidden <= 128:
         return Tilings(logits, light, light)
     # A fourth stage keeps the weight gradient's loads ahead while its many short tiles are added to memory.
-    return Tilings(logits, wide._replace(group=8, pieces=4), wide._replace(stages=4, group=2, pieces=4))
+    input_stages = 4 if epilogue == "exponentials of a short chunk" else 3
+    return Tilings(
+        logits, wide._replace(stages=input_stages, group=8, pieces=4), wide._replace(stages=4, group=2, pieces=4)
+    )
 
 
 def split_capacity(tokens: int, hidden: int, tiling: MatmulTiling, chip: Chip, whole_waves: bool) -> int:
@@ -102,67 +106,6 @@ def weight_splits(tokens: int, hidden: int, classes: int, tiling: MatmulTiling, 
 
     def steps(splits: int) -> int:
         each = cdiv(tokens // tiling.depth, splits) + 2 * EPILOGUE_STEPS
-        return cdiv(tiles * splits, programs) * each + (splits > 1) * _LAUNCH_STEPS
+        return cdiv(tiles * splits, programs) * each + (splits > 1) * LAUNCH_STEPS
 
     return min(range(1, max(1, most) + 1), key=steps)
-
-
-def token_chunk(tokens: int, bytes_per_token: int, workspace_bytes: int) -> int:
-    """In whole tiles, for the fewest chunks that fit the workspace. They are even: a short one waits for memory."""
-    tiles, fitting = cdiv(tokens, TILE_ROWS), max(1, workspace_bytes // bytes_per_token // TILE_ROWS)
-    return cdiv(tiles, cdiv(tiles, fitting)) * TILE_ROWS
-
-
-class RecomputePlan(NamedTuple):
-    tokens: int  # with `classes`, the block of logit gradients that backward rebuilds at a time
-    classes: int
-    sum_rows: int  # as from `split_capacity`, for each chunk of tokens
-
-
-def recompute_plan(
-    tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tilings: Tilings, chip: Chip
-) -> RecomputePlan:
-    padded = round_up(tokens, TILE_ROWS)
-    sum_rows = split_capacity(padded, hidden, tilings.input, chip, whole_waves=False)
-    # The input gradient is allocated last, so until then the sums may have most of its memory. More is workspace.
-    free_rows = padded + padded * 2 // 5
-    if sum_rows > free_rows:
-        sum_rows = min(sum_rows, free_rows + workspace_bytes // 8 // (4 * hidden))
-        workspace_bytes -= (sum_rows - free_rows) * 4 * hidden
-    rows, width = _recompute_block(padded, hidden, classes, itemsize, workspace_bytes, tilings.weight, chip)
-    return RecomputePlan(rows, width, sum_rows if rows >= tokens else rows)
-
-
-@functools.lru_cache(1024)
-def _recompute_block(
-    tokens: int, hidden: int, classes: int, itemsize: int, workspace_bytes: int, tiling: MatmulTiling, chip: Chip
-) -> tuple[int, int]:
-    """The block within the workspace for which the two gradients' matmuls take the fewest steps.
-
-    Tall, narrow blocks give the weight gradient too few tiles for the chip, and add to the input gradient often.
-    """
-    unit = 256  # a whole number of tiles in each of the three matmuls
-    classes = round_up(classes, unit)
-    if tokens * classes * itemsize <= workspace_bytes:
-        return tokens, classes
-
-    def matmul_steps(rows: int, depth: int) -> int:
-        waves = cdiv(rows // TILE_ROWS * cdiv(hidden, tiling.columns), tiling.programs(chip))
-        return waves * (depth // tiling.depth + EPILOGUE_STEPS)
-
-    def block_steps(rows: int, width: int) -> int:
-        return width and matmul_steps(width, rows) + matmul_steps(rows, width) + _LAUNCH_STEPS
-
-    def steps(block: tuple[int, int]) -> int:
-        rows, width = block
-        return cdiv(tokens, rows) * (classes // width * block_steps(rows, width) + block_steps(rows, classes % width))
-
-    blocks = []
-    narrowest = min(classes, 2048, max(unit, workspace_bytes // (1024 * itemsize) // unit * unit))
-    fewest = cdiv(tokens, token_chunk(tokens, narrowest * itemsize, workspace_bytes))
-    for chunks in (fewest * k for k in (1, 2, 3, 4, 6, 8) if k == 1 or tokens // (fewest * k) >= 8192):
-        rows = round_up(cdiv(tokens, chunks), TILE_ROWS)
-        sums = 0 if chunks == 1 or itemsize == 4 else hidden  # chunks add to a wider copy of the block's gradient
-        widest = min(classes, max(unit, workspace_bytes // ((rows + sums) * itemsize) // unit * unit))
-        blocks += [(rows, width) for width in range(widest, widest // 2, -unit)]
-    return min(blocks, key=steps)

@@ -1,4 +1,4 @@
-"""Keeping a shard's logits in forward, and the pass that turns them into their gradient."""
+"""Keeping the logits in forward, and the pass that turns them into their gradient."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ from ...common.spec import GradCoefficients
 from .. import spec
 from ..spec import Head, SavedLogits
 from .head import LiveTokens
-from .matmul import TILE
+from .matmul import TILE, live_rows
 
 RUN = tl.constexpr(spec.RUN)
 
@@ -28,14 +28,38 @@ def centred_logits(saved_logits: SavedLogits, classes: int) -> Tensor:
     ]
 
 
-def save_maxima(
-    saved_logits: SavedLogits, maxima: Tensor, target_logits: Tensor, first: int, tile_columns: int
-) -> None:
-    """From a chunk's (tiles, positions) maxima. By run, so that backward need not know which tiles forward had."""
+@triton.jit(do_not_specialize=["first"])
+def copy_maxima(
+    out, maxima, target_logits, count, first, capacity, tiles, stride, SPANS: tl.constexpr, BLOCK: tl.constexpr
+):
+    """Grid: (blocks of rows, blocks of spans). A tile has `SPANS` spans. A row of `out` ends in its target's z."""
+    local = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live, span = local < live_rows(count, first, capacity), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    rows, mask = out + (first + local) * stride, live[:, None] & (span < tiles * SPANS)
+    tl.store(
+        rows[:, None] + span, tl.load(maxima + (span // SPANS).to(tl.int64) * capacity + local[:, None], mask), mask
+    )
+    tl.store(rows + stride - 1, tl.load(target_logits + first + local, live), live & (tl.program_id(1) == 0))
+
+
+def save_maxima(head: LiveTokens, saved_logits: SavedLogits, maxima: Tensor, first: int) -> None:
+    """From a chunk's (tiles, positions) maxima. By span, so that backward need not know which tiles forward had."""
     assert saved_logits.maxima is not None
-    rows, runs = saved_logits.maxima[first : first + maxima.shape[1]], tile_columns // spec.RUN
-    rows[:, : len(maxima) * runs].unflatten(1, (-1, runs)).copy_(maxima.T[: len(rows), :, None])
-    rows[:, -1] = target_logits[first : first + len(rows)]
+    (tiles, capacity), spans = maxima.shape, head.tilings.logits.columns // SavedLogits.span(saved_logits.values)
+    launch(
+        copy_maxima,
+        (capacity // 32, cdiv(tiles * spans, 32)),
+        out=saved_logits.maxima,
+        maxima=maxima,
+        target_logits=head.target_logits,
+        count=head.count,
+        first=first,
+        capacity=capacity,
+        tiles=tiles,
+        stride=saved_logits.maxima.shape[1],
+        SPANS=spans,
+        BLOCK=32,
+    )
 
 
 @triton.jit(do_not_specialize=["first", "tokens"])
@@ -70,6 +94,7 @@ def saved_logit_gradients(
     PER_ROW: tl.constexpr,
     PRECISION: tl.constexpr,
     RUNS: tl.constexpr,
+    SPAN: tl.constexpr,
 ):
     """Grid: (rows x column blocks,). A program's tile is some runs of one row. Strides are whole runs."""
     column_blocks = tl.cdiv(block_classes, RUNS * RUN)
@@ -84,7 +109,7 @@ def saved_logit_gradients(
         columns, inside = first_class + block_columns, run * RUN < block_classes
         centred = tl.load(values + position[:, None] * stride + columns, (inside & live)[:, None], other=0.0)
         row_maxima = maxima + position * maxima_stride
-        run_maxima = tl.load(row_maxima + first_class // RUN + run, inside & live, other=0.0)
+        run_maxima = tl.load(row_maxima + (first_class + run * RUN) // SPAN, inside & live, other=0.0)
         z = centred.to(tl.float32) + shift_for(run_maxima)[:, None]
 
         token = tl.load(order + position, live, other=0).to(tl.int64)
@@ -162,6 +187,7 @@ def write_block(
         PER_ROW=coefficients.grad_output.dim() > 0,
         PRECISION=head.precision,
         RUNS=_RUNS,
+        SPAN=SavedLogits.span(saved_logits.values),
         num_warps=1,
     )
 

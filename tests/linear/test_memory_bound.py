@@ -1,0 +1,122 @@
+"""The peak is the gradients, the workspace, 32 MiB and 256 bytes a token, in each schedule.
+
+On a GPU the calls run. Elsewhere they make their full-size allocations, which nothing touches, and launch nothing.
+"""
+
+import itertools
+
+import pytest
+import torch
+
+import torch_fused_losses as tfl
+from benchmarks.cpu import cost
+
+MIB = 2**20
+LLAMA, QWEN, GPT2 = (16384, 4096, 128256), (16384, 1024, 151936), (16384, 768, 50257)
+SMALL = (8192, 1024, 65536)
+
+# Sizes, the workspace in MiB, and options. Those of the first list are quick enough for a GPU.
+ON_ANY_DEVICE = {
+    "a few chunks": ((4096, 1024, 65536), 1024, {}),
+    "a float32 sum": (GPT2, 512, {}),
+    "targets apart": (SMALL, 128, {}),
+    "targets apart, with options": (SMALL, 128, {"label_smoothing": 0.1, "bias": True, "z_loss": 1e-4}),
+    "few tokens": ((896, 1024, 65536), 128, {}),
+    "a frozen weight": (SMALL, 64, {"frozen": True}),
+    "saved logits": (SMALL, 1024, {"dtype": torch.float16}),
+    "saved logits, per token": ((2000, 1024, 65536), 256, {"reduction": "none"}),
+    "recomputed logits": (SMALL, 128, {"reduction": "none"}),
+    "a second sweep": ((32768, 1024, 65536), 64, {"reduction": "none"}),
+    "a small weight": ((65536, 1024, 1000), 64, {}),
+}
+OPTIONS = {"mean": {}, "none": {"reduction": "none"}, "frozen": {"frozen": True}, "float16": {"dtype": torch.float16}}
+SHAPES = [LLAMA, QWEN, (3072, 4096, 128256), (200000, 2048, 32000), (100000, 8192, 5000), (300, 7168, 262144)]
+
+
+class _NoKernel:
+    def __getitem__(self, grid):
+        return lambda *_, **__: None
+
+
+@pytest.fixture
+def peak_mib(kernel_device, monkeypatch):
+    """Of a function's forward and backward, above its operands."""
+    from absent_gpu import chip
+
+    from torch_fused_losses._runtime import chips, launch, launch_cache
+
+    def on_the_gpu(function, *operands):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function(*operands).backward()
+        return (torch.cuda.max_memory_allocated() - before) / MIB
+
+    if kernel_device == "cuda":
+        return on_the_gpu
+    new_empty = torch.Tensor.new_empty
+
+    def with_valid_indices(self, *args, **options):
+        made = new_empty(self, *args, **options)
+        return made if made.is_floating_point() else made.zero_()
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", with_valid_indices)
+    monkeypatch.setattr(torch.Tensor, "__setitem__", lambda *_: None)
+    monkeypatch.setattr(chips, "chip_of", lambda _: chip(90))
+    monkeypatch.setattr(launch_cache, "precompile_op", lambda *_: None)
+    monkeypatch.setattr(launch_cache, "CALLS_BEFORE_RECORDING", None)
+
+    def without_kernels(function, *operands):
+        with launch.launching_through(lambda _: _NoKernel()):
+            return cost(function, *operands)[1]
+
+    return without_kernels
+
+
+def excess_mib(
+    peak_mib, device, sizes, workspace_mib, dtype=torch.bfloat16, frozen=False, bias=False, wrap=None, **options
+):
+    (tokens, hidden, classes), make = sizes, torch.randn if device == "cuda" else torch.empty
+    x = make(tokens, hidden, dtype=dtype, device=device, requires_grad=True)
+    w = make(classes, hidden, dtype=dtype, device=device, requires_grad=not frozen)
+    b = torch.zeros(classes, dtype=dtype, device=device, requires_grad=True) if bias else None
+    y = torch.randint(classes, (tokens,), device=device)
+
+    def step(x, w):
+        return (
+            0.3 * tfl.linear_cross_entropy(x, w, y, linear_bias=b, workspace_bytes=workspace_mib * MIB, **options).sum()
+        )
+
+    if wrap is not None:
+        step = wrap(step)
+        peak_mib(step, x, w)
+        x.grad = w.grad = None
+    gradients = x.nbytes + w.nbytes * (not frozen) + 2 * classes * bias
+    return peak_mib(step, x, w) - workspace_mib - 32 - (gradients + 256 * tokens) / MIB
+
+
+@pytest.mark.parametrize("name", ON_ANY_DEVICE)
+def test_each_schedule(kernel_device, peak_mib, name):
+    sizes, workspace_mib, options = ON_ANY_DEVICE[name]
+    assert excess_mib(peak_mib, kernel_device, sizes, workspace_mib, **options) <= 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["targets apart", "saved logits", "recomputed logits"])
+def test_compiled(peak_mib, name):
+    sizes, workspace_mib, options = ON_ANY_DEVICE[name]
+    assert excess_mib(peak_mib, "cuda", sizes, workspace_mib, wrap=torch.compile, **options) <= 0
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the plans are the same, and these sizes would take minutes")
+@pytest.mark.parametrize("name", OPTIONS)
+def test_many_sizes(peak_mib, name):
+    calls = itertools.product(SHAPES, (64, 200, 1024))
+    excesses = {call: excess_mib(peak_mib, "cpu", *call, **OPTIONS[name]) for call in calls}
+    assert not {call: excess for call, excess in excesses.items() if excess > 0}
+
+
+@pytest.mark.parametrize("sizes", [(4096, 4096, 16384), (2048, 1024, 151936), (8192, 768, 50257)], ids=str)
+def test_logits_that_would_fit_are_still_not_all_held(kernel_device, peak_mib, sizes):
+    tokens, _, classes = sizes
+    above_gradients = excess_mib(peak_mib, kernel_device, sizes, 1024) + 1024 + 32 + 256 * tokens / MIB
+    assert above_gradients < 2 * tokens * classes / MIB
