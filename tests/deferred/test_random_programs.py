@@ -120,6 +120,8 @@ def test_random_programs(request, where, seed):
     compared = fused = 0
     for _ in range(rounds := 600 if request.config.getoption("stress") else 60):
         program = as_program(source := draw(rng))
+        if where == "cuda" and "weight.data" in source:
+            continue  # its error is a device assert, which would end this process
         try:
             expected = outcome(program, copy.deepcopy(model), x, y)
         except (RuntimeError, IndexError, ValueError):

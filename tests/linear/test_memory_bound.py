@@ -26,6 +26,7 @@ ON_ANY_DEVICE = {
     "saved logits": (SMALL, 1024, {"dtype": torch.float16}),
     "saved logits, per token": ((2000, 1024, 65536), 256, {"reduction": "none"}),
     "recomputed logits": (SMALL, 128, {"reduction": "none"}),
+    "borrowed rows": ((16384, 2048, 65536), 96, {"reduction": "none"}),
     "a second sweep": ((32768, 1024, 65536), 64, {"reduction": "none"}),
     "a small weight": ((65536, 1024, 1000), 64, {}),
 }

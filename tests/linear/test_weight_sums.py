@@ -77,6 +77,21 @@ def test_both_steps_are_needed_on_rows_like_a_trained_models(kernel_device, forc
     assert errors["both"] < min(2 * eager, errors["first"], errors["neither"])
 
 
+@pytest.mark.parametrize(
+    "options", [{"reduction": "none", "bias": True}, OPTIONS["everything"]], ids=["per token", "everything"]
+)
+def test_the_inputs_sums_may_borrow_the_weights_gradient(kernel_device, monkeypatch, options):
+    from torch_fused_losses._ops.linear.kernels import backward_passes, memory_plans
+
+    def plan(sizes, workspace_bytes, grad_input, *_):
+        return memory_plans.RecomputePlan(128, 512, 128, 256, 2, (sizes.classes - 256) * grad_input)
+
+    monkeypatch.setattr(backward_passes, "recompute_plan", plan)
+    assert_matches(
+        loss, arguments(kernel_device, torch.bfloat16, (140,), 790, 64, ignored=0.05, workspace_bytes=1, **options)
+    )
+
+
 def test_results_repeat_and_backward_can_run_twice(kernel_device, force):
     force("targets apart")
     made = arguments(kernel_device, torch.bfloat16, (520,), 150, 24, ignored=0)

@@ -139,6 +139,9 @@ TUNERS = {
 def test_peft_refuses_a_target_until_it_is_merged_and_unloaded(where, tuner):
     config, options = TUNERS[tuner]
     model = with_peft(where, config, **{"target_modules": ["head"]} | options)
+    for name, parameter in model.head.named_parameters():
+        if "tokens" in tuner and name.endswith("bias"):
+            parameter.detach().zero_()  # before 0.22, PEFT's own forward leaves it out
     assert_refuses(model.head, where)
     assert_refuses(listed(model.head), where)
     assert_refuses(adapted := copy.deepcopy(model.head), where)

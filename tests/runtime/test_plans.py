@@ -33,7 +33,7 @@ def test_recomputed_blocks_fit_the_workspace(chip):
     for tokens, classes, hidden, itemsize, workspace in calls:
         tilings = plans.matmul_tilings(chip, itemsize, hidden, "usual")
         sizes = memory_plans.Sizes(tokens, hidden, classes, itemsize, tilings, chip)
-        plan = memory_plans.recompute_plan(sizes, workspace, True, tokens * hidden * itemsize)
+        plan = memory_plans.recompute_plan(sizes, workspace, True, True, tokens * hidden * itemsize)
         assert plan.tokens % 128 == 0 and plan.classes % 256 == 0
         assert 0 < plan.tokens * plan.classes * itemsize <= workspace + plan.goes_by_token * 2**25
         assert plan.sum_rows >= plan.tokens

@@ -76,6 +76,7 @@ def compare(program, device, dtype=torch.float32, model=None, precision=None, ea
         program(fused, x, labels)
     with findings() as found, warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        warnings.filterwarnings("ignore", "this fused model")  # from a GPU's backward, whose thread has no `findings`
         ours = outcome(program, fused, x, labels)
     assert_same_outcome(ours, eager, exact, precision or dtype)
     return found

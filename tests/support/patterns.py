@@ -18,6 +18,11 @@ def flat_loss(logits, y, **options):
     return F.cross_entropy(logits.reshape(-1, logits.shape[-1]), y.reshape(-1), **options)
 
 
+def masked_loss(logits, y, kept, **options):
+    """With one mask for both, or torch.compile may not see that their counts agree."""
+    return F.cross_entropy(logits[kept], y[kept], **options)
+
+
 def ids(y):
     return y.clamp(min=0)[..., None]
 
@@ -85,13 +90,13 @@ FUSED = {
     "learned scale": (lambda m, x, y: flat_loss(m.scale * m(x), y), [LOSS]),
     "in place": (in_place, [LOSS]),
     "bias": (lambda m, x, y: flat_loss((m(x) + m.offset[None]) * 2, y), [LOSS]),
-    "boolean mask": (lambda m, x, y: F.cross_entropy(m(x)[y >= 0], y[y >= 0]), [LOSS]),
-    "flat mask": (lambda m, x, y: F.cross_entropy(m(x).view(-1, V)[y.view(-1) >= 0, :], y[y >= 0]), [LOSS]),
-    "shifted and masked": (
-        lambda m, x, y: F.cross_entropy(m(x)[:, 1:][y[:, 1:] >= 0], y[:, 1:][y[:, 1:] >= 0]),
+    "boolean mask": (lambda m, x, y: masked_loss(m(x), y, y >= 0), [LOSS]),
+    "flat mask": (
+        lambda m, x, y: F.cross_entropy(m(x).view(-1, V)[(kept := y.view(-1) >= 0), :], y.view(-1)[kept]),
         [LOSS],
     ),
-    "an empty mask": (lambda m, x, y: F.cross_entropy(m(x)[y > V], y[y > V], reduction="sum"), [LOSS]),
+    "shifted and masked": (lambda m, x, y: masked_loss(m(x)[:, 1:], y[:, 1:], y[:, 1:] >= 0), [LOSS]),
+    "an empty mask": (lambda m, x, y: masked_loss(m(x), y, y > V, reduction="sum"), [LOSS]),
     "many tokens": (
         lambda m, x, y: flat_loss(m(x.repeat(3, 1, 1)), y.repeat(3, 1), weight=m.offset.detach().exp()),
         [LOSS],

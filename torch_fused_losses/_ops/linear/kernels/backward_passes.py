@@ -66,32 +66,43 @@ class _Saved:
         write_block(self.head, self.saved_logits, self.coefficients, block, first, first_class)
 
 
-def _sweep(
-    head: CompactHead,
-    source: _Source,
-    coefficients: GradCoefficients,
-    plan: RecomputePlan,
-    firsts: Sequence[int],
-    out: Gradients,
-    inputs: InputGradient | None,
-    is_repeat: bool = False,
-) -> None:
-    """Make the logits' gradient of these chunks a block of classes at a time, and multiply each block twice."""
-    classes, workspace = head.loss.classes, head.linear_weight.new_empty((plan.tokens, plan.classes))
-    for first_class in range(0, classes, plan.classes):
-        block = workspace[:, : classes - first_class]
-        parameters = ParameterGradients(head, out, slice(first_class, first_class + block.shape[1]), plan.tokens)
-        for number, first in enumerate(firsts):
-            source.write(block, first, first_class, is_repeat)
-            write_entries(coefficients, block, block.shape[1], head.order, first, first_class, head.precision)
-            if inputs is not None and (plan.goes_by_token or number < inputs.slots):
-                inputs.add(block, first, first_class)
-            if inputs is not None and plan.goes_by_token and out.input is not None:
-                inputs.write(out.input, first, None)
-            parameters.add_to_weight(block, first)
-            parameters.add_to_bias(block, first, None)
-        parameters.finish()
-        del parameters  # before the next block allocates its own
+class _Blocks:
+    """Makes the logits' gradient a block at a time, and multiplies each block twice."""
+
+    def __init__(self, head: CompactHead, source: _Source, coefficients: GradCoefficients, plan: RecomputePlan) -> None:
+        self.head, self.source, self.coefficients, self.plan = head, source, coefficients, plan
+        self.firsts, self.classes = range(0, head.tokens, plan.tokens), range(head.loss.classes)
+        head.hold_at_a_time(plan.held_tokens)
+
+    def sums(self, slots: int, within: Tensor | None = None) -> InputGradient:
+        return InputGradient(self.head, self.plan.tokens, self.plan.classes, self.plan.sum_rows, slots, within)
+
+    def sweep(self, firsts: Sequence[int], classes: range, out: Gradients | None, inputs: InputGradient | None) -> None:
+        """Without `out`, these blocks are made only for the `inputs`, and another sweep does all else."""
+        head, plan, is_repeat, out = self.head, self.plan, out is None, out or Gradients()
+        workspace = head.linear_weight.new_empty((plan.tokens, plan.classes))
+        for first_class in classes[:: plan.classes]:
+            block = workspace[:, : classes.stop - first_class]
+            parameters = ParameterGradients(head, out, slice(first_class, first_class + block.shape[1]), plan.tokens)
+            for number, first in enumerate(firsts):
+                self.source.write(block, first, first_class, is_repeat)
+                write_entries(self.coefficients, block, block.shape[1], head.order, first, first_class, head.precision)
+                if inputs is not None and (plan.goes_by_token or number < inputs.slots):
+                    inputs.add(block, first, first_class)
+                if inputs is not None and plan.goes_by_token and out.input is not None:
+                    inputs.write(out.input, first, None)
+                parameters.add_to_weight(block, first)
+                parameters.add_to_bias(block, first, None)
+            parameters.finish()
+            del parameters  # before the next block allocates its own
+
+    def finished(self, inputs: InputGradient, firsts: Sequence[int], given: Tensor | None) -> Tensor:
+        """The input's gradient, in the place of the blocks and of the copy of the hidden states."""
+        self.head.hold_at_a_time(self.plan.held_tokens)
+        gradient = self.head.source.new_empty(self.head.source.shape) if given is None else given
+        for first in firsts:
+            inputs.write(gradient, first, None)
+        return gradient
 
 
 def _by_blocks(
@@ -102,31 +113,34 @@ def _by_blocks(
     out: Gradients,
     needs_grad_input: bool,
 ) -> Tensor | None:
+    """The ways differ in where the input's float32 sums find room, which last as long as a sweep over the classes."""
     lent_bytes = head.source.nbytes if needs_grad_input and out.input is None else 0
-    plan = recompute_plan(head.sizes, workspace_bytes, needs_grad_input, lent_bytes)
-    head.hold_at_a_time(plan.held_tokens)
-    firsts = range(0, head.tokens, plan.tokens)
-    summed = firsts[: plan.summed_chunks]
-
-    def sums(slots: int) -> InputGradient:
-        return InputGradient(head, plan.tokens, plan.classes, plan.sum_rows, slots)
-
-    if plan.goes_by_token:
-        if needs_grad_input and out.input is None:
-            out = out._replace(input=head.source.new_empty(head.source.shape))
-        _sweep(head, source, coefficients, plan, firsts, out, sums(1) if needs_grad_input else None)
-        return out.input
-    inputs = sums(len(summed)) if needs_grad_input else None
-    wants_more = any(each is not None for each in out._replace(input=None))
-    _sweep(head, source, coefficients, plan, firsts if wants_more else summed, out, inputs)
-    if inputs is None:
+    plan = recompute_plan(head.sizes, workspace_bytes, needs_grad_input, out.linear_weight is not None, lent_bytes)
+    blocks = _Blocks(head, source, coefficients, plan)
+    firsts, classes, summed = blocks.firsts, blocks.classes, blocks.firsts[: plan.summed_chunks]
+    if not needs_grad_input:
+        blocks.sweep(firsts, classes, out, None)
         return None
-    gradient = head.linear_weight.new_empty(head.source.shape) if out.input is None else out.input
-    for first in summed:
-        inputs.write(gradient, first, None)
-    for first in firsts[len(summed) :]:  # their sums found no room the first time
+    if plan.goes_by_token:
+        gradient = head.source.new_empty(head.source.shape) if out.input is None else out.input
+        blocks.sweep(firsts, classes, out._replace(input=gradient), blocks.sums(1))
+        return gradient
+    if plan.borrowed_classes and out.linear_weight is not None:
+        others, borrowed = classes[: -plan.borrowed_classes], classes[-plan.borrowed_classes :]
+        inputs = blocks.sums(len(firsts), within=out.linear_weight[borrowed.start :])
+        blocks.sweep(firsts, others, out, inputs)
+        blocks.sweep(firsts, borrowed, None, inputs)
+        gradient = blocks.finished(inputs, firsts, out.input)
+        last_plan = recompute_plan(head.sizes._replace(classes=len(borrowed)), workspace_bytes, False, True, 0)
+        blocks = _Blocks(head, source, coefficients, last_plan)
+        blocks.sweep(blocks.firsts, borrowed, out, None)
+        return gradient
+    inputs, wants_more = blocks.sums(len(summed)), any(each is not None for each in out._replace(input=None))
+    blocks.sweep(firsts if wants_more else summed, classes, out, inputs)
+    gradient = blocks.finished(inputs, summed, out.input)
+    for first in firsts[len(summed) :]:
         del inputs
-        _sweep(head, source, coefficients, plan, [first], Gradients(), inputs := sums(1), is_repeat=True)
+        blocks.sweep([first], classes, None, inputs := blocks.sums(1))
         inputs.write(gradient, first, None)
     return gradient
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...._runtime.launch import can_precompile, launch, precompile
 from ...common.kernels.plans import cdiv, round_up
 from ...common.spec import TILE_ROWS, Gradients
-from ..spec import WeightFactors
+from ..spec import RUN, WeightFactors
 from .compaction import scatter_gradient
 from .gradient_matmuls import bias_gradient, input_gradient, weight_gradient
 from .head import CompactHead, LiveTokens, Matmuls, padded_matrix
@@ -20,10 +20,18 @@ _BIAS_COLUMNS = 64
 class InputGradient:
     """Sums the input's gradient in fp32, in `slots` buffers of one chunk of tokens each."""
 
-    def __init__(self, head: LiveTokens, chunk: int, widest_block: int, capacity: int, slots: int) -> None:
+    def __init__(
+        self, head: LiveTokens, chunk: int, widest_block: int, capacity: int, slots: int, within: Tensor | None = None
+    ) -> None:
+        """The sums take the memory of `within`, if that is given."""
         self.head, self.chunk, self.widest_block, self.capacity, self.slots = head, chunk, widest_block, capacity, slots
         self.tiling = head.tilings.input
-        self.sums = padded_matrix(head.linear_weight, slots * capacity, head.width, torch.float32)
+        if within is None:
+            self.sums = padded_matrix(head.linear_weight, slots * capacity, head.width, torch.float32)
+        else:
+            rows, columns = slots * capacity, round_up(head.width, RUN)
+            memory = within.view(-1)[: rows * columns * 4 // within.itemsize]
+            self.sums = memory.view(torch.float32).view(rows, columns)[:, : head.width]
         self.split_counts = head.count.new_empty((slots, 4))  # four, so that every slot is aligned alike
         self.weight_operand = head.operand(head.linear_weight, self.tiling.depth, self.tiling.columns)
         self.sums_operand = head.output(self.sums, self.tiling)

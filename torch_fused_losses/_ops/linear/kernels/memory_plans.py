@@ -9,16 +9,16 @@ from typing import Literal, NamedTuple
 from ...._runtime.chips import Chip
 from ...common.kernels.plans import cdiv, round_up
 from ...common.spec import TILE_ROWS
-from ..spec import FEW_CHUNKS, MOST_CHUNKS, REST_BYTES, RUN
+from ..spec import FEW_CHUNKS, FREQUENT_CLASSES, MOST_CHUNKS, REST_BYTES, RUN
 from .plans import EPILOGUE_STEPS, LAUNCH_STEPS, MatmulTiling, Tilings, split_capacity, weight_splits
 
 _MIB = 2**20
-_SPARE_BYTES = REST_BYTES - 6 * _MIB  # the allocator rounds each buffer up
+_MOST_SPARE_BYTES = REST_BYTES - 6 * _MIB  # the allocator rounds each buffer up
 # A chunk that has this many tokens, and about this many bytes, is as fast as a longer one.
 _ENOUGH_TOKENS, _ENOUGH_BYTES = 2048, 600 * _MIB
-# Up to these sizes of the weight, a float32 sum costs no more than a 16-bit one, or than keeping the targets apart.
-_FREE_SUM, _CHEAP_SUM = 16 * _MIB, 48 * _MIB
+_SMALL_WEIGHT = 16 * _MIB  # its float32 sum stays in the cache
 _LARGE_LOGITS = 96 * _MIB  # from here on, a second chunk costs no time worth having
+_CHUNK_COST = 130  # adding to the weight's gradient, and the launches, in tokens of one matmul
 _SHORTEST_FLOAT32_CHUNK = 1536  # adding to a float32 sum more often would wait for memory
 
 
@@ -40,6 +40,11 @@ class Sizes(NamedTuple):
         """Of one row of a float32 sum."""
         return round_up(self.hidden, RUN) * 4
 
+    @property
+    def spare_bytes(self) -> int:
+        """What the buffers may take beyond the workspace. Few tokens need less of it."""
+        return min(_MOST_SPARE_BYTES, round_up(self.tokens, TILE_ROWS) * self.hidden_bytes * 5 // 2)
+
     def weight_is_split(self, chunk: int) -> bool:
         return weight_splits(chunk, self.hidden, self.classes, self.tilings.weight, self.chip) > 1
 
@@ -52,7 +57,7 @@ def even_chunk(tokens: int, longest: int) -> int:
 
 def statistics_chunk(sizes: Sizes, partial_bytes: int, workspace_bytes: int) -> int:
     """For a pass that holds only each token's hidden state and partial statistics. A tiny workspace has a tiny rest."""
-    fitting = (workspace_bytes + _SPARE_BYTES) // (partial_bytes + sizes.hidden_bytes)
+    fitting = (workspace_bytes + _MOST_SPARE_BYTES) // (partial_bytes + sizes.hidden_bytes)
     return even_chunk(sizes.tokens, min(fitting, 32 * workspace_bytes // partial_bytes))
 
 
@@ -67,6 +72,19 @@ class ChunkPlan(NamedTuple):
     tokens: int
     sum_rows: int  # as from `split_capacity`
     weight_sum: WeightSum
+
+
+def _cost(plan: ChunkPlan, sizes: Sizes) -> float:
+    """Of the input's matmul and of the chunks themselves, in tokens of a matmul whose waves are full."""
+    programs, column_tiles = sizes.tilings.input.programs(sizes.chip), cdiv(sizes.hidden, sizes.tilings.input.columns)
+
+    def of_chunk(rows: int) -> float:
+        splits = range(1, min(32, plan.sum_rows // rows) + 1)
+        waves = min(cdiv(rows // TILE_ROWS * column_tiles * each, programs) / each for each in splits)
+        return waves * programs / column_tiles * TILE_ROWS + _CHUNK_COST
+
+    whole, rest = divmod(round_up(sizes.tokens, TILE_ROWS), plan.tokens)
+    return whole * of_chunk(plan.tokens) + (rest and of_chunk(rest))
 
 
 @functools.lru_cache(1024)
@@ -84,16 +102,25 @@ def chunk_plan(
     long_enough = _ENOUGH_BYTES // token_bytes if 3072 * token_bytes <= _ENOUGH_BYTES else _ENOUGH_TOKENS
 
     def plan(weight_sum: WeightSum, budget: int, most_chunks: int) -> ChunkPlan:
-        room = budget + _SPARE_BYTES
+        room = budget + sizes.spare_bytes
         fitting = min(room // (token_bytes + sum_bytes), (room - one_wave * sum_bytes) // token_bytes)
         enough = max(long_enough, round_up(cdiv(tokens, most_chunks), TILE_ROWS))
         # One chunk would hold all the logits, as the unfused formula does.
         is_halved = tokens >= hidden and classes >= 2 * hidden and tokens * logit_bytes >= _LARGE_LOGITS
         most = round_up(cdiv(tokens, 2), TILE_ROWS) if is_halved else round_up(tokens, TILE_ROWS)
-        chunk = even_chunk(tokens, min(fitting, enough, most, budget * 9 // 8 // logit_bytes))
-        rows = split_capacity(chunk, hidden, tilings.input, chip, whole_waves=True)
-        spare = min(room - chunk * token_bytes, max(one_wave * sizes.sum_bytes, chunk * logit_bytes // 4))
-        return ChunkPlan(chunk, max(chunk, min(rows, spare // sizes.sum_bytes)), weight_sum)
+        longest = even_chunk(tokens, min(fitting, enough, most, budget * 9 // 8 // logit_bytes))
+
+        def of(chunk: int) -> ChunkPlan:
+            rows = split_capacity(chunk, hidden, tilings.input, chip, whole_waves=True)
+            spare = min(room - chunk * token_bytes, max(one_wave * sizes.sum_bytes, chunk * logit_bytes // 4))
+            return ChunkPlan(chunk, max(chunk, min(rows, spare // sizes.sum_bytes)), weight_sum)
+
+        # Without room for splits, a shorter chunk may fill the waves of the input's matmul better.
+        limit = next(limit for limit in (1, FEW_CHUNKS, MOST_CHUNKS, tokens) if cdiv(tokens, longest) <= limit)
+        lengths = range(longest, longest // 2 if grad_input else longest - 1, -TILE_ROWS)
+        costs = {each: _cost(each, sizes) for each in map(of, lengths[:8]) if cdiv(tokens, each.tokens) <= limit}
+        # A card at its power limit gains little from the last few idle multiprocessors.
+        return next(each for each, cost in costs.items() if cost <= 1.12 * min(costs.values()))
 
     narrow = plan("narrow", workspace_bytes, MOST_CHUNKS * 2 // 3)
     chunks, weight_bytes = cdiv(tokens, narrow.tokens), classes * hidden * itemsize
@@ -101,8 +128,10 @@ def chunk_plan(
         return narrow._replace(weight_sum="exact")
     # Half of a float32 sum lives in the gradient's own memory.
     exact = plan("exact", workspace_bytes - weight_bytes, tokens)
-    cheap_bytes = _FREE_SUM if chunks <= FEW_CHUNKS else min(max(tokens * logit_bytes // 4, _FREE_SUM), _CHEAP_SUM)
-    if weight_bytes <= min(workspace_bytes // 4, cheap_bytes):
+    # Adding in float32 costs each chunk about 400 tokens of a matmul. The frequent rows cost each token two short ones.
+    beats_recomputing = chunks > FEW_CHUNKS and 400 * classes < 2 * FREQUENT_CLASSES * exact.tokens
+    is_cheap = weight_bytes <= _SMALL_WEIGHT or (beats_recomputing and 4 * weight_bytes <= tokens * logit_bytes)
+    if is_cheap and 4 * weight_bytes <= workspace_bytes:
         return exact
     if chunks <= MOST_CHUNKS:
         return narrow if chunks <= FEW_CHUNKS else narrow._replace(weight_sum="targets apart")
@@ -115,6 +144,7 @@ class RecomputePlan(NamedTuple):
     sum_rows: int  # as from `split_capacity`, for each chunk of tokens
     held_tokens: int  # whose hidden states are copied at a time: all, or one chunk
     summed_chunks: int  # whose input gradients are summed beside the weight's. The others take a second sweep
+    borrowed_classes: int = 0  # the sums live in these last rows of the weight's gradient, which get a second sweep
 
     @property
     def goes_by_token(self) -> bool:
@@ -122,9 +152,11 @@ class RecomputePlan(NamedTuple):
         return self.summed_chunks == 0
 
 
-def recompute_plan(sizes: Sizes, workspace_bytes: int, grad_input: bool, lent_bytes: int) -> RecomputePlan:
+def recompute_plan(
+    sizes: Sizes, workspace_bytes: int, grad_input: bool, grad_weight: bool, lent_bytes: int
+) -> RecomputePlan:
     """`lent_bytes` are those of a gradient that is allocated only once the blocks are done with."""
-    padded, room = round_up(sizes.tokens, TILE_ROWS), workspace_bytes + _SPARE_BYTES
+    padded, room = round_up(sizes.tokens, TILE_ROWS), workspace_bytes + sizes.spare_bytes
     hidden_bytes = int(sizes.hidden_bytes * (1 + (sizes.itemsize == 4) + 1.5 * sizes.weight_is_split(padded)))
     sum_bytes = grad_input * sizes.sum_bytes
     left = room - padded * (hidden_bytes + sum_bytes)
@@ -144,6 +176,13 @@ def recompute_plan(sizes: Sizes, workspace_bytes: int, grad_input: bool, lent_by
     if rows >= _SHORTEST_FLOAT32_CHUNK:
         rows = even_chunk(sizes.tokens, rows)
         return RecomputePlan(rows, columns, rows, rows, 0)
+    block_bytes = min(workspace_bytes, room + lent_bytes - padded * hidden_bytes)
+    if grad_input and grad_weight and block_bytes >= least_block:
+        rows, width = _recompute_block(sizes, padded, block_bytes)
+        needed = cdiv(round_up(padded, rows) * sizes.sum_bytes, sizes.hidden * sizes.itemsize)
+        if needed <= sizes.classes * 2 // 3:
+            borrowed = sizes.classes - (sizes.classes - needed) // 256 * 256
+            return RecomputePlan(rows, width, rows, padded, cdiv(padded, rows), borrowed)
     block_bytes = workspace_bytes // 2
     rows, width = _recompute_block(sizes, (room - block_bytes) // (hidden_bytes + sum_bytes), block_bytes)
     for_sums = room - max(0, block_bytes - lent_bytes) - rows * hidden_bytes
