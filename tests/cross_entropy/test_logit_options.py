@@ -68,3 +68,11 @@ def test_the_module(where, option):
     made = arguments(where)
     module = tfl.nn.CrossEntropyLoss(dim=made.pop("dim"), **{option: LOGIT_SAMPLES[option]})
     assert_matches(module, made, lambda **made: reference.loss(**made, **{option: LOGIT_SAMPLES[option]}))
+
+
+def test_a_shard_takes_the_exact_tanh_where_sample_weights_would_show_the_hardwares(kernel_device, kernel_rank):
+    made = arguments(kernel_device, torch.bfloat16, (64,), 300, softcap=3.0, sample_weight=True, reduction="sum")
+    sharded, whole = (
+        torch.autograd.grad(loss(**made, group=group), made["sample_weight"]) for group in (kernel_rank, None)
+    )
+    torch.testing.assert_close(sharded, whole, rtol=5e-7, atol=0)

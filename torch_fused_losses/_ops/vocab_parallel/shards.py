@@ -42,6 +42,7 @@ def local_loss(loss: Loss, shard: Shard, target: Tensor | None = None) -> Loss:
         target=target,
         class_weight=None if class_weight is None else class_weight[shard.start : shard.start + shard.classes],
         sample_weight=None,
+        reduction=loss.reduction if loss.sample_weight is None else "none",  # their gradient shows each row's loss
         ignore_index=IGNORED,
         classes=shard.classes,
         label_smoothing=local_smoothing(loss, shard),
