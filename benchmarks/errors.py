@@ -80,7 +80,7 @@ def formula(operands: Operands, dtype: torch.dtype, rounds: bool) -> list[Tensor
 
 
 def kernels(operands: Operands, chunks: int) -> list[Tensor]:
-    """The workspace is so many bytes short of all the logits. The op may choose more chunks, or another schedule."""
+    """The workspace holds this share of the logits. The op may choose shorter chunks, or another schedule."""
     hidden, weight = (each.detach().requires_grad_() for each in operands[:2])
     workspace_bytes = 2 * len(weight) * -(-len(hidden) // (128 * chunks)) * 128
     loss = tfl.linear_cross_entropy(hidden, weight, operands[2], workspace_bytes=workspace_bytes)
@@ -126,7 +126,7 @@ def study(title: str, operands: Operands, counts: list[int]) -> None:
     print(f"{title}\n  {'':12}{'loss':>13}{'grad_input':>13}{'grad_weight':>13}{'unnamed rows':>13}")
     show("eager", formula(operands, torch.float32, True))
     for chunks in counts:
-        show(f"{chunks} chunks", (kernels if operands[0].is_cuda else emulated)(operands, chunks))
+        show(f"1/{chunks} held", (kernels if operands[0].is_cuda else emulated)(operands, chunks))
 
 
 def main(argv: list[str] | None = None) -> None:

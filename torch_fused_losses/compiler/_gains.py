@@ -121,7 +121,7 @@ def against_matmul(
         return obstacle
     tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(matmul.input).shape[-1])
     trains = value(chain.loss).requires_grad
-    # What the op holds in place of the logits: its workspace, a wide sum for the weight, and copies of the tokens.
+    # What the op holds in place of the logits: its workspace, and in the fallback a wide sum and copies besides.
     trains_weight = trains and any(value(term.weight).requires_grad for term in matmul.terms)
     sums = (2 * trains_weight + bool(matmul.adapters)) * classes * hidden + 4 * tokens * hidden
     if (tokens * classes - sums) * matmul.dtype.itemsize > workspace_bytes:
