@@ -67,29 +67,35 @@ def _after(form: Form, step: Step, earlier: list[Step]) -> Form | None:
     return form.exp() if isinstance(step, Exp) else form
 
 
-def _read(chain: Chain) -> tuple[list[Chain], Form] | None:
+class _Reading(NamedTuple):
+    chain: Chain
+    factors: list[Chain]  # the other sides of its products
+    form: Form
+
+
+def _read(chain: Chain) -> _Reading | None:
     """Follow it back as far as any step goes, and then forward to see what it stands for."""
     while (step := step_before(chain.source, chain.source_dim)) and not chain.against_taking_over(chain.source):
         chain = replace(chain, steps=(*chain.steps, step))
     whole = with_matmul(chain)
     if not isinstance(whole, Chain) or (whole.has(Detach) and not whole.is_detached):
         return None
-    chains, earlier = [whole], list[Step]()
+    factors, earlier = list[Chain](), list[Step]()
     form: Form | None = Form()
     for step in reversed(whole.steps):
         assert form is not None
         if isinstance(step, Product):
             other = _read(replace(chain, logits=step.other, dim=step.dim, steps=(), reader=step.node))
             so_far = replace(whole, steps=tuple(reversed(earlier)), logits=step.source, dim=step.dim)
-            if other is None or not so_far.has_same_logits(other[0][0]) or so_far.selection != other[0][0].selection:
+            if other is None or not so_far.has_same_logits(other.chain) or so_far.selection != other.chain.selection:
                 return None
-            chains, form = [*chains, *other[0]], form.times(other[1])
+            factors, form = [*factors, other.chain, *other.factors], form.times(other.form)
         else:
             form = _after(form, step, earlier)
         if form is None:
             return None
         earlier.append(step)
-    return None if form is None else (chains, form)
+    return None if form is None else _Reading(whole, factors, form)
 
 
 def _arguments(node: Node, name: str, rank: int) -> tuple[dict[str, Any], int] | None:
@@ -117,7 +123,7 @@ def use_of(node: Node, hazards: Hazards) -> Use | None:
     read = _read(Chain(node, input, dim, hazards, is_detached=not hazards.may_need_gradient(node)))
     if read is None or hazards.change_after(node, node.all_input_nodes):
         return None
-    chains, form = tuple(read[0]), read[1]
+    chains, form = (read.chain, *read.factors), read.form
     is_float = value(node).is_floating_point() and not widens_to_float64(value(input).dtype, value(node).dtype)
     if not known_number(chains[0].classes) or not (is_float or name == "argmax"):
         return None
