@@ -37,6 +37,7 @@ from torch_fused_losses._ops.embedding_bag.kernels import lookups, pooling, runs
 from torch_fused_losses._ops.ranking.kernels import launches as ranking
 from torch_fused_losses._ops.softmax.kernels import launches as softmax
 from torch_fused_losses._runtime import launch, launch_cache, precompile
+from torch_fused_losses.functional._diagnostics import stats_with_diagnostics
 
 MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
 OPAQUE = MATMULS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
@@ -92,6 +93,11 @@ def step(dtype, options, **sizes):
 def with_stats():
     made = arguments("cpu", torch.bfloat16, width=512, hidden=256, bias=True, **OPTIONS["smoothing"])
     tfl.linear_cross_entropy_with_stats(**made, entropy=True, argmax=True)
+
+
+def with_diagnostics():
+    made = arguments("cpu", torch.bfloat16, width=1001, hidden=2048, ids=(), entropy=True, argmax=True)
+    stats_with_diagnostics(**made, mean_logit=True, log_sum_squares=True)
 
 
 def with_tf32():
@@ -183,6 +189,7 @@ CALLS = {
     ),
     "recomputed": lambda: step(torch.bfloat16, "none", width=1001, hidden=256, workspace_bytes=2**12),
     "statistics": with_stats,
+    "diagnostics": with_diagnostics,
     "odd hidden size": lambda: step(torch.bfloat16, "none", width=1001, hidden=129),
     "float32": lambda: step(torch.float32, "everything", width=1001, hidden=256),
     "TF32": with_tf32,

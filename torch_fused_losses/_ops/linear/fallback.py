@@ -11,7 +11,7 @@ from ..common.dtypes import statistics_dtype
 from ..common.loss import Loss
 from ..common.objective import live_rows, reduce_rows
 from ..common.spec import Forward, GradCoefficients, Gradients, Row, ShardStats
-from .spec import Head, Sampled, SavedLogits, WeightFactors, with_positive
+from .spec import NO_DIAGNOSTICS, Diagnostics, Head, Sampled, SavedLogits, WeightFactors, with_positive
 
 
 def gathered_logits(head: Head, loss: Loss, workspace_bytes: int, out: Tensor) -> None:
@@ -93,6 +93,14 @@ class Sums:
                 out.copy_(total)
 
 
+def _diagnose(raw: Tensor, loss: Loss, rows: Tensor, index: Tensor, out: Diagnostics) -> None:
+    if out.mean_logit is not None:
+        out.mean_logit[index] = loss.transform.apply(raw).mean(1).where(live_rows(loss), 0)
+    if out.log_sum_squares is not None:
+        squares = (loss.transform.apply(raw) - rows[Row.SHIFT, :, None]).exp_().square_().sum(1)
+        out.log_sum_squares[index] = (squares.log() - 2 * rows[Row.LOG_SUM]).where(live_rows(loss), 0)
+
+
 def forward(
     head: Head,
     loss: Loss,
@@ -101,9 +109,10 @@ def forward(
     workspace_bytes: int,
     sampled: Sampled | None = None,
     saved_logits: SavedLogits | None = None,
+    diagnostics: Diagnostics = NO_DIAGNOSTICS,
 ) -> Forward:
     request = head, loss, entropy, argmax, workspace_bytes
-    return forward_with_gradients(*request, Gradients(), sampled, saved_logits=saved_logits)
+    return forward_with_gradients(*request, Gradients(), sampled, diagnostics=diagnostics, saved_logits=saved_logits)
 
 
 def forward_with_gradients(
@@ -116,6 +125,7 @@ def forward_with_gradients(
     sampled: Sampled | None = None,
     weight_factors: WeightFactors | None = None,
     averages: bool = False,
+    diagnostics: Diagnostics = NO_DIAGNOSTICS,
     saved_logits: SavedLogits | None = None,
 ) -> Forward:
     if saved_logits is not None and saved_logits.maxima is not None:
@@ -130,6 +140,9 @@ def forward_with_gradients(
     rows = head.input.new_zeros((len(Row), len(head.input)), dtype=statistics_dtype(head.input))
     if argmax is not None:
         argmax.zero_()
+    for values in diagnostics:
+        if values is not None:
+            values.zero_()
     sums, one = Sums(head, loss.classes, out), rows.new_ones(())
     divisor = live_rows(loss).sum().clamp(min=1).to(one.dtype) if averages else one
     with torch.autocast(head.input.device.type, enabled=False):
@@ -139,6 +152,7 @@ def forward_with_gradients(
                 saved_logits.values[index, : loss.classes] = raw.to(saved_logits.values.dtype)
             if argmax is not None:
                 argmax[index] = chunks.argmax(raw, part)
+            _diagnose(raw, part, described, index, diagnostics)
             if weight_factors is not None or any(buffer is not None for buffer in out):
                 gradient = chunks.gradient(raw, part, GradCoefficients(described, one, divisor), index, out)
                 sums.add(index, hidden, gradient)

@@ -14,7 +14,9 @@ from .backward_ops import as_only_reader, backward, gradient_buffers, spare_besi
 from .finishing_ops import finished, multiply_factors, refuse_stale_trace
 from .passes import PASSES, Passes
 from .spec import (
+    NO_DIAGNOSTICS,
     BackwardArgs,
+    Diagnostics,
     Head,
     HeadGradients,
     LinearArgs,
@@ -44,12 +46,14 @@ def forward_alone(
     argmax: Tensor | None,
     workspace_bytes: int,
     room: SavedLogits | None,
+    diagnostics: Diagnostics = NO_DIAGNOSTICS,
 ) -> Forward:
     saved = room and room.unless_stub(head)
     if head.input.is_meta and room is not None:  # the op is being precompiled, so add what other token counts need
         other = SavedLogits.empty(head.input, loss.classes) if saved is None else None
-        passes.forward(head, loss, entropy, argmax, workspace_bytes, saved_logits=other)
-    return passes.forward(head, loss, entropy, argmax, spare_beside(saved, head, workspace_bytes), saved_logits=saved)
+        passes.forward(head, loss, entropy, argmax, workspace_bytes, saved_logits=other, diagnostics=diagnostics)
+    spare_bytes = spare_beside(saved, head, workspace_bytes)
+    return passes.forward(head, loss, entropy, argmax, spare_bytes, saved_logits=saved, diagnostics=diagnostics)
 
 
 # A gradient that forward takes on is counted there, even if it leaves the matmul to `_multiply_factors`.

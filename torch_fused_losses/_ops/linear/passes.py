@@ -8,7 +8,7 @@ from ..._runtime.runner import Implementations
 from ..common.loss import Loss
 from ..common.spec import Forward, GradCoefficients, Gradients, ShardStats
 from . import fallback
-from .spec import Head, Sampled, SavedLogits, WeightFactors
+from .spec import NO_DIAGNOSTICS, Diagnostics, Head, Sampled, SavedLogits, WeightFactors
 
 
 class Passes(Protocol):
@@ -21,8 +21,9 @@ class Passes(Protocol):
         workspace_bytes: int,
         sampled: Sampled | None = None,
         saved_logits: SavedLogits | None = None,
+        diagnostics: Diagnostics = NO_DIAGNOSTICS,
     ) -> Forward:
-        """The loss and the `Row` table, from one matmul. It fills any `saved_logits`."""
+        """The loss and the `Row` table, from one matmul. It fills any `saved_logits` and `diagnostics`."""
 
     def forward_with_gradients(
         self,
@@ -35,6 +36,7 @@ class Passes(Protocol):
         sampled: Sampled | None = None,
         weight_factors: WeightFactors | None = None,
         averages: bool = False,
+        diagnostics: Diagnostics = NO_DIAGNOSTICS,
     ) -> Forward:
         """As `forward`, and the gradients of the tokens' sum, or with `averages` of their mean.
 

@@ -106,6 +106,15 @@ class SavedLogits(NamedTuple):
         return self if len(self.values) == len(head.input) else None
 
 
+class Diagnostics(NamedTuple):
+    """Statistics of each token that trainers log, without gradients. Each is (N,), or None if it is not wanted."""
+
+    mean_logit: Tensor | None = None  # of `z`, over the classes
+    log_sum_squares: Tensor | None = None  # the log of the sum of the squared probabilities
+
+
+NO_DIAGNOSTICS = Diagnostics()
+
 RUN = 64
 REST_BYTES = 32 * 2**20  # what a call may take beyond its workspace, its gradients and a few numbers for each token
 
@@ -224,3 +233,14 @@ class LinearStatsResults(NamedTuple):
     results: StatsResults
     grad_input: Tensor | None  # of each token's negated log-prob
     saved_logits: SavedLogits | None
+
+
+class DiagnosticsArgs(NamedTuple):
+    stats: LinearStatsArgs
+    mean_logit: bool
+    log_sum_squares: bool
+
+
+class DiagnosticsResults(NamedTuple):
+    stats: LinearStatsResults
+    diagnostics: Diagnostics

@@ -1,4 +1,4 @@
-"""`_linear_token_stats`: `_token_stats` fused with the output layer."""
+"""`_linear_token_stats`: `_token_stats` fused with the output layer. `_linear_token_diagnostics` returns two more."""
 
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
 from ..common.autograd import SavedLoss
+from ..common.dtypes import statistics_dtype
 from ..common.spec import Forward, Gradients, Wanted, argmax_buffer
 from ..token_stats.backward_ops import begin_backward
 from ..token_stats.gather_ops import empty_gathered_logits
@@ -18,7 +19,11 @@ from .finishing_ops import finished
 from .ops import forward_alone
 from .passes import PASSES, Passes
 from .spec import (
+    NO_DIAGNOSTICS,
     BackwardArgs,
+    Diagnostics,
+    DiagnosticsArgs,
+    DiagnosticsResults,
     GatherArgs,
     Head,
     HeadGradients,
@@ -49,23 +54,21 @@ def _buffers(args: LinearStatsArgs) -> tuple[Tensor | None, Tensor | None, Saved
     )
 
 
-@op(
-    "_linear_token_stats",
-    PASSES,
-    flops=lambda args: args.head.flops(Wanted(args.grad_input_in_forward), with_logits=True),
-)
-def linear_token_stats(passes: Passes, args: LinearStatsArgs) -> LinearStatsResults:
+def _flops(args: LinearStatsArgs) -> int:
+    return args.head.flops(Wanted(args.grad_input_in_forward), with_logits=True)
+
+
+def _forward(passes: Passes, args: LinearStatsArgs, diagnostics: Diagnostics) -> LinearStatsResults:
     argmax, grad_input, saved_logits = _buffers(args)
     request = args.head, args.request.loss, args.request.entropy, argmax, args.workspace_bytes
     if grad_input is None:
-        forward = forward_alone(passes, *request, saved_logits)
+        forward = forward_alone(passes, *request, saved_logits, diagnostics)
     else:
-        forward = passes.forward_with_gradients(*request, Gradients(grad_input))
+        forward = passes.forward_with_gradients(*request, Gradients(grad_input), diagnostics=diagnostics)
     return LinearStatsResults(stats_results(forward, argmax, args.request), grad_input, saved_logits)
 
 
-@linear_token_stats.register_fake
-def _(args: LinearStatsArgs) -> LinearStatsResults:
+def _fake(args: LinearStatsArgs) -> LinearStatsResults:
     input, (argmax, grad_input, saved_logits) = args.head.input, _buffers(args)
     forward = Forward.empty(input, input.shape[0], "none")
     return LinearStatsResults(stats_results(forward, argmax, args.request), grad_input, saved_logits)
@@ -102,6 +105,33 @@ def _differentiate(ctx: Any, grads: LinearStatsResults, needs: Needs) -> Gradien
     return {**head.by_name(), "logit_scale": begun.whole_grad_scale(options.logit_scale)}
 
 
-linear_token_stats.register_autograd(
-    _setup, _differentiate, differentiable=lambda args, out: out.results.stats.present(args.request.entropy)
+def _differentiable(args: LinearStatsArgs, out: LinearStatsResults) -> tuple[Tensor, ...]:
+    return out.results.stats.present(args.request.entropy)
+
+
+@op("_linear_token_stats", PASSES, flops=_flops)
+def linear_token_stats(passes: Passes, args: LinearStatsArgs) -> LinearStatsResults:
+    return _forward(passes, args, NO_DIAGNOSTICS)
+
+
+linear_token_stats.register_fake(_fake)
+linear_token_stats.register_autograd(_setup, _differentiate, _differentiable)
+
+
+def _empty_diagnostics(args: DiagnosticsArgs) -> Diagnostics:
+    input, wanted = args.stats.head.input, (args.mean_logit, args.log_sum_squares)
+    return Diagnostics(*[input.new_empty(input.shape[0], dtype=statistics_dtype(input)) if w else None for w in wanted])
+
+
+@op("_linear_token_diagnostics", PASSES, flops=lambda args: _flops(args.stats))
+def linear_token_diagnostics(passes: Passes, args: DiagnosticsArgs) -> DiagnosticsResults:
+    diagnostics = _empty_diagnostics(args)
+    return DiagnosticsResults(_forward(passes, args.stats, diagnostics), diagnostics)
+
+
+linear_token_diagnostics.register_fake(lambda args: DiagnosticsResults(_fake(args.stats), _empty_diagnostics(args)))
+linear_token_diagnostics.register_autograd(
+    lambda ctx, args, out: _setup(ctx, args.stats, out.stats),
+    lambda ctx, grads, needs: _differentiate(ctx, grads.stats, needs),
+    lambda args, out: _differentiable(args.stats, out.stats),
 )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...common.loss import Loss
 from ...common.spec import Forward, GradCoefficients, Gradients
-from ..spec import Head, Sampled, WeightFactors
+from ..spec import NO_DIAGNOSTICS, Diagnostics, Head, Sampled, WeightFactors
 from .backward_passes import backward
 from .folding import fold, smooth
 from .forward_passes import ChunkedForward, forward
@@ -45,6 +45,7 @@ def _in_chunks(
         run.statistics(first, retry_count, raised_shifts=shifts)
         run.statistics(first, retry_count, block_out, shifts, retry_count=retry_count)
         objective.add(run.partials, compact.target_logits, first, compact.order, shifts)
+        run.diagnostics.merge(compact, run.partials, rows, first, is_shifted=True)
         if loss.label_smoothing:
             smooth(compact, block, rows, first)
         fold(compact, block, rows, first, averages, into_hidden=out.linear_weight is not None or factors is not None)
@@ -70,12 +71,13 @@ def forward_with_gradients(
     sampled: Sampled | None = None,
     weight_factors: WeightFactors | None = None,
     averages: bool = False,
+    diagnostics: Diagnostics = NO_DIAGNOSTICS,
 ) -> Forward:
     """The statistics, and the gradients of the rows' summed loss. With `averages`, of their mean."""
     count = None if weight_factors is None else weight_factors.live
     is_short = workspace_bytes < SHORT_CHUNK * loss.classes * head.input.itemsize and weight_factors is None
     epilogue: Epilogue = "exponentials of a short chunk" if is_short else "exponentials"
-    run = ChunkedForward(head, loss, entropy, argmax is not None, sampled, epilogue, count)
+    run = ChunkedForward(head, loss, entropy, argmax is not None, sampled, epilogue, count, diagnostics)
     compact = run.compact
 
     def coefficients(result: Forward) -> GradCoefficients:
@@ -83,7 +85,7 @@ def forward_with_gradients(
 
     def by_plan(plan: ChunkPlan | None) -> Forward:
         if plan is None:
-            result = forward(head, loss, entropy, argmax, workspace_bytes, sampled)
+            result = forward(head, loss, entropy, argmax, workspace_bytes, sampled, diagnostics=diagnostics)
             backward(head, loss, coefficients(result), None, workspace_bytes, out, out.input is not None, sampled)
             return result
         # A sampled head's targets are none of its classes.

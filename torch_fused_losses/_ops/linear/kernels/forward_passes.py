@@ -10,7 +10,8 @@ from ...common.kernels.plans import cdiv
 from ...common.kernels.splits import write_shard_stats
 from ...common.loss import Loss
 from ...common.spec import Forward, Partial, ShardStats, partial_fields
-from ..spec import Head, Sampled, SavedLogits, with_positive
+from ..spec import NO_DIAGNOSTICS, Diagnostics, Head, Sampled, SavedLogits, with_positive
+from .diagnostics import DiagnosticPartials
 from .head import CompactHead
 from .logit_matmuls import logit_statistics
 from .memory_plans import statistics_chunk
@@ -30,6 +31,7 @@ class ChunkedForward:
         sampled: Sampled | None = None,
         epilogue: Epilogue = "usual",
         count: Tensor | None = None,
+        diagnostics: Diagnostics = NO_DIAGNOSTICS,
     ) -> None:
         with_exponentials, epilogue = epilogue != "usual", epilogue if loss.probabilities is None else "heavy"
         self.compact = CompactHead(head, loss, sampled, epilogue, with_target_logits=True, count=count)
@@ -39,13 +41,15 @@ class ChunkedForward:
         self.fields = partial_fields(loss, entropy or argmax)
         if with_exponentials and self.fields == Partial.MAX + 1:  # they are relative to `shifts`, and need no max
             self.fields -= 1
-        self.partial_bytes = 4 * self.fields * self.splits
+        self.diagnostics = DiagnosticPartials(diagnostics)
+        self.partial_bytes = 4 * (self.fields + self.diagnostics.fields) * self.splits
 
     def allocate(self, chunk: int, hidden: Tensor | None = None) -> range:
         """Returns each chunk's first position."""
         self.chunk = chunk
         self.compact.hold_at_a_time(chunk, hidden)
         self.partials = self.compact.target_logits.new_empty((self.fields, self.splits, chunk))
+        self.diagnostics.allocate(self.splits, chunk)
         return range(0, self.compact.tokens, chunk)
 
     def allocate_within(self, workspace_bytes: int) -> range:
@@ -53,6 +57,7 @@ class ChunkedForward:
 
     def release(self) -> None:
         del self.partials
+        self.diagnostics.release()
         self.compact.hold_at_a_time(self.chunk)
 
     def objective(self, argmax: Tensor | None) -> Objective:
@@ -89,6 +94,8 @@ class ChunkedForward:
             retry_count=retry_count,
             raised_shifts=raised_shifts,
             saved_logits=saved_logits,
+            mean_partials=self.diagnostics.means,
+            square_partials=self.diagnostics.squares,
             first=first,
             capacity=self.chunk,
             WITH_ENTROPY=self.with_entropy,
@@ -111,13 +118,15 @@ def forward(
     workspace_bytes: int,
     sampled: Sampled | None = None,
     saved_logits: SavedLogits | None = None,
+    diagnostics: Diagnostics = NO_DIAGNOSTICS,
 ) -> Forward:
     """The statistics alone: one matmul, and no logits in memory but any `saved_logits`."""
-    run = ChunkedForward(head, loss, entropy, argmax is not None, sampled)
+    run = ChunkedForward(head, loss, entropy, argmax is not None, sampled, diagnostics=diagnostics)
     objective = run.objective(argmax)
     for first in run.allocate_within(workspace_bytes):
         run.statistics_and_save(first, saved_logits)
         objective.add(run.partials, run.compact.target_logits, first, run.compact.order)
+        run.diagnostics.merge(run.compact, run.partials, objective.forward.rows, first, is_shifted=False)
     return objective.finish()
 
 

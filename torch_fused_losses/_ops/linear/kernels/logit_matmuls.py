@@ -89,6 +89,8 @@ def logit_statistics(
     retry_count,
     raised_shifts,
     saved_logits,
+    mean_partials,
+    square_partials,
     first,
     hidden_row,
     capacity,
@@ -109,7 +111,8 @@ def logit_statistics(
     """Write each tile's partial statistics and, given `exponentials`, `exp(z - shifts)` times the transform's slope.
 
     If a shift proves too low, `retry_count` becomes the count of this chunk and those before it. `raised_shifts`
-    grow to the rows' maxima. `saved_logits` receives `z` less the tile's max.
+    grow to the rows' maxima. `saved_logits` receives `z` less the tile's max. The last two tables receive the tile's
+    share of the mean of `z`, and its sum of squared exponentials.
     """
     rows = live_rows(count, first, capacity)
     row_tiles, column_tiles = tl.cdiv(rows, TILE), tl.cdiv(classes, COLUMNS)
@@ -156,6 +159,9 @@ def logit_statistics(
                 smoothing,
             )
         out, is_last = partials + tl.cast(capacity, tl.int64) * column_tile + local, column_tile == column_tiles - 1
+        if mean_partials is not None:
+            share = tl.where(lane < classes - column, 1.0 / classes, 0.0)
+            tl.store(mean_partials + tl.cast(capacity, tl.int64) * column_tile + local, tl.sum(z * share, 1))
         # A branch on the matmul's result would stop the main loop from overlapping its steps.
         if exponentials is not None and not WITH_ARGMAX and COLUMNS <= 128:
             # Few narrow tiles hold a target. On wide ones, asking costs more than it saves.
@@ -184,6 +190,8 @@ def logit_statistics(
         total = tl.sum(e, 1)
         if WITH_ENTROPY:
             tl.store(out + MOMENT * field, tl.sum(e * finite(centred), 1))
+        if square_partials is not None:
+            tl.store(square_partials + tl.cast(capacity, tl.int64) * column_tile + local, tl.sum(e * e, 1))
         if exponentials is not None:
             e = times_slope(e, z, transform, inverse, True)
             write_tile(exponentials, row, column, as_operand(e, PRECISION), PIECES, False)
