@@ -27,6 +27,7 @@ LAYERS = [
     {"compat", "compiler", "nn"},
     {"_deferred"},
     {"functional", "_chains"},
+    {"support"},
     {"vocab_parallel", "ranking", "embedding_bag", "softmax"},
     {"linear"},
     {"token_stats"},
@@ -109,14 +110,14 @@ functional.cross_entropy(input, target, weight=None, *, dim=1, overwrite_input=F
 functional.embedding_bag(input, weight, offsets=None, max_norm=None, norm_type=2, scale_grad_by_freq=False, mode='mean', sparse=False, per_sample_weights=None, include_last_offset=False, padding_idx=None)
 functional.linear_cross_entropy(input, linear_weight, target, *, linear_bias=None, weight=None, workspace_bytes=1073741824, reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None, options=None)
 functional.linear_cross_entropy_with_stats(input, linear_weight, target, *, linear_bias=None, weight=None, entropy=False, argmax=False, workspace_bytes=1073741824, reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
-functional.linear_token_stats(input, linear_weight, index, *, linear_bias=None, entropy=False, argmax=False, workspace_bytes=1073741824, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
+functional.linear_token_stats(input, linear_weight, index, *, linear_bias=None, entropy=False, argmax=False, support=None, workspace_bytes=1073741824, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
 functional.log_softmax(input, dim=-1, *, dtype=None)
 functional.logistic_loss(pos_scores, neg_scores, weight=None, *, reduction='sum')
 functional.ranking_loss(pos_scores, neg_scores, weight=None, *, margin, reduction='sum')
 functional.sampled_softmax_loss(query, positive, negatives, weight=None, *, positive_log_q=None, negative_log_q=None, positive_ids=None, negative_ids=None, logit_scale=1.0, reduction='mean', workspace_bytes=1073741824)
 functional.softmax(input, dim=-1, *, dtype=None, scale=1.0, mask=None, bias=None, causal=False, window=None, query_offset=0)
 functional.softmax_loss(pos_scores, neg_scores, weight=None, *, reduction='sum')
-functional.token_stats(logits, index, *, entropy=False, argmax=False, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
+functional.token_stats(logits, index, *, entropy=False, argmax=False, support=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
 nn.CrossEntropyLoss(weight=None, *, dim=1, overwrite_input=False, reduction='mean', label_smoothing=0.0, z_loss=0.0, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
   .forward(self, input, target, *, sample_weight=None, normalizer=None, temperature=None)
 nn.EmbeddingBag(*args, **kwargs)

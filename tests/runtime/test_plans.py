@@ -69,6 +69,9 @@ softmax_gradients: out partials unscaled
 sum_negatives: bits partials
 ranking_objective: block_sums rows
 score_gradients: grad_positives out
+mark_members: ids places
+normalise_members: log_probs lse other_sums tops
+member_gradients: grad_raw grad_scale
 """,
     )
 
@@ -99,7 +102,15 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     kernels = [json.loads(line) for line in ahead_of_time(capability, *calls).splitlines()]
     matmuls = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
     streaming = matmuls | {"row_statistics", "row_gradient", "gathered_dots", "saved_logit_gradients"}
-    streaming |= {"pool_pieces", "pool_bags", "sum_runs", "lookup_dots", "lookup_gradients", "shrink_rows"}
+    streaming |= {
+        "pool_pieces",
+        "pool_bags",
+        "sum_runs",
+        "lookup_dots",
+        "lookup_gradients",
+        "shrink_rows",
+        "pool_members",
+    }
     streaming |= {"softmax_rows", "softmax_gradients", "sum_negatives", "score_gradients"}
     assert {kernel["kernel"] for kernel in kernels} >= (matmuls if calls else streaming)
     for kernel in kernels:
@@ -107,7 +118,7 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
         assert (kernel["tensor_memory_columns"] or 0) <= fit.TENSOR_MEMORY_COLUMNS, kernel
         assert kernel["tensor_cores"] == (kernel["kernel"] in matmuls), kernel
         if kernel["kernel"] in streaming and kernel["call"] not in ("odd hidden size", "scores of one", "bags of one"):
-            is_narrow = kernel["call"] == "weighted bags" and kernel["narrow_vector_loads"]  # four 16-bit elements
+            is_narrow = kernel["call"] in ("weighted bags", "support") and kernel["narrow_vector_loads"]  # 4 x 16 bits
             reads_bits = (kernel["call"], kernel["kernel"]) == ("hinges", "score_gradients")
             # Without descriptors, TF32 operands are transposed, and odd classes masked, an element at a time.
             transposes = kernel["call"] == "TF32" and capability < 90 and kernel["kernel"].endswith("_gradient")

@@ -38,10 +38,11 @@ from torch_fused_losses._ops.ranking.kernels import launches as ranking
 from torch_fused_losses._ops.softmax.kernels import launches as softmax
 from torch_fused_losses._runtime import launch, launch_cache, precompile
 from torch_fused_losses.functional._diagnostics import stats_with_diagnostics
+from torch_fused_losses.functional._token_stats import _linear_token_stats
 
 MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
 OPAQUE = MATMULS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
-OPAQUE |= {"scale_unless_by_one"}
+OPAQUE |= {"scale_unless_by_one", "pool_members"}
 OLDEST = 80
 
 
@@ -114,6 +115,11 @@ def sharded():
 def with_strays():
     made = arguments("cpu", torch.bfloat16, (1, 37), 8200)
     tfl.compat.transformer_engine.parallel_cross_entropy(made["input"], made["target"], 0.1, return_argmax=True)
+
+
+def with_outsiders():
+    made = arguments("cpu", hidden=256, ids=(3,), support=1, temperature="by token")
+    differentiate(_linear_token_stats(**made, allows_outsiders=True)[0])
 
 
 def pool(dtype, mode, width=128, **options):
@@ -196,6 +202,8 @@ CALLS = {
     "probabilities": lambda: step(torch.bfloat16, "probabilities", width=1001, hidden=256),
     "statistics of logits": lambda: step(torch.bfloat16, "mean", width=8201, ids=(3,), entropy=True, argmax=True),
     "linear statistics": lambda: step(torch.float16, "mean", width=1001, hidden=256, ids=(3,), entropy=True),
+    "support": lambda: step(torch.bfloat16, "learned scale", hidden=256, ids=(), support=64),
+    "support with outsiders": with_outsiders,
     "sharded head": sharded,
     "sharded logits": with_strays,
     "weighted bags": lambda: pool(torch.bfloat16, "weighted", sparse=True, max_norm=1.0),
@@ -255,6 +263,7 @@ def print_writes():
     pool(torch.float32, "max", width=2)
     attend(2, 20001)
     rank(37, 2000)
+    step(torch.bfloat16, "learned scale", ids=(), support=5)
     for kernel, names in written.items():
         print(f"{kernel}:", *sorted(names))
 
@@ -275,6 +284,7 @@ BY_TOKENS = {
     "float32": _head(torch.float32, "mean"),
     "few classes": lambda n: step(torch.bfloat16, "mean", rows=(n,), width=10, hidden=64),
     "statistics": _head(torch.bfloat16, "mean", ids=(3,), entropy=True),
+    "support": _head(torch.bfloat16, "mean", ids=(), support=20),
     "bags": lambda n: pool(torch.float32, "mean", lengths=(20,) * n),
     "softmax": lambda n: differentiate(tfl.softmax(zeros(min(n, 300), 20001))),
     "ranking": lambda n: rank(n, 200),

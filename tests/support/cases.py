@@ -53,9 +53,20 @@ STATS_SCHEDULES = {
 EVERY_SCHEDULE = SCHEDULES | STATS_SCHEDULES
 
 
+def _support_and_index(rows, classes, size, ids, padding):
+    """As with a sampler, a few classes are in most supports. Some ids repeat, and the padding may stand anywhere."""
+    support = (classes ** torch.rand(*rows, size)).long().clamp(max=classes) * 7 % classes
+    slots = torch.randint(size, (*rows, *(ids or (1,))))
+    is_padding = (torch.rand(support.shape) < 0.2).scatter(-1, slots, False)
+    return support.masked_fill(is_padding, padding), support.gather(-1, slots).view((*rows, *ids))
+
+
 def arguments(device, dtype=torch.float32, rows=(37,), width=301, hidden=None, *, ignored=0.25, bias=False,
-              probabilities=False, ids=None, **options):  # fmt: skip
-    """Keyword arguments of `cross_entropy` or, given `hidden`, of `linear_cross_entropy`. Given `ids`, of `stats`."""
+              probabilities=False, ids=None, support=None, **options):  # fmt: skip
+    """Keyword arguments of `cross_entropy` or, given `hidden`, of `linear_cross_entropy`. Given `ids`, of `stats`.
+
+    `support` is the number of ids in each token's support.
+    """
 
     def learned(tensor, dtype):
         return tensor.to(device, dtype).requires_grad_()
@@ -75,6 +86,9 @@ def arguments(device, dtype=torch.float32, rows=(37,), width=301, hidden=None, *
     classes = options.get("vocab_size", width)
     if ids is not None:
         index = torch.randint(classes, (*rows, *ids))
+        if support is not None:
+            drawn, index = _support_and_index(rows, classes, support, ids, options.get("ignore_index", -100))
+            made["support"] = drawn.to(device)
         masked = torch.rand(*rows, *[1] * len(ids), 1)[..., 0] < ignored
         if ids:
             # Some ids repeat, and some single ones are masked.

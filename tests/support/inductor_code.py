@@ -51,7 +51,7 @@ def _overwriting(input, **rest):
 
 
 def _for_any_row_count(function, made):
-    for name in made.keys() & {"input", "index"}:
+    for name in made.keys() & {"input", "index", "support"}:
         torch._dynamo.mark_dynamic(made[name], 0)
     return function, made
 
@@ -67,6 +67,7 @@ STEPS = {
         {name: _learned(20, 32) for name in ("query", "positive", "negatives")},
     ),
     "statistics of a head": partial(_loss, hidden=32, ids=(3,)),
+    "support": lambda: _for_any_row_count(*_loss(hidden=32, ids=(), support=5, **LOGIT_SAMPLES)),
     "bags": lambda: (tfl.embedding_bag, bags.arguments("cpu", **bags.MODES["weighted"])),
     "maxima of bags": lambda: (tfl.embedding_bag, bags.arguments("cpu", width=2, mode="max")),
     "softmax": lambda: _for_any_row_count(partial(tfl.softmax, scale=0.5), {"input": _learned(5, 20001)}),

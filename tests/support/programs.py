@@ -31,6 +31,8 @@ PROGRAMS = {
     **{name: _losses(**options) for name, options in EVERY_SCHEDULE.items() if name != "recomputed"},
     "recomputed": _losses(hidden=8, bias=True, **OPTIONS["everything"]),
     "probabilities": _losses(**OPTIONS["weighted probabilities"]),
+    "support of logits": _losses(ids=(2,), support=5),
+    "support of a head": _losses(hidden=8, bias=True, ids=(), support=5, logit_scale="learned"),
     "bag": (tfl.embedding_bag, F.embedding_bag, partial(bags.arguments, mode="sum", weighted=True)),
     "maxima": (tfl.embedding_bag, F.embedding_bag, partial(bags.arguments, mode="max")),
     "softmax": (tfl.softmax, formulas.softmax, _attention),

@@ -53,15 +53,19 @@ def linear_cross_entropy(
 
 def token_stats(
     input, index, linear_weight=None, *, linear_bias=None, entropy=False, argmax=False, workspace_bytes=None,
-    ignore_index=-100, **options,
+    ignore_index=-100, support=None, **options,
 ):  # fmt: skip
     z = transformed(input if linear_weight is None else F.linear(input, linear_weight, linear_bias), **options)
     ids = (index if index.dim() == z.dim() else index[..., None]).long()
     wanted, log_probs = ids != ignore_index, z.log_softmax(-1)
-    live = wanted.any(-1)
+    live, drawn = wanted.any(-1), z
+    if support is not None:
+        listed = (support.long() != ignore_index) & live[..., None]
+        counts = torch.zeros_like(z, dtype=torch.int32).scatter_add_(-1, support.long() * listed, listed.int())
+        drawn = z.masked_fill((counts == 0) & live[..., None], -torch.inf)
     return Stats(
-        (wanted * log_probs.gather(-1, ids * wanted)).view(index.shape),
-        live * z.logsumexp(-1),
+        drawn.log_softmax(-1).gather(-1, ids * wanted).where(wanted, 0).view(index.shape),
+        live * drawn.logsumexp(-1),
         live * -(log_probs.exp() * log_probs).sum(-1) if entropy else None,
         live * z.argmax(-1) if argmax else None,
     )

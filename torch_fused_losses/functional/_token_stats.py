@@ -1,7 +1,8 @@
 """Differentiable log-probs, log-sum-exp and entropy of each token."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,8 @@ from .._ops.token_stats.gather_ops import pick_targets
 from .._ops.token_stats.ops import token_stats as token_stats_op
 from .._ops.token_stats.spec import PickArgs, PickedTargets, StatsRequest, TokenStatsArgs
 from .._ops.vocab_parallel.function import Request, sharded
+from .._ops.vocab_parallel.sequence_parallel import TokenShards
+from .._ops.vocab_parallel.shards import Shard
 from .._runtime.checks import check_tensor
 from .._runtime.torch_internals import reshape_as_new
 from ._dtensor import local_head, local_logits
@@ -24,6 +27,7 @@ from ._head import WORKSPACE_BYTES, checked_head, checked_workspace, dequantized
 from ._public_ops import op_options, options_schema, public_op, with_option_docs
 from ._rows import check_index, class_dimension, kernel_row_shape
 from ._shards import Group, take_shard
+from ._support import over_support_of_head, over_support_of_logits
 
 
 class TokenStats(NamedTuple):
@@ -42,6 +46,7 @@ def token_stats(
     *,
     entropy: bool = False,
     argmax: bool = False,
+    support: Tensor | None = None,
     ignore_index: int | None = -100,
     logit_scale: float | Tensor = 1.0,
     softcap: float | None = None,
@@ -60,12 +65,16 @@ def token_stats(
             gives zero in every field.
         entropy: Also return the entropy of each token's prediction.
         argmax: Also return each token's most likely class; the lowest id wins a tie.
+        support: `(..., K)` ids, padded with `ignore_index`: the classes that a top-k or top-p sampler could draw.
+            `log_prob` and `lse` are normalised over them, and each id of `index` must be among them. A repeated id
+            counts once. `entropy` and `argmax` stay those of all classes.
         group: The process group or 1-D mesh over which the classes are sharded. A `DTensor` needs none.
         vocab_start: The id of this rank's first class, if the shards are not equal. Needs `vocab_size`.
     """
     options: dict[str, Any] = dict(
         entropy=entropy,
         argmax=argmax,
+        support=support,
         ignore_index=ignore_index,
         logit_scale=logit_scale,
         softcap=softcap,
@@ -89,6 +98,7 @@ def linear_token_stats(
     linear_bias: Tensor | None = None,
     entropy: bool = False,
     argmax: bool = False,
+    support: Tensor | None = None,
     workspace_bytes: int = WORKSPACE_BYTES,
     ignore_index: int | None = -100,
     logit_scale: float | Tensor = 1.0,
@@ -100,7 +110,8 @@ def linear_token_stats(
 ) -> TokenStats:
     """`token_stats(linear(input, linear_weight, linear_bias), index)` without holding the logits.
 
-    Ignored tokens cost no matmul. The options not listed here are those of `token_stats`.
+    Ignored tokens cost no matmul. With a `support`, only `entropy` and `argmax` cost one. The options not listed here
+    are those of `token_stats`.
 
     Args:
         input: Hidden states, `(..., D)`.
@@ -112,6 +123,7 @@ def linear_token_stats(
         linear_bias=linear_bias,
         entropy=entropy,
         argmax=argmax,
+        support=support,
         workspace_bytes=workspace_bytes,
         ignore_index=ignore_index,
         logit_scale=logit_scale,
@@ -181,15 +193,21 @@ def _shaped(
     )
 
 
-def _token_stats(
-    logits: Tensor, index: Tensor, *, entropy: bool = False, argmax: bool = False, **options: Any
+def _with_support(
+    normalised: tuple[Tensor, Tensor], over_all_classes: Callable[[], tuple[Tensor, ...]], entropy: bool, argmax: bool
 ) -> tuple[Tensor, ...]:
-    check_tensor("logits", logits)
-    class_dimension("logits", logits, -1)
-    row_shape, width = tuple(logits.shape[:-1]), logits.shape[-1]
-    check_index(index, logits, row_shape)
-    shard, columns = take_shard(options, width)
-    loss = checked_loss(logits, row_shape, columns, index, options | {"reduction": "none"})
+    """The pass over all classes comes last, so its backward is done before the support's gradients exist."""
+    if not entropy and not argmax:
+        return *normalised, normalised[0].new_empty(0), normalised[0].new_empty(0, dtype=torch.int64)
+    with torch.set_grad_enabled(entropy and torch.is_grad_enabled()):
+        return *normalised, *over_all_classes()[2:]
+
+
+def _stats_of_logits(
+    logits: Tensor, loss: Loss, shard: Shard | None, entropy: bool, argmax: bool
+) -> tuple[Tensor, ...]:
+    """Over all classes."""
+    index, row_shape, width = loss.target, tuple(logits.shape[:-1]), logits.shape[-1]
     several, picked = _several_ids(loss, row_shape), None
     if several and shard is None:
         raw = logits.detach().gather(-1, index.long().clamp(0, width - 1))
@@ -204,29 +222,47 @@ def _token_stats(
     return _shaped(stats, best, loss, several is not None, row_shape, entropy, argmax)
 
 
-def _linear_token_stats(
-    input: Tensor,
-    linear_weight: Tensor,
+def _token_stats(
+    logits: Tensor,
     index: Tensor,
     *,
-    linear_bias: Tensor | None = None,
     entropy: bool = False,
     argmax: bool = False,
-    workspace_bytes: int = WORKSPACE_BYTES,
+    support: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    head, workspace_bytes = checked_head(input, linear_weight, linear_bias), checked_workspace(workspace_bytes)
-    shard, columns = take_shard(options, linear_weight.shape[0])
-    row_shape, token_shards = take_tokens(options, input, shard)
-    check_index(index, input, row_shape)
-    loss = checked_loss(head.input, row_shape, columns, index, options | {"reduction": "none"})
+    check_tensor("logits", logits)
+    class_dimension("logits", logits, -1)
+    row_shape, width = tuple(logits.shape[:-1]), logits.shape[-1]
+    check_index(index, logits, row_shape)
+    shard, columns = take_shard(options, width)
+    loss = checked_loss(logits, row_shape, columns, index, options | {"reduction": "none"})
+    if support is None:
+        return _stats_of_logits(logits, loss, shard, entropy, argmax)
+    over_all_classes = partial(_stats_of_logits, logits, loss, shard, entropy, argmax)
+    return _with_support(over_support_of_logits(logits, support, loss, shard), over_all_classes, entropy, argmax)
+
+
+def _stats_of_head(
+    head: Head,
+    loss: Loss,
+    row_shape: Sequence[int],
+    workspace_bytes: int,
+    shard: Shard | None,
+    token_shards: TokenShards | None,
+    entropy: bool,
+    argmax: bool,
+    *,
+    log_probs: bool,
+) -> tuple[Tensor, ...]:
+    """Over all classes. Unless the caller will use the `log_probs`, forward does not compute their gradient."""
     several, picked = _several_ids(loss, row_shape), None
     if shard is None:
         if several:
             picked = pick_targets(
                 PickArgs(gathered_logits(GatherArgs(head.detach(), workspace_bytes, several)), several)
             )
-        schedule = choose_schedule(head, loss, workspace_bytes, several_ids=several is not None)
+        schedule = choose_schedule(head, loss, workspace_bytes, several_ids=several is not None or not log_probs)
         request = _request(loss, picked, head.input.shape[:-1], entropy, argmax)
         out = linear_token_stats_op(
             LinearStatsArgs(head, workspace_bytes, schedule.in_forward.grad_input, schedule.most_saved, request)
@@ -236,6 +272,41 @@ def _linear_token_stats(
         sharding = Request(shard, True, entropy, argmax, workspace_bytes=workspace_bytes, token_shards=token_shards)
         stats, best = _run_sharded(sharding, head, loss, several)
     return _shaped(stats, best, loss, several is not None, row_shape, entropy, argmax)
+
+
+def _linear_token_stats(
+    input: Tensor,
+    linear_weight: Tensor,
+    index: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    entropy: bool = False,
+    argmax: bool = False,
+    workspace_bytes: int = WORKSPACE_BYTES,
+    support: Tensor | None = None,
+    allows_outsiders: bool = False,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """The public op's four outputs, for plain tensors. It takes that op's options, and one that is internal.
+
+    With `allows_outsiders`, an id of `index` may lie outside the `support`, as TRL's `score_ids` may. Its value is
+    then its logit less the support's `lse`, with the gradient of that difference. It adds nothing to `lse`, so the
+    value is no log-prob and may be positive. To have a target count in `lse` wherever it lies, add it to `support`.
+    """
+    head, workspace_bytes = checked_head(input, linear_weight, linear_bias), checked_workspace(workspace_bytes)
+    shard, columns = take_shard(options, linear_weight.shape[0])
+    row_shape, token_shards = take_tokens(options, input, shard)
+    check_index(index, input, row_shape)
+    loss = checked_loss(head.input, row_shape, columns, index, options | {"reduction": "none"})
+    over_all_classes = partial(
+        _stats_of_head, head, loss, row_shape, workspace_bytes, shard, token_shards, entropy, argmax
+    )
+    if support is None:
+        return over_all_classes(log_probs=True)
+    normalised = over_support_of_head(
+        head, support, loss, row_shape, workspace_bytes, shard, token_shards, allows_outsiders
+    )
+    return _with_support(normalised, partial(over_all_classes, log_probs=False), entropy, argmax)
 
 
 _FIELDS_SCHEMA = "(Tensor log_prob, Tensor lse, Tensor entropy, Tensor argmax)"

@@ -122,6 +122,16 @@ def exchange(
     return results
 
 
+def whole_of(owned: Tensor, shard: Shard, loss: Loss, hidden: Tensor | None) -> Tensor:
+    """`exchange` for one tensor of floats, and no statistics."""
+    fingerprint = None if shard.ranks == 1 else _fingerprint(loss, hidden)
+    parts = [owned] if fingerprint is None else [owned, own_slot(fingerprint.to(owned.dtype), shard)]
+    whole, *fingerprints = (bits.view(owned.dtype) for bits in _add_bits([*map(as_integers, parts)], shard, loss))
+    if fingerprints:
+        _check_fingerprints(*fingerprints)
+    return whole
+
+
 def own_slot(tensor: Tensor, shard: Shard, dim: int = 0) -> Tensor:
     """With a new dimension over the ranks, zero but for this one."""
     padding = [0, 0] * (tensor.dim() - dim) + [shard.rank, shard.ranks - 1 - shard.rank]

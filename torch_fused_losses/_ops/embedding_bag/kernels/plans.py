@@ -72,3 +72,9 @@ def levels(lookups: int) -> tuple[int, ...]:
 
 def slice_length(entries: int, most_slices: int) -> int:
     return at_least(_SHORTEST_SLICE, round_up(cdiv(entries, most_slices), _LOADS))
+
+
+def columns_within(workspace_bytes: int) -> int:
+    """How many columns may be summed at once, in whole spans. Each slice leaves two float32 sums of each."""
+    span = _SPAN_BYTES // 2
+    return max(1, workspace_bytes // (2 * sum(_MOST_SLICES) * 4 * span)) * span

@@ -162,7 +162,7 @@ class _Entries(NamedTuple):
     winners: Tensor | None = None
 
 
-def _sort(gradients: RowGradients) -> _Entries:
+def sort_lookups(gradients: RowGradients) -> _Entries:
     lookups = gradients.lookups
     keys, order = lookups.keys.sort(stable=True)
     frequencies = None
@@ -172,7 +172,7 @@ def _sort(gradients: RowGradients) -> _Entries:
     return _Entries(gradients.grad_output, keys, order, lookups.owners, lookups.factors, frequencies, gradients.winners)
 
 
-def _sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None) -> None:
+def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None) -> None:
     (lr, state, eps), width = update or (None, None, 0.0), out.shape[1]
     tiling = plans.walk_tiling(
         entries.source, out, whole_rows=state is not None, with_winners=entries.winners is not None
@@ -218,10 +218,8 @@ def _sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | Non
             entries, count = edges, length_of(edges.keys)
 
 
-def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
-    entries = _sort(gradients)  # first, so that the gradient can take the place of the sort's buffers
-    out = gradients.grad_output.new_empty((table_rows, gradients.grad_output.shape[1]))
-    tiling, count = plans.clear_tiling(out), length_of(gradients.lookups.keys)
+def clear_unused_rows(entries: _Entries, count: int, out: Tensor) -> None:
+    tiling, table_rows = plans.clear_tiling(out), out.shape[0]
     launch(
         clear_other_rows,
         (cdiv(table_rows, tiling.rows),),
@@ -235,9 +233,16 @@ def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
         COLUMNS=tiling.columns,
         num_warps=tiling.warps,
     )
-    _sum_levels(entries, count, out, None)
+
+
+def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
+    entries = sort_lookups(gradients)  # first, so that the gradient can take the place of the sort's buffers
+    out = gradients.grad_output.new_empty((table_rows, gradients.grad_output.shape[1]))
+    count = length_of(gradients.lookups.keys)
+    clear_unused_rows(entries, count, out)
+    sum_levels(entries, count, out, None)
     return out
 
 
 def update_table(gradients: RowGradients, table: Tensor, update: Update) -> None:
-    _sum_levels(_sort(gradients), length_of(gradients.lookups.keys), table, update)
+    sum_levels(sort_lookups(gradients), length_of(gradients.lookups.keys), table, update)
