@@ -27,7 +27,7 @@ LAYERS = [
     {"compat", "compiler", "nn"},
     {"_deferred"},
     {"functional", "_chains"},
-    {"support"},
+    {"support", "divergence"},
     {"vocab_parallel", "ranking", "embedding_bag", "softmax"},
     {"linear"},
     {"token_stats"},
@@ -110,6 +110,7 @@ functional.cross_entropy(input, target, weight=None, *, dim=1, overwrite_input=F
 functional.embedding_bag(input, weight, offsets=None, max_norm=None, norm_type=2, scale_grad_by_freq=False, mode='mean', sparse=False, per_sample_weights=None, include_last_offset=False, padding_idx=None)
 functional.linear_cross_entropy(input, linear_weight, target, *, linear_bias=None, weight=None, workspace_bytes=1073741824, reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None, options=None)
 functional.linear_cross_entropy_with_stats(input, linear_weight, target, *, linear_bias=None, weight=None, entropy=False, argmax=False, workspace_bytes=1073741824, reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
+functional.linear_divergence(input, linear_weight, teacher_input, teacher_weight, *, beta=0.0, mask=None, temperature=1.0, linear_bias=None, logit_scale=1.0, softcap=None, teacher_bias=None, teacher_logit_scale=1.0, teacher_softcap=None, reduction='mean', sample_weight=None, normalizer=None, vocab_size=None, workspace_bytes=1073741824, group=None, vocab_start=None)
 functional.linear_token_stats(input, linear_weight, index, *, linear_bias=None, entropy=False, argmax=False, support=None, workspace_bytes=1073741824, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
 functional.log_softmax(input, dim=-1, *, dtype=None)
 functional.logistic_loss(pos_scores, neg_scores, weight=None, *, reduction='sum')

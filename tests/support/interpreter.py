@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime import interpreter
 
 from torch_fused_losses._ops.common.kernels import transform
+from torch_fused_losses._ops.divergence.kernels import terms
 from torch_fused_losses._runtime import chips, launch_cache, runner
 
 # Few multiprocessors, so that small inputs already make programs loop over tiles.
@@ -154,6 +155,7 @@ def use(monkeypatch):
     )
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(transform, "tanh", _tanh)
+    monkeypatch.setattr(terms, "quick_log", lambda x: tl.log(x))
     # An interpreted kernel cannot be traced, so compiled graphs call the ops.
     monkeypatch.setattr(runner, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))
     monkeypatch.setattr(chips, "chip_of", lambda device: CHIP)

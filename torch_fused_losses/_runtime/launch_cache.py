@@ -19,7 +19,6 @@ from functools import cache, partial
 from types import NoneType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -180,7 +179,7 @@ def _record(
 def _describer(any_length: tuple[int, ...], *types: type) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
     """For arguments of these types, a function that gives all that their steps may follow from."""
     source, names = Source(), [f"argument{position}" for position in range(len(types))]
-    precision = f"argument0.dtype is {source.name(torch.float32)} and {source.name(float32_precision)}()"
+    precision = f"{source.name(float32_precision)}()"
     # Python takes 1, 1.0 and True for one key, and 0.0 and -0.0 too, but a kernel does not. NaN would match no key.
     facts = [source.name(object()), "argument0.get_device()", precision]  # the object stands for the types
     for position, (name, kind) in enumerate(zip(names, types, strict=True)):

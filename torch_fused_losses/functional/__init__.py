@@ -1,6 +1,7 @@
 """The ops as functions."""
 
 from ._cross_entropy import cross_entropy
+from ._divergence import linear_divergence
 from ._embedding_bag import embedding_bag
 from ._linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_with_stats
 from ._ranking import logistic_loss, ranking_loss, softmax_loss
@@ -14,6 +15,7 @@ __all__ = [
     "embedding_bag",
     "linear_cross_entropy",
     "linear_cross_entropy_with_stats",
+    "linear_divergence",
     "linear_token_stats",
     "log_softmax",
     "logistic_loss",

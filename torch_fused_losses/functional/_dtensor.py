@@ -12,6 +12,8 @@ from .._ops.common.options import checked_classes
 from ._rows import class_dimension
 from ._shards import group_options, process_group
 
+_BIASES = "linear_bias", "teacher_bias"
+
 
 class _Watched(torch.autograd.Function):
     """The identity. A DTensor and its local tensor count changes apart, so autograd would miss those of the other."""
@@ -149,3 +151,33 @@ def local_head(
         input = input.to_local()
     target = _target(name, target, -1, mesh, weight.shape[0], options["vocab_size"])
     return _watched(input, originals), _watched(_by_class("linear_weight", weight, 0, mesh), originals), target
+
+
+def local_heads(
+    input: Tensor, weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor, options: dict[str, Any]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """A student's and a teacher's operands. Changes the `options` too."""
+    if not isinstance(weight, DTensor):
+        others = {"input": input, "teacher_input": teacher_input, "teacher_weight": teacher_weight}
+        _unsharded("linear_weight", others, options)
+        return input, weight, teacher_input, teacher_weight
+    by_class = {"teacher_weight": teacher_weight, **{name: options.pop(name) for name in _BIASES}}
+    originals = _to_watch(input, weight, teacher_input, *by_class.values(), *options.values())
+    mesh = _mesh_of("linear_weight", weight, class_dimension("linear_weight", weight, 0), options)
+    for name, tensor in by_class.items():
+        if tensor is not None and not isinstance(tensor, DTensor):
+            raise TypeError(f"linear_weight is a DTensor and {name} is not: shard both on the classes")
+        options[name] = None if tensor is None else _watched(_by_class(name, tensor, 0, mesh), originals)
+    if teacher_weight.shape[0] != weight.shape[0]:
+        raise ValueError(
+            f"linear_weight has {weight.shape[0]} rows and teacher_weight has {teacher_weight.shape[0]}, so their "
+            "shards hold different classes: pad both to one size, and pass vocab_size"
+        )
+
+    def whole(name: str, hidden: Tensor) -> Tensor:
+        if isinstance(hidden, DTensor) and _sharded_dim(name, hidden, mesh) is not None:
+            hidden = hidden.redistribute(placements=[Replicate()])
+        return _watched(_replicated(name, hidden, mesh), originals)
+
+    local_weight = _watched(_by_class("linear_weight", weight, 0, mesh), originals)
+    return whole("input", input), local_weight, whole("teacher_input", teacher_input), options.pop("teacher_weight")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from .._ops.vocab_parallel.shards import Shard
 from .._runtime.checks import check_integer, check_tensor
 
 WORKSPACE_BYTES = 2**30
+TEACHER_NAMES = "teacher_input", "teacher_weight", "teacher_bias"
 _LAYOUT_CHANGES = "View", "Reshape", "UnsafeView", "Transpose", "Permute", "Slice", "Clone", "ToCopy"
 
 
@@ -55,27 +57,28 @@ def dequantized(weight: Any) -> Any:
     return values if factors is None else (values * factors).to(values.dtype)
 
 
-def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
-    """Cast as autocast asks, with the input as (N, D)."""
-    check_tensor("input", input)
-    check_tensor("linear_weight", weight, input)
+def checked_head(input: Tensor, weight: Tensor, bias: Tensor | None, names: Sequence[str] = Head._fields) -> Head:
+    """Cast as autocast asks, with the input as (N, D). Errors call the three by their `names`."""
+    input_name, weight_name, bias_name = names
+    check_tensor(input_name, input)
+    check_tensor(weight_name, weight, input)
     if input.dim() == 0:
-        raise ValueError("input must have a hidden dimension, got a 0-d tensor")
+        raise ValueError(f"{input_name} must have a hidden dimension, got a 0-d tensor")
     if weight.dim() != 2 or weight.shape[1] != input.shape[-1]:
         hint = "; pass its transpose" if weight.dim() == 2 and weight.shape[0] == input.shape[-1] else ""
         raise ValueError(
-            f"linear_weight must have shape (classes, {input.shape[-1]}) for input {tuple(input.shape)}, "
+            f"{weight_name} must have shape (classes, {input.shape[-1]}) for {input_name} {tuple(input.shape)}, "
             f"got {tuple(weight.shape)}{hint}"
         )
     if bias is not None:
-        check_tensor("linear_bias", bias, input)
+        check_tensor(bias_name, bias, input)
         if bias.shape != weight.shape[:1]:
-            raise ValueError(f"linear_bias must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
+            raise ValueError(f"{bias_name} must have shape ({weight.shape[0]},), got {tuple(bias.shape)}")
     if bias is not None and input.itemsize == 2 and bias.dtype == torch.float32 and not _is_autocast(bias):
-        input, weight = in_one_dtype(input=input, linear_weight=weight)
+        input, weight = in_one_dtype(**{input_name: input, weight_name: weight})
         head = Head(input, weight, bias)  # the kernels add it in float32 anyway
     else:
-        head = Head(*in_one_dtype(input=input, linear_weight=weight, linear_bias=bias))
+        head = Head(*in_one_dtype(**{input_name: input, weight_name: weight, bias_name: bias}))
     if input.dim() != 2:
         head = head._replace(input=head.input.reshape(math.prod(input.shape[:-1]), input.shape[-1]))
     return head

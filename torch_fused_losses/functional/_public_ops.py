@@ -12,7 +12,7 @@ from .._ops.common.loss import OPTIONS
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("fused_losses", "FRAGMENT")
-_WITH_TENSOR = [name for name, option in OPTIONS.items() if option.or_tensor]
+_WITH_TENSOR = [name for name, option in OPTIONS.items() if option.or_tensor] + ["teacher_logit_scale"]
 
 
 # A released schema may only grow at its end. So these keep their order, and options that are not named here follow.

@@ -23,9 +23,9 @@ def _checksum(ids: Tensor) -> Tensor:
     return (ids * torch.arange(1, ids.shape[0] + 1, device=ids.device)).sum(0, keepdim=True) % _PRIME
 
 
-def _options_checksum(loss: Loss) -> int:
+def _options_checksum(loss: Loss, others: Sequence[float | None]) -> int:
     numbers = [None if isinstance(value, Tensor) else value for value in loss.transform]
-    options = *numbers, loss.ignore_index, loss.label_smoothing, loss.z_loss, loss.reduction
+    options = *numbers, loss.ignore_index, loss.label_smoothing, loss.z_loss, loss.reduction, *others
     return zlib.crc32(repr(options).encode()) % _PRIME
 
 
@@ -65,14 +65,16 @@ def _check_fingerprints(by_rank: Tensor) -> None:
     )
 
 
-def _add_bits(parts: Sequence[Tensor], shard: Shard, loss: Loss) -> list[Tensor]:
+def _add_bits(
+    parts: Sequence[Tensor], shard: Shard, loss: Loss, other_options: Sequence[float | None] = ()
+) -> list[Tensor]:
     """Sum integer tensors over the ranks in one collective, which also checks that the ranks agree on the request."""
     if shard.group is None:
         return list(parts)
     # These add up to the square of the vocabulary's size if the shards cover it once.
     coverage = ((shard.start + shard.classes) ** 2 - shard.start**2) % _PRIME
     targets = parts[0].new_zeros(1) if loss.ids is None else _checksum(loss.ids.flatten()).to(parts[0].dtype)
-    targets = targets + _options_checksum(loss)
+    targets = targets + _options_checksum(loss, other_options)
     pieces = [*(part.flatten() for part in parts), torch.full_like(targets, coverage), own_slot(targets, shard)[:, 0]]
     # Read no piece after this. Inductor computes them within the buffer, which torch 2.11 then sums in place.
     total = wait_for(start_all_reduce(torch.cat(pieces), shard.group))
@@ -122,11 +124,20 @@ def exchange(
     return results
 
 
-def whole_of(owned: Tensor, shard: Shard, loss: Loss, hidden: Tensor | None) -> Tensor:
-    """`exchange` for one tensor of floats, and no statistics."""
-    fingerprint = None if shard.ranks == 1 else _fingerprint(loss, hidden)
-    parts = [owned] if fingerprint is None else [owned, own_slot(fingerprint.to(owned.dtype), shard)]
-    whole, *fingerprints = (bits.view(owned.dtype) for bits in _add_bits([*map(as_integers, parts)], shard, loss))
+def whole_of(
+    owned: Tensor,
+    shard: Shard,
+    loss: Loss,
+    hidden: Tensor | None,
+    teacher: tuple[Loss, Tensor] | None = None,
+    other_options: Sequence[float | None] = (),
+) -> Tensor:
+    """`exchange` for one tensor of floats, and no statistics. The ranks must also agree on the last two arguments."""
+    models = [] if shard.ranks == 1 else [(loss, hidden)] if teacher is None else [(loss, hidden), teacher]
+    sketches = [sketch for model in models if (sketch := _fingerprint(*model)) is not None]
+    parts = [owned, own_slot(torch.cat(sketches, 1).to(owned.dtype), shard)] if sketches else [owned]
+    summed = _add_bits([*map(as_integers, parts)], shard, loss, other_options)
+    whole, *fingerprints = (bits.view(owned.dtype) for bits in summed)
     if fingerprints:
         _check_fingerprints(*fingerprints)
     return whole

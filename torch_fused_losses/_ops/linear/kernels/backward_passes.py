@@ -21,12 +21,13 @@ from .saved_logits import write_block
 
 class _Source(Protocol):
     def write(self, block: Tensor, first: int, first_class: int, is_repeat: bool) -> None:
-        """A block of the logits' gradient, but for the entries of K ids."""
+        """A block of the logits' gradient."""
 
 
 class _Recomputed:
     def __init__(self, head: CompactHead, coefficients: GradCoefficients, out: Gradients) -> None:
         self.head, self.grad_target, self.tiling = head, out.target, head.tilings.logits
+        self.coefficients = coefficients
         self.rows = coefficients.rows[: Row.LOG_SUM + 1].index_select(1, head.order)
         self.factors = (coefficients.grad_output / coefficients.divisor).expand(head.tokens).index_select(0, head.order)
         self.entropy_rates = (
@@ -56,6 +57,7 @@ class _Recomputed:
             first_class=first_class,
             block_classes=block.shape[1],
         )
+        write_entries(self.coefficients, block, block.shape[1], head.order, first, first_class, head.precision)
 
 
 class _Saved:
@@ -63,14 +65,16 @@ class _Saved:
         self.head, self.coefficients, self.saved_logits = head, coefficients, saved_logits
 
     def write(self, block: Tensor, first: int, first_class: int, is_repeat: bool) -> None:
-        write_block(self.head, self.saved_logits, self.coefficients, block, first, first_class)
+        head = self.head
+        write_block(head, self.saved_logits, self.coefficients, block, first, first_class)
+        write_entries(self.coefficients, block, block.shape[1], head.order, first, first_class, head.precision)
 
 
 class _Blocks:
     """Makes the logits' gradient a block at a time, and multiplies each block twice."""
 
-    def __init__(self, head: CompactHead, source: _Source, coefficients: GradCoefficients, plan: RecomputePlan) -> None:
-        self.head, self.source, self.coefficients, self.plan = head, source, coefficients, plan
+    def __init__(self, head: CompactHead, source: _Source, plan: RecomputePlan) -> None:
+        self.head, self.source, self.plan = head, source, plan
         self.firsts, self.classes = range(0, head.tokens, plan.tokens), range(head.loss.classes)
         head.hold_at_a_time(plan.held_tokens)
 
@@ -86,7 +90,6 @@ class _Blocks:
             parameters = ParameterGradients(head, out, slice(first_class, first_class + block.shape[1]), plan.tokens)
             for number, first in enumerate(firsts):
                 self.source.write(block, first, first_class, is_repeat)
-                write_entries(self.coefficients, block, block.shape[1], head.order, first, first_class, head.precision)
                 if inputs is not None and (plan.goes_by_token or number < inputs.slots):
                     inputs.add(block, first, first_class)
                 if inputs is not None and plan.goes_by_token and out.input is not None:
@@ -105,18 +108,13 @@ class _Blocks:
         return gradient
 
 
-def _by_blocks(
-    head: CompactHead,
-    source: _Source,
-    coefficients: GradCoefficients,
-    workspace_bytes: int,
-    out: Gradients,
-    needs_grad_input: bool,
+def by_blocks(
+    head: CompactHead, source: _Source, workspace_bytes: int, out: Gradients, needs_grad_input: bool
 ) -> Tensor | None:
     """The ways differ in where the input's float32 sums find room, which last as long as a sweep over the classes."""
     lent_bytes = head.source.nbytes if needs_grad_input and out.input is None else 0
     plan = recompute_plan(head.sizes, workspace_bytes, needs_grad_input, out.linear_weight is not None, lent_bytes)
-    blocks = _Blocks(head, source, coefficients, plan)
+    blocks = _Blocks(head, source, plan)
     firsts, classes, summed = blocks.firsts, blocks.classes, blocks.firsts[: plan.summed_chunks]
     if not needs_grad_input:
         blocks.sweep(firsts, classes, out, None)
@@ -132,7 +130,7 @@ def _by_blocks(
         blocks.sweep(firsts, borrowed, None, inputs)
         gradient = blocks.finished(inputs, firsts, out.input)
         last_plan = recompute_plan(head.sizes._replace(classes=len(borrowed)), workspace_bytes, False, True, 0)
-        blocks = _Blocks(head, source, coefficients, last_plan)
+        blocks = _Blocks(head, source, last_plan)
         blocks.sweep(blocks.firsts, borrowed, out, None)
         return gradient
     inputs, wants_more = blocks.sums(len(summed)), any(each is not None for each in out._replace(input=None))
@@ -183,9 +181,9 @@ def backward(
         return _at_once(compact, saved_logits.values[:, : loss.classes], workspace_bytes, out, needs_grad_input)
     if saved_logits is not None:
         saved = _Saved(compact, coefficients, saved_logits)
-        return _by_blocks(compact, saved, coefficients, workspace_bytes, out, needs_grad_input)
+        return by_blocks(compact, saved, workspace_bytes, out, needs_grad_input)
     recomputed = _Recomputed(compact, coefficients, out)
-    gradient = _by_blocks(compact, recomputed, coefficients, workspace_bytes, out, needs_grad_input)
+    gradient = by_blocks(compact, recomputed, workspace_bytes, out, needs_grad_input)
     if out.logit_scale is not None and recomputed.scale_partials is not None:
         out.logit_scale.copy_(recomputed.scale_partials[0].sum())
     return gradient

@@ -16,11 +16,9 @@ from .folding import fold, smooth
 from .forward_passes import ChunkedForward, forward
 from .gradient_sums import InputGradient, ParameterGradients
 from .head import padded_matrix
-from .memory_plans import ChunkPlan, chunk_plan
+from .memory_plans import LIKELY_TOKENS, ChunkPlan, chunk_plan
 from .plans import SHORT_CHUNK, Epilogue, split_capacity
 from .targets_apart import TargetTerms
-
-_LIKELY_TOKENS = [2**power for power in range(7, 18)]
 
 
 def _in_chunks(
@@ -109,6 +107,6 @@ def forward_with_gradients(
         )
 
     if head.input.is_meta:  # the op is being precompiled, so add what other token counts need
-        for plan in {plan.weight_sum: plan for plan in map(plan_for, _LIKELY_TOKENS) if plan is not None}.values():
+        for plan in {plan.weight_sum: plan for plan in map(plan_for, LIKELY_TOKENS) if plan is not None}.values():
             by_plan(plan)
     return by_plan(plan_for(compact.tokens))

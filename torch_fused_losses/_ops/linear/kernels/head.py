@@ -176,11 +176,13 @@ class CompactHead(LiveTokens):
 
     def hidden_row(self, first: int) -> int:
         """Where the chunk from this position on lies in `hidden`. It is copied there if need be."""
-        start = first - first % self._rows
+        self.hold_from(first - first % self._rows)
+        return first % self._rows
+
+    def hold_from(self, start: int) -> None:
         if start != self._held_from:
             self._gather(start)
             self._held_from, self._transposed_from = start, set()
-        return first - start
 
     def for_weight_gradient(self, first: int, chunk: int) -> tuple[Any, int]:
         """The operand with this chunk's hidden states as they are now, and their place in it."""

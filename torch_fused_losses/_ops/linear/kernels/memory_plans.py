@@ -20,6 +20,7 @@ _SMALL_WEIGHT = 16 * _MIB  # its float32 sum stays in the cache
 _LARGE_LOGITS = 96 * _MIB  # from here on, a second chunk costs no time worth having
 _CHUNK_COST = 130  # adding to the weight's gradient, and the launches, in tokens of one matmul
 _SHORTEST_FLOAT32_CHUNK = 1536  # adding to a float32 sum more often would wait for memory
+LIKELY_TOKENS = [2**power for power in range(7, 18)]  # the counts whose plans a first call precompiles
 
 
 class Sizes(NamedTuple):
