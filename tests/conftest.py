@@ -71,6 +71,14 @@ def where(request):
 
 
 @pytest.fixture
+def peak_mib(kernel_device, monkeypatch):
+    """Of a function's forward and backward, above its operands."""
+    from peaks import peak_meter
+
+    return peak_meter(kernel_device, monkeypatch)
+
+
+@pytest.fixture
 def one_rank(where):
     """A group of this process alone."""
     from ranks import world

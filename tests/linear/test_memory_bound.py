@@ -1,7 +1,4 @@
-"""The peak is the gradients, the workspace, 32 MiB and 256 bytes a token, in each schedule.
-
-On a GPU the calls run. Elsewhere they make their full-size allocations, which nothing touches, and launch nothing.
-"""
+"""The peak is the gradients, the workspace, 32 MiB and 256 bytes a token, in each schedule."""
 
 import itertools
 
@@ -9,7 +6,6 @@ import pytest
 import torch
 
 import torch_fused_losses as tfl
-from benchmarks.cpu import cost
 
 MIB = 2**20
 LLAMA, QWEN, GPT2 = (16384, 4096, 128256), (16384, 1024, 151936), (16384, 768, 50257)
@@ -32,45 +28,6 @@ ON_ANY_DEVICE = {
 }
 OPTIONS = {"mean": {}, "none": {"reduction": "none"}, "frozen": {"frozen": True}, "float16": {"dtype": torch.float16}}
 SHAPES = [LLAMA, QWEN, (3072, 4096, 128256), (200000, 2048, 32000), (100000, 8192, 5000), (300, 7168, 262144)]
-
-
-class _NoKernel:
-    def __getitem__(self, grid):
-        return lambda *_, **__: None
-
-
-@pytest.fixture
-def peak_mib(kernel_device, monkeypatch):
-    """Of a function's forward and backward, above its operands."""
-    from absent_gpu import chip
-
-    from torch_fused_losses._runtime import chips, launch, launch_cache
-
-    def on_the_gpu(function, *operands):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        function(*operands).backward()
-        return (torch.cuda.max_memory_allocated() - before) / MIB
-
-    if kernel_device == "cuda":
-        return on_the_gpu
-    new_empty = torch.Tensor.new_empty
-
-    def with_valid_indices(self, *args, **options):
-        made = new_empty(self, *args, **options)
-        return made if made.is_floating_point() else made.zero_()
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", with_valid_indices)
-    monkeypatch.setattr(torch.Tensor, "__setitem__", lambda *_: None)
-    monkeypatch.setattr(chips, "chip_of", lambda _: chip(90))
-    monkeypatch.setattr(launch_cache, "precompile_op", lambda *_: None)
-    monkeypatch.setattr(launch_cache, "CALLS_BEFORE_RECORDING", None)
-
-    def without_kernels(function, *operands):
-        with launch.launching_through(lambda _: _NoKernel()):
-            return cost(function, *operands)[1]
-
-    return without_kernels
 
 
 def excess_mib(

@@ -98,10 +98,10 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     from torch_fused_losses._ops.embedding_bag.kernels.tiles import STRIPE_AXIS
 
     # sm_89 differs from sm_80 only in the matmuls' tiles.
-    calls = ["gradients in forward", "float32"] if capability == 89 else []
+    calls = ["gradients in forward", "float32", "reverse KL"] if capability == 89 else []
     kernels = [json.loads(line) for line in ahead_of_time(capability, *calls).splitlines()]
-    matmuls = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
-    streaming = matmuls | {"row_statistics", "row_gradient", "gathered_dots", "saved_logit_gradients"}
+    matmuls = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient", "centred_logits"}
+    streaming = matmuls | {"compare_logits", "row_statistics", "row_gradient", "gathered_dots", "saved_logit_gradients"}
     streaming |= {
         "pool_pieces",
         "pool_bags",

@@ -22,6 +22,7 @@ from functools import partial
 from unittest import mock
 
 import bags
+import distilling
 import torch
 import triton
 from absent_gpu import AbsentDriver, pretend
@@ -38,9 +39,10 @@ from torch_fused_losses._ops.ranking.kernels import launches as ranking
 from torch_fused_losses._ops.softmax.kernels import launches as softmax
 from torch_fused_losses._runtime import launch, launch_cache, precompile
 from torch_fused_losses.functional._diagnostics import stats_with_diagnostics
+from torch_fused_losses.functional._divergence import divergence_with_entropy
 from torch_fused_losses.functional._token_stats import _linear_token_stats
 
-MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
+MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient", "centred_logits"}
 OPAQUE = MATMULS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
 OPAQUE |= {"scale_unless_by_one", "pool_members"}
 OLDEST = 80
@@ -120,6 +122,11 @@ def with_strays():
 def with_outsiders():
     made = arguments("cpu", hidden=256, ids=(3,), support=1, temperature="by token")
     differentiate(_linear_token_stats(**made, allows_outsiders=True)[0])
+
+
+def distil(dtype, beta, tokens=37, **options):
+    made = distilling.arguments("cpu", dtype, (tokens,), 1001, 256, 512, beta=beta, **options)
+    divergence_with_entropy(**made)[0].sum().backward()
 
 
 def pool(dtype, mode, width=128, **options):
@@ -206,6 +213,9 @@ CALLS = {
     "support with outsiders": with_outsiders,
     "sharded head": sharded,
     "sharded logits": with_strays,
+    "forward KL": lambda: distil(torch.bfloat16, 0.0, **distilling.OPTIONS["temperatures"]),
+    "reverse KL": lambda: distil(torch.float16, 1.0),
+    "Jensen-Shannon": lambda: distil(torch.bfloat16, 0.5, teacher_dtype=torch.float32, bias=True),
     "weighted bags": lambda: pool(torch.bfloat16, "weighted", sparse=True, max_norm=1.0),
     "maxima of bags": lambda: pool(torch.float32, "max", width=20),
     "bags with an optimizer": pool_and_update,
@@ -285,6 +295,8 @@ BY_TOKENS = {
     "few classes": lambda n: step(torch.bfloat16, "mean", rows=(n,), width=10, hidden=64),
     "statistics": _head(torch.bfloat16, "mean", ids=(3,), entropy=True),
     "support": _head(torch.bfloat16, "mean", ids=(), support=20),
+    "divergence": lambda n: distil(torch.bfloat16, 0.0, n, workspace_bytes=2**22),
+    "recomputed divergence": lambda n: distil(torch.bfloat16, 0.5, n, reduction="none", workspace_bytes=2**19),
     "bags": lambda n: pool(torch.float32, "mean", lengths=(20,) * n),
     "softmax": lambda n: differentiate(tfl.softmax(zeros(min(n, 300), 20001))),
     "ranking": lambda n: rank(n, 200),

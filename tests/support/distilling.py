@@ -54,7 +54,8 @@ def formula(input, linear_weight, teacher_input, teacher_weight, *, beta=0.0, ma
         mixture = torch.logaddexp(teacher.clamp(min=-1e30) + shares[0], student.clamp(min=-1e30) + shares[1])
         losses = beta * _kl(teacher, mixture) + (1 - beta) * _kl(student, mixture)
     weights = torch.ones_like(losses) if sample_weight is None else sample_weight
-    weights = weights if mask is None else weights * mask
+    if mask is not None:
+        losses, weights = losses.where(mask, 0), weights * mask
     if reduction == "none":
         return losses * weights
     divisor = 1 if reduction == "sum" else weights.sum() if normalizer is None else normalizer

@@ -6,6 +6,7 @@ from functools import partial
 
 import bags
 import cases
+import distilling
 import formulas
 import reference
 import torch
@@ -83,6 +84,25 @@ def _statistics(rng, device, dtype, limits, linear):
     return options["width"], lambda tokens: Case(cases.stats, make(tokens), check)
 
 
+def _divergence(rng, device, dtype, limits):
+    options = _logit_options(rng, limits, linear=True) | {"reduction": rng.choice(["mean", "mean", "sum", "none"])}
+    options.pop("ignore_index", None)
+    options |= {"beta": rng.choice([0.0, 0.0, 1.0, 0.5, 0.01]), "teacher_hidden": size(rng, limits.hidden, 8)}
+    options |= some(rng, sample_weight=True, teacher_softcap=20.0, teacher_logit_scale=0.8, distance=0.05)
+    if options["reduction"] == "mean":
+        options |= some(rng, normalizer=rng.choice([7.0, "learned"]))
+    frozen = rng.choice(["input", "linear_weight", None, None, None])
+
+    def make(tokens):
+        made = distilling.arguments(device, dtype, (tokens,), masked=rng.choice([0, 0.3, 0.95]), **options)
+        made["mask"][0] = True  # the mean of no rows is NaN
+        if frozen:
+            made[frozen].requires_grad_(False)
+        return Case(tfl.linear_divergence, made, lambda function, made: distilling.assert_matches(made, function, True))
+
+    return 2 * options["width"], make
+
+
 def _bags(rng, device, dtype, limits):
     options = {"width": size(rng, limits.hidden // 4), "rows": size(rng, 40000), **rng.choice([*bags.MODES.values()])}
     options |= some(rng, include_last_offset=True, padding_idx=rng.choice([0, -1]))
@@ -157,6 +177,7 @@ FAMILIES = {
     "statistics of logits": partial(_statistics, linear=False),
     "statistics of a head": partial(_statistics, linear=True),
     "shard": lambda rng, *rest, group: _loss(rng, *rest, rng.random() < 0.6, group=group),
+    "divergence": _divergence,
     "bags": _bags,
     "softmax": _softmax,
     "ranking": _ranking,

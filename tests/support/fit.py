@@ -18,7 +18,7 @@ CHIPS = 80, 89, 90, 100, 120
 TENSOR_MEMORY_COLUMNS = 512
 MOST_THREADS = 1024
 RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each program on it
-MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient"}
+MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient", "centred_logits"}
 
 
 def print_needs(capabilities, pattern, exhaustive):

@@ -6,6 +6,7 @@ from functools import partial
 from unittest import mock
 
 import bags
+import distilling
 import torch
 from cases import OPTIONS, arguments, loss
 
@@ -73,6 +74,13 @@ def _sampled(dtype, hidden, layout, **options):
     _differentiate(tfl.sampled_softmax_loss(*rows, **ids, **learned, **options))
 
 
+def _divergence(dtype, hidden, layout):
+    sizes = (_TOKENS,), _CLASSES - (layout == "odd"), hidden - (layout == "odd"), hidden - (layout == "odd")
+    made = distilling.arguments("cpu", dtype, *sizes, beta=0.5, bias=True, softcap=5.0, logit_scale=0.7)
+    made["linear_weight"] = _laid_out(made["linear_weight"], layout)
+    _differentiate(tfl.linear_divergence(**_with_temperature(made)))
+
+
 def _epilogues(group):
     """Each step of an epilogue may need shared memory of its own, so the calls take all the options that combine."""
     spread = {"weight": True, "label_smoothing": 0.1}
@@ -91,6 +99,7 @@ def _epilogues(group):
         "statistics": partial(_head, ids=(3,), softcap=5.0),
         "statistics, recomputed": partial(_head, ids=(3,), softcap=5.0, workspace_bytes=2**16),
         "sharded": partial(_head, **spread, softcap=5.0, group=group),
+        "divergence": _divergence,
         "sampled": _sampled,
         "sampled, recomputed": partial(_sampled, workspace_bytes=2**18),
     }
@@ -98,9 +107,9 @@ def _epilogues(group):
 
 # The epilogues that need the most, which stand for the others outside the usual dtype and layout.
 _NEEDIEST = {
-    "aligned": ("smoothing", "everything", "probabilities"),
-    "transposed": ("smoothing", "probabilities"),
-    "odd": ("probabilities",),
+    "aligned": ("smoothing", "everything", "probabilities", "divergence"),
+    "transposed": ("smoothing", "probabilities", "divergence"),
+    "odd": ("probabilities", "divergence"),
 }
 
 
@@ -134,7 +143,7 @@ def _logits(dtype, width, transposed=False, **options):
 
 def _around_matmuls(dtype, group):
     """The kernels before and after the matmuls, at their widest tiles."""
-    for name in ("smoothing", "sharded"):
+    for name in ("smoothing", "sharded", "divergence"):
         _epilogues(group)[name](dtype, 1024, "aligned")
     _head(dtype, 1024, "aligned", ids=(32,))
 

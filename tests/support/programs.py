@@ -3,6 +3,7 @@
 from functools import partial
 
 import bags
+import distilling
 import formulas
 import reference
 import torch
@@ -22,6 +23,10 @@ def _attention(device):
     return {"input": learned(2, 5, 9, device=device), "bias": learned(5, 9, device=device), "causal": True}
 
 
+def _divergence(device, **options):
+    return distilling.arguments(device, rows=(3, 4), width=41, bias=True, sample_weight=True, **options)
+
+
 def _losses(**options):
     return loss, reference.loss, partial(arguments, rows=(3, 4), width=41, **options)
 
@@ -33,6 +38,8 @@ PROGRAMS = {
     "probabilities": _losses(**OPTIONS["weighted probabilities"]),
     "support of logits": _losses(ids=(2,), support=5),
     "support of a head": _losses(hidden=8, bias=True, ids=(), support=5, logit_scale="learned"),
+    "divergence": (tfl.linear_divergence, distilling.formula, partial(_divergence, beta=0.3)),
+    "recomputed divergence": (tfl.linear_divergence, distilling.formula, partial(_divergence, reduction="none")),
     "bag": (tfl.embedding_bag, F.embedding_bag, partial(bags.arguments, mode="sum", weighted=True)),
     "maxima": (tfl.embedding_bag, F.embedding_bag, partial(bags.arguments, mode="max")),
     "softmax": (tfl.softmax, formulas.softmax, _attention),

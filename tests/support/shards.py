@@ -23,6 +23,7 @@ class _Columns(torch.autograd.Function):
 def shard_of(arguments, group, widths=None):
     """This rank's arguments. Without `widths` the shards are equal."""
     by_class = {"linear_weight": 0, "linear_bias": 0} if "linear_weight" in arguments else {"input": -1}
+    by_class |= {"teacher_weight": 0, "teacher_bias": 0}
     if "dim" in arguments or (arguments["input"].dim() > 1 and "target" in arguments and "input" in by_class):
         by_class["input"] = arguments.get("dim", 1)
     name, dim = next(iter(by_class.items()))

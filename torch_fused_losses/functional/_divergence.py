@@ -9,7 +9,7 @@ from .._ops.common.dtypes import statistics_dtype
 from .._ops.common.loss import Loss, checked_loss
 from .._ops.divergence.ops import gradients_in_forward
 from .._ops.divergence.ops import linear_divergence as linear_divergence_op
-from .._ops.divergence.sharded import sharded_divergence
+from .._ops.divergence.sharded import sharded_divergence, shared_by_ranks
 from .._ops.divergence.spec import MASKED, DivergenceArgs, Pair, Sum, Teacher
 from .._ops.linear.spec import Head
 from .._ops.vocab_parallel.shards import Shard
@@ -77,7 +77,7 @@ def linear_divergence(
         group=group,
         vocab_start=vocab_start,
     )
-    operands = local_heads(input, dequantized(linear_weight), teacher_input, _frozen(teacher_weight), options)
+    operands = local_heads(input, dequantized(linear_weight), teacher_input, dequantized(teacher_weight), options)
     if torch.compiler.is_compiling():
         return torch.ops.fused_losses.linear_divergence(*operands, **op_options(options))
     return _loss_alone(*operands, **options)
@@ -87,14 +87,11 @@ def divergence_with_entropy(
     input: Tensor, linear_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """`linear_divergence` without a group, and the student's detached entropy at each token, zero where masked."""
-    value, entropy = _run(input, dequantized(linear_weight), teacher_input, _frozen(teacher_weight), True, **options)
+    value, entropy = _run(
+        input, dequantized(linear_weight), teacher_input, dequantized(teacher_weight), True, **options
+    )
     assert entropy is not None
     return value, entropy.view(input.shape[:-1])
-
-
-def _frozen(weight: Any) -> Any:
-    with torch.no_grad():
-        return dequantized(weight)
 
 
 def _detached(value: Any) -> Any:
@@ -144,7 +141,7 @@ def _teachers_options(head: Head, loss: Loss, scale: Any, softcap: Any, temperat
     return Teacher(*head, transform.logit_scale, transform.softcap)
 
 
-def _with_learned_scale(pair: Pair) -> Pair:
+def _with_learned_scale(pair: Pair, shard: Shard | None) -> Pair:
     """Autograd finds a scale's gradient from those of the input and the bias, if both are multiplied by a one."""
     (input, weight, bias), transform = pair.head, pair.loss.transform
     scale = transform.logit_scale
@@ -154,7 +151,9 @@ def _with_learned_scale(pair: Pair) -> Pair:
     constant = scale.detach().where(scale != 0, 1)  # a scale of zero goes into the operands
     one = scale / constant
     input = input.where(pair.loss.target[:, None], 0) * one
-    bias = None if bias is None else bias.where(bias.isinf(), bias.masked_fill(bias.isinf(), 0) * one)
+    if bias is not None:
+        one = one if shard is None else shared_by_ranks(one, shard)
+        bias = bias.where(bias.isinf(), bias.masked_fill(bias.isinf(), 0) * one)
     loss = pair.loss._replace(transform=transform._replace(logit_scale=constant))
     return pair._replace(head=Head(input, weight, bias), loss=loss)
 
@@ -210,7 +209,7 @@ def _run(
     loss = loss._replace(target=mask.reshape(tokens), sample_weight=weight)
     temperature = options.get("temperature", 1.0)
     teacher = _teachers_options(teachers_head, loss, teacher_logit_scale, teacher_softcap, temperature)
-    pair = _with_learned_scale(Pair(head, teacher, beta, loss))
+    pair = _with_learned_scale(Pair(head, teacher, beta, loss), shard)
     divisor, token_entropy = _divisor(loss, options.get("normalizer"), input), None
 
     in_forward = gradients_in_forward(pair)

@@ -10,6 +10,7 @@ The Jensen-Shannon divergence has no such rule. Its ranks exchange their norms f
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..._runtime.autograd import (
@@ -114,7 +115,9 @@ def _forward(ctx: Any, args: _Args) -> Tensor:
         return whole_of(own_slot(table, shard, 1), shard, pair.loss, pair.head.input, teacher, options)
 
     if pair.is_jensen_shannon:
-        norms, *_ = _merge_norms(gathered(_shard_norms(NormArgs(local, workspace_bytes))))
+        # As long as a KL divergence's message, so that ranks which disagree on beta get an error and do not hang.
+        mine = F.pad(_shard_norms(NormArgs(local, workspace_bytes)), (0, 0, 0, len(Sum)))
+        norms, *_ = _merge_norms(gathered(mine))
         sums = sum_over_ranks(_shard_tables(ShardArgs(local, workspace_bytes, norms)).sums, shard)()
     else:
         norms, sums = _chained(gathered(torch.cat(_shard_tables(ShardArgs(local, workspace_bytes, None)))), pair.beta)
@@ -145,3 +148,19 @@ def sharded_divergence(pair: Pair, divisor: Tensor | None, workspace_bytes: int,
     flat = _ARGUMENTS.flatten(_Args(pair, divisor, workspace_bytes, shard))
     refuse_transforms(flat)
     return _Sharded.apply(*flat)
+
+
+class _SharedByRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, shard: Shard) -> Tensor:
+        ctx.shard = shard
+        return tensor.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return sum_over_ranks(gradient, ctx.shard)(), None
+
+
+def shared_by_ranks(tensor: Tensor, shard: Shard) -> Tensor:
+    """A copy for use with this rank's classes alone, whose gradient is therefore summed over the ranks."""
+    return _SharedByRanks.apply(tensor, shard)
