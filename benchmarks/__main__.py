@@ -10,18 +10,20 @@ from pathlib import Path
 
 import torch
 
-from . import bags, cases, heads, host, scores, step
+from . import bags, cases, divergence, heads, host, scores, step
 from .bags import BagCase
 from .cases import PRECISIONS, ROWS, STATISTICS_USES, USES, Case, sized
 from .contenders import CONTENDERS
+from .divergence import DivergenceCase
 from .host import HostCase
 from .measure import measure
 from .report import plot, table
 from .scores import ScoreCase
 
-AnyCase = Case | BagCase | ScoreCase | HostCase
+AnyCase = Case | DivergenceCase | BagCase | ScoreCase | HostCase
 SUITES: dict[str, Sequence[AnyCase]] = {
     **cases.SUITES,
+    **divergence.SUITES,
     **bags.SUITES,
     **scores.SUITES,
     **host.SUITES,
@@ -92,6 +94,8 @@ def main(argv: list[str] | None = None) -> None:
         print(f"[{number}/{len(chosen)}] {case.title}", file=sys.stderr, flush=True)
         if isinstance(case, BagCase):
             results.append(bags.measure(case, args.contenders, args.rounds))
+        elif isinstance(case, DivergenceCase):
+            results.append(divergence.measure(case, args.contenders, args.rounds))
         elif isinstance(case, ScoreCase):
             results.append(scores.measure(case, args.contenders, args.rounds))
         elif isinstance(case, HostCase):

@@ -6,8 +6,10 @@ and repeats the kernels' arithmetic in PyTorch, so that it needs no GPU.
 
 import argparse
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pydoc_data.topics import topics
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -59,13 +61,13 @@ def pretrained(name: str, tokens: int) -> Operands:
     return hidden.bfloat16(), model.get_output_embeddings().weight.bfloat16(), rows[:, 1:].flatten()
 
 
-def _rounded(tensor: Tensor) -> Tensor:
+def rounded(tensor: Tensor) -> Tensor:
     return tensor.bfloat16().to(tensor.dtype)
 
 
 def formula(operands: Operands, dtype: torch.dtype, rounds: bool) -> list[Tensor]:
     """The mean loss and both gradients. With `rounds`, the logits and their gradient are 16-bit, as eager's are."""
-    (hidden, weight, target), narrowed = operands, _rounded if rounds else torch.clone
+    (hidden, weight, target), narrowed = operands, rounded if rounds else torch.clone
     weight = weight.to(dtype)
     total, grad_input, grad_weight = weight.new_zeros(()), [], torch.zeros_like(weight)
     for rows, ids in zip(hidden.to(dtype).split(512), target.split(512), strict=True):
@@ -80,10 +82,19 @@ def formula(operands: Operands, dtype: torch.dtype, rounds: bool) -> list[Tensor
 
 
 def kernels(operands: Operands, chunks: int) -> list[Tensor]:
-    """The workspace holds this share of the logits. The op may choose shorter chunks, or another schedule."""
+    """In just so many chunks, which the op would cut shorter. Past the most, it chooses its schedule itself."""
+    from torch_fused_losses._ops.linear.kernels import forward_gradients
+    from torch_fused_losses._ops.linear.kernels.memory_plans import ChunkPlan
+
     hidden, weight = (each.detach().requires_grad_() for each in operands[:2])
-    workspace_bytes = 2 * len(weight) * -(-len(hidden) // (128 * chunks)) * 128
-    loss = tfl.linear_cross_entropy(hidden, weight, operands[2], workspace_bytes=workspace_bytes)
+    tokens = -(-len(hidden) // (128 * chunks)) * 128
+    plan = ChunkPlan(tokens, tokens, "exact" if chunks == 1 else "narrow" if chunks <= FEW_CHUNKS else "targets apart")
+    with (
+        mock.patch.object(forward_gradients, "chunk_plan", return_value=plan)
+        if chunks <= MOST_CHUNKS
+        else nullcontext()
+    ):
+        loss = tfl.linear_cross_entropy(hidden, weight, operands[2], workspace_bytes=2 * len(weight) * tokens)
     return [loss.detach(), *torch.autograd.grad(loss, (hidden, weight))]
 
 
@@ -102,18 +113,18 @@ def emulated(operands: Operands, chunks: int) -> list[Tensor]:
             others = exponentials.sum(1, keepdim=True)
             losses.append(others.log1p())
             rate = 1 / ((1 + others) * len(target))
-            recomputed += _rounded(exponentials.scatter(1, slots, -others)[:, frequent] * rate).T @ rows
-            slot = _rounded(-others)
+            recomputed += rounded(exponentials.scatter(1, slots, -others)[:, frequent] * rate).T @ rows
+            slot = rounded(-others)
             factor = torch.where(slot < -1e-30, -others * rate / slot, rate)
-            block = _rounded(exponentials).scatter_(1, slots, slot)
+            block = rounded(exponentials).scatter_(1, slots, slot)
             grad_input.append(factor * (block @ weight))
             if is_apart:
                 block.scatter_(1, slots, 0)
                 terms.index_add_(0, ids, slot * factor * rows)
-            part.addmm_(block.T, _rounded(factor * rows))
-        total = _rounded(total + _rounded(part)) if is_narrow else total + part
+            part.addmm_(block.T, rounded(factor * rows))
+        total = rounded(total + rounded(part)) if is_narrow else total + part
     total = (total + terms).index_copy(0, frequent, recomputed) if is_apart else total
-    return [torch.cat(losses).mean(), _rounded(torch.cat(grad_input)), _rounded(total)]
+    return [torch.cat(losses).mean(), rounded(torch.cat(grad_input)), rounded(total)]
 
 
 def study(title: str, operands: Operands, counts: list[int]) -> None:

@@ -1,32 +1,14 @@
 """`examples.fine_tune` on a tiny model that needs no download."""
 
-import itertools
-import string
-from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from fusing import findings, llama
+from offline import in_this_process, save_tokenizer
 
 STEPS = 8
-
-
-def save_tokenizer(folder):
-    """Each letter is a token, and so is the space."""
-    import tokenizers
-    import transformers
-
-    ids = {token: id for id, token in enumerate(["?", " ", *string.ascii_lowercase])}
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], unk_token="?"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
-
-
-def in_this_process(_):
-    """Two new processes would each take longer to import Transformers than to train."""
-    pool = SimpleNamespace(starmap=lambda function, calls, **_: list(itertools.starmap(function, calls)))
-    return SimpleNamespace(Pool=lambda *_, **__: nullcontext(pool))
 
 
 def test_fine_tune_prints_two_curves_that_agree_and_fall(tmp_path, monkeypatch, capsys, request):
