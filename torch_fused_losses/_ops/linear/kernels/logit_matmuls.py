@@ -160,8 +160,8 @@ def logit_statistics(
             )
         out, is_last = partials + tl.cast(capacity, tl.int64) * column_tile + local, column_tile == column_tiles - 1
         if mean_partials is not None:
-            share = tl.where(lane < classes - column, 1.0 / classes, 0.0)
-            tl.store(mean_partials + tl.cast(capacity, tl.int64) * column_tile + local, tl.sum(z * share, 1))
+            # Past the last class the logits are zero, and the transform keeps them so. A mask would spill registers.
+            tl.store(mean_partials + tl.cast(capacity, tl.int64) * column_tile + local, tl.sum(z, 1) / classes)
         # A branch on the matmul's result would stop the main loop from overlapping its steps.
         if exponentials is not None and not WITH_ARGMAX and COLUMNS <= 128:
             # Few narrow tiles hold a target. On wide ones, asking costs more than it saves.
