@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import bags, cases, divergence, heads, host, scores, step
+from . import bags, cases, divergence, heads, host, scores, step, trainers
 from .bags import BagCase
 from .cases import PRECISIONS, ROWS, STATISTICS_USES, USES, Case, sized
 from .contenders import CONTENDERS
@@ -19,14 +19,16 @@ from .host import HostCase
 from .measure import measure
 from .report import plot, table
 from .scores import ScoreCase
+from .trainers import TrainerCase
 
-AnyCase = Case | DivergenceCase | BagCase | ScoreCase | HostCase
+AnyCase = Case | DivergenceCase | BagCase | ScoreCase | HostCase | TrainerCase
 SUITES: dict[str, Sequence[AnyCase]] = {
     **cases.SUITES,
     **divergence.SUITES,
     **bags.SUITES,
     **scores.SUITES,
     **host.SUITES,
+    **trainers.SUITES,
 }
 MEASURES = {"step": step.measure, "uncompiled": step.measure, "fuse": heads.measure}
 
@@ -100,6 +102,8 @@ def main(argv: list[str] | None = None) -> None:
             results.append(scores.measure(case, args.contenders, args.rounds))
         elif isinstance(case, HostCase):
             results.append(host.measure(case, args.contenders, args.rounds))
+        elif isinstance(case, TrainerCase):
+            results.append(trainers.measure(case, args.contenders, args.rounds))
         else:
             results.append(MEASURES.get(case.use, measure)(case, args.contenders, args.rounds))
         print(table(results[-1]), flush=True)

@@ -8,6 +8,7 @@ import pytest
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the workers already fill the cores
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # fewer page faults in large tensors
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")  # scalar C++ needs no probes and compiles sooner
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer that is built
 
 import torch
 
