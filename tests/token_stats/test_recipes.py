@@ -83,6 +83,29 @@ def test_distillation(device, recipes, dtype):
     assert_recipe_matches(recipes["distillation_loss"], unfused_distillation, made)
 
 
+def test_log_probs_of_a_top_k_sampler(device, recipes):
+    def unfused(input, linear_weight, index, support, temperature):
+        logits = F.linear(input, linear_weight) / temperature
+        kept = torch.full_like(logits, -torch.inf).scatter(2, support, logits.gather(2, support))
+        return kept.log_softmax(2).gather(2, index[..., None])[..., 0]
+
+    made = arguments(device, rows=(4, 9), hidden=32, ids=())
+    support = F.linear(made["input"], made["linear_weight"]).topk(8).indices
+    made |= {"index": support[..., 2], "support": support, "temperature": 0.7}
+    assert_recipe_matches(recipes["sampled_log_probs"], unfused, made)
+
+
+def test_a_teachers_whole_vocabulary(device, recipes):
+    def unfused(input, linear_weight, teacher_input, teacher_weight, index):
+        models = policy(teacher_input, teacher_weight, 2.0), policy(input, linear_weight, 2.0)
+        return 4 * torch.distributions.kl_divergence(*models)[index != -100].mean()
+
+    made, teacher = (arguments(device, rows=(4, 9), hidden=width, ids=()) for width in (32, 48))
+    index = made.pop("index")
+    made |= {"teacher_input": teacher["input"].detach(), "teacher_weight": teacher["linear_weight"].detach()}
+    assert_recipe_matches(recipes["teacher_loss"], unfused, made | {"index": index})
+
+
 def small_gemma(device, **adapter):
     from peft import LoraConfig, get_peft_model
     from transformers import Gemma2Config, Gemma2ForCausalLM
