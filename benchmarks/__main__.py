@@ -12,7 +12,7 @@ import torch
 
 from . import bags, cases, divergence, heads, host, scores, step, trainers
 from .bags import BagCase
-from .cases import PRECISIONS, ROWS, STATISTICS_USES, USES, Case, sized
+from .cases import PRECISIONS, ROWS, STATISTICS_USES, SUPPORT_USES, USES, Case, sized
 from .contenders import CONTENDERS
 from .divergence import DivergenceCase
 from .host import HostCase
@@ -59,7 +59,7 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[AnyCa
     parser.add_argument("--curve", nargs="+", type=int, metavar="MIB", help="workspaces that race beside the default")
     own = parser.add_argument_group("your own shape, instead of the suites")
     own.add_argument("--shape", type=shape, help="TOKENSxHIDDENxVOCABULARY, or TOKENSxVOCABULARY for logits")
-    own.add_argument("--use", choices=["mean", "sharded", *USES, *STATISTICS_USES], default="mean")
+    own.add_argument("--use", choices=["mean", "sharded", *USES, *STATISTICS_USES, *SUPPORT_USES], default="mean")
     own.add_argument("--ignored", type=float, default=0.0, help="share of the targets that are ignored")
     own.add_argument("--softcap", type=float)
     own.add_argument("--dtype", choices=["bfloat16", "float16", "float32", *PRECISIONS], default="bfloat16")
@@ -76,7 +76,15 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[AnyCa
             parser.error(f"no case's title contains {args.match!r}")
         return args, [_adjusted(case, args) for case in chosen]
     hidden = args.shape[1] if len(args.shape) == 3 else None
-    if hidden is None and args.use not in ("mean", "sharded", "per-token", "log-probs", "entropy", "top-32"):
+    if hidden is None and args.use not in (
+        "mean",
+        "sharded",
+        "per-token",
+        "log-probs",
+        "entropy",
+        "top-32",
+        *SUPPORT_USES,
+    ):
         parser.error(f"--use {args.use} needs a hidden size in --shape")
     precision = args.dtype if args.dtype in PRECISIONS else None
     options = {"use": args.use, "ignored": args.ignored, "softcap": args.softcap, "precision": precision}

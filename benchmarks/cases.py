@@ -10,6 +10,8 @@ from torch_fused_losses.functional._head import WORKSPACE_BYTES
 PRECISIONS = ("tf32", "autocast")
 ROWS = ("random", "peaked")  # peaked rows are like a trained model's, and let CCE skip tiles
 CURVE = (64, 128, 256, 512, 1024)
+# The target then holds each token's support, with the sampled id first. The second use also logs the entropy.
+SUPPORT_USES, SUPPORT_SIZE = ("support", "support-entropy"), 64
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,15 @@ class Case:
 
     @property
     def wants_statistics(self) -> bool:
-        return self.use in STATISTICS_USES
+        return self.use in STATISTICS_USES or self.has_support
+
+    @property
+    def has_support(self) -> bool:
+        return self.use in SUPPORT_USES
 
     @property
     def has_entropy(self) -> bool:
-        return self.use in ("entropy", "no-grad")
+        return self.use in ("entropy", "no-grad", "support-entropy")
 
     @property
     def is_frozen(self) -> bool:
@@ -48,6 +54,8 @@ class Case:
 
     @property
     def index_shape(self) -> tuple[int, ...]:
+        if self.has_support:
+            return self.tokens, SUPPORT_SIZE
         return (self.tokens, 32) if self.use == "top-32" else (self.tokens,)
 
     @property
@@ -56,11 +64,12 @@ class Case:
 
     @property
     def bound_mib(self) -> float | None:
-        """What our peak may be: the gradients, the workspace, 32 MiB, and 256 bytes a token."""
+        """What our peak may be: the gradients, the workspace, 32 MiB, 256 bytes a token, and 80 an id of a support."""
         if self.hidden is None or self.dtype.itemsize != 2:
             return None
         trained_rows = self.tokens * (self.use != "no-grad") + self.classes * (not self.is_frozen)
-        return (2 * trained_rows * self.hidden + self.workspace_bytes + 256 * self.tokens) / 2**20 + 32
+        token_bytes = 256 + 80 * SUPPORT_SIZE * self.has_support
+        return (2 * trained_rows * self.hidden + self.workspace_bytes + token_bytes * self.tokens) / 2**20 + 32
 
 
 def sized(tokens: int, hidden: int | None, classes: int, **options: Any) -> Case:
@@ -157,6 +166,19 @@ NEIGHBOURS = [
 ]
 
 
+def _with_support(case: Case, use: str = "support", rows: str = "peaked") -> Case:
+    """Peaked rows put a few classes in nearly every support. Random ones are the worst case for the cache."""
+    goal = "5 times TRL's speed" if (case, use) == (LINEAR[1], "support") else None
+    return replace(case, use=use, rows=rows, target=None, baseline="trl", goal=goal)
+
+
+SUPPORTS = [
+    *map(_with_support, LINEAR),
+    _with_support(LINEAR[1], rows="random"),
+    _with_support(LINEAR[1], use="support-entropy"),
+]
+
+
 def _each_use(uses: dict[str, tuple[float, float]]) -> list[Case]:
     return [replace(case, use=use, target=pair[case.name == "gpt2"]) for use, pair in uses.items() for case in LINEAR]
 
@@ -168,8 +190,10 @@ SUITES = {
     "sweep": SWEEP,
     "uses": _each_use(USES),
     "logits": LOGITS,
-    "statistics": _each_use(STATISTICS_USES),
-    "logit-statistics": [replace(LOGITS[0], use=use, target=None) for use in ("log-probs", "entropy", "top-32")],
+    "statistics": [*_each_use(STATISTICS_USES), *SUPPORTS],
+    "logit-statistics": [
+        replace(LOGITS[0], use=use, target=None) for use in ("log-probs", "entropy", "top-32", "support")
+    ],
     # One rank's eighth of llama3-8b's vocabulary.
     "shards": [sized(16384, hidden, 16032, target=1.12, use="sharded") for hidden in (None, 4096)],
     "tenfold": [

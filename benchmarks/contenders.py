@@ -46,9 +46,9 @@ def _make_peaked(case: Case, operands: tuple[Tensor, ...]) -> Tensor:
     return torch.cat([part.softmax(1).multinomial(drawn) for part in parts]).view(case.index_shape)
 
 
-def make_inputs(case: Case) -> Inputs:
+def make_inputs(case: Case, device: str = "cuda") -> Inputs:
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(device):
         operands: tuple[Tensor, ...]
         if case.hidden is None:
             operands = (torch.randn(case.tokens, case.classes, dtype=case.dtype).requires_grad_(),)
@@ -62,7 +62,8 @@ def make_inputs(case: Case) -> Inputs:
             _make_peaked(case, operands) if case.rows == "peaked" else torch.randint(case.classes, case.index_shape)
         )
         target[torch.randperm(case.tokens)[: round(case.ignored * case.tokens)]] = -100
-        shape = (case.tokens, target[0].numel() + case.has_entropy) if case.wants_statistics else (case.tokens,)
+        log_probs = 1 if case.has_support else target[0].numel()
+        shape = (case.tokens, log_probs + case.has_entropy) if case.wants_statistics else (case.tokens,)
         return Inputs(operands, target, torch.ones(()) if reduction(case) == "mean" else torch.randn(shape))
 
 
@@ -70,9 +71,11 @@ def reduction(case: Case) -> str:
     return "none" if case.use == "per-token" or case.wants_statistics else "mean"
 
 
-def _columns(log_prob: Tensor, entropy: Tensor | None) -> Tensor:
+def _columns(case: Case, log_prob: Tensor, entropy: Tensor | None) -> Tensor:
     log_prob = log_prob.view(len(log_prob), -1)
-    return log_prob if entropy is None else torch.cat([log_prob, entropy[:, None]], 1)
+    if entropy is None:
+        return log_prob
+    return torch.cat([log_prob, (entropy.detach() if case.has_support else entropy)[:, None]], 1)
 
 
 def as_step(function: LossFunction, case: Case, inputs: Inputs) -> Step:
@@ -99,9 +102,12 @@ def formula(case: Case, reduce: str | None = None) -> LossFunction:
         index, log_probs = target.view(len(target), -1), logits.log_softmax(1)
         live = index >= 0
         entropy = -(log_probs.exp() * log_probs).sum(1) * live[:, 0] if case.has_entropy else None
+        if case.has_support:
+            outside = torch.ones_like(logits, dtype=torch.bool).scatter(1, index.clamp(min=0), False)
+            log_probs, target = logits.masked_fill(outside, -torch.inf).log_softmax(1), target[:, 0]
         if target.dim() == 1:  # Inductor fuses this backward, where that of `gather` needs a buffer of zeros
-            return _columns(-F.nll_loss(log_probs, target, reduction="none"), entropy)
-        return _columns(log_probs.gather(1, index.clamp(min=0)) * live, entropy)
+            return _columns(case, -F.nll_loss(log_probs, target, reduction="none"), entropy)
+        return _columns(case, log_probs.gather(1, index.clamp(min=0)) * live, entropy)
 
     return loss
 
@@ -115,6 +121,21 @@ def loop(case: Case) -> LossFunction:
         return torch.cat([compiled(rows, weight, ids) for rows, ids in parts])
 
     return chunked
+
+
+def gather(case: Case) -> LossFunction:
+    """A support's log-probs from its rows of the weight, as one would write them without us."""
+
+    def log_probs(hidden: Tensor, weight: Tensor, support: Tensor) -> Tensor:
+        ids = torch.cat([support[:, :1], support.sort(1).values], 1)
+        logits = torch.einsum("nd,nkd->nk", hidden, F.embedding(ids.clamp(min=0), weight)).float()
+        if case.softcap is not None:
+            logits = case.softcap * torch.tanh(logits / case.softcap)
+        repeats = F.pad(ids[:, 2:] == ids[:, 1:-1], (1, 0))
+        lse = logits[:, 1:].masked_fill(repeats, -torch.inf).logsumexp(1, keepdim=True)
+        return (logits[:, :1] - lse) * (support[:, :1] >= 0)
+
+    return log_probs
 
 
 def one_rank() -> dist.ProcessGroup:
@@ -145,8 +166,10 @@ def ours(case: Case) -> LossFunction:
 
     def statistics(*arguments: Tensor) -> Tensor:
         function: Callable[..., tfl.TokenStats] = tfl.token_stats if case.hidden is None else tfl.linear_token_stats
-        stats = function(*arguments, softcap=case.softcap, entropy=case.has_entropy, **workspace)
-        return _columns(stats.log_prob, stats.entropy)
+        *operands, target = arguments
+        index, support = (target[:, 0], target) if case.has_support else (target, None)
+        stats = function(*operands, index, support=support, softcap=case.softcap, entropy=case.has_entropy, **workspace)
+        return _columns(case, stats.log_prob, stats.entropy)
 
     return statistics if case.wants_statistics else on_logits if case.hidden is None else fused
 
@@ -173,12 +196,13 @@ def trl(case: Case) -> LossFunction:
 
     def loss(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
         # It knows no ignored target, so its trainers drop those tokens first.
+        target, support = (target[:, 0].contiguous(), target) if case.has_support else (target, None)
         live = (target >= 0).nonzero()[:, 0] if case.ignored else slice(None)
         arguments = hidden[live], weight, None, target[live], 1.0, TRL_CLASSES, case.softcap, 1.0, outputs
-        log_prob, entropy, *_ = ChunkedLogProbFunction.apply(*arguments)
+        log_prob, entropy, *_ = ChunkedLogProbFunction.apply(*arguments, None if support is None else support[live])
         if reduction(case) == "mean":
             return -log_prob.mean()
-        values = _columns(log_prob, entropy) if case.wants_statistics else -log_prob
+        values = _columns(case, log_prob, entropy) if case.wants_statistics else -log_prob
         result = values.new_zeros(case.tokens, *values.shape[1:])
         result[live] = values
         return result
@@ -206,6 +230,7 @@ CONTENDERS: dict[str, Callable[[Case], LossFunction]] = {
     "eager": formula,
     "compile": lambda case: torch.compile(formula(case), dynamic=False),
     "loop": loop,
+    "gather": lambda case: torch.compile(gather(case), dynamic=False),
     "liger": liger,
     "cce": cce,
     "trl": trl,
@@ -220,8 +245,10 @@ def applies(name: str, case: Case) -> bool:
         return case.use == "sharded" and case.softcap is None and case.ignored == 0
     if case.use == "sharded":
         return name in ("ours", "ours-compiled", "eager", "compile")
-    if name == "backend":  # the formula's entropy reads all the log-probs, which the backend leaves alone
-        return not case.has_entropy and case.use != "128MiB"
+    if name == "backend":  # it leaves alone an entropy, which reads all the log-probs, and a mask on the logits
+        return not case.has_entropy and not case.has_support and case.use != "128MiB"
+    if name == "gather":
+        return case.hidden is not None and case.use == "support"
     if name == "loop":
         return case.hidden is not None and reduction(case) == "none"
     if name == "trl":

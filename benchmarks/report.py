@@ -19,6 +19,7 @@ COLOURS = {
     "compile-logits": "#93c5fd",
     "compile-replayed": "#1e3a8a",
     "loop": "#0e7490",
+    "gather": "#a16207",
     "liger": "#059669",
     "liger-all": "#6ee7b7",
     "liger-tuned": "#064e3b",

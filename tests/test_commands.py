@@ -12,7 +12,7 @@ from helpers import ROOT, examples_of
 from torch._dynamo.utils import counters
 
 from benchmarks import __main__ as benchmark
-from benchmarks import bags, host, report, scores, traffic
+from benchmarks import bags, contenders, host, report, scores, traffic
 from benchmarks.settings import settings
 from examples import train_language_model as demo
 from examples import train_recommender
@@ -144,6 +144,18 @@ def test_the_benchmarks_formulas_are_what_ours_compute(use):
     shape = (5, 7, 8) if use.startswith("sampled") else (5, 7) if use.endswith(" loss") else (2, 3, 8, 8)
     by_row, shared = scores.make_inputs(scores.ScoreCase(use, shape, dtype=torch.float32), "cpu")
     torch.testing.assert_close(*(formula(*by_row, *shared) for formula in scores.USES[use]))
+
+
+@pytest.mark.parametrize("name", ["ours", "eager", "gather", "trl"])
+def test_the_benchmarks_contenders_agree_over_a_support(name):
+    if name == "trl":
+        pytest.importorskip("trl")
+    for choices in ("--use support --rows random", "--use support-entropy --rows peaked"):
+        _, (case,) = benchmark.parse(f"--shape 12x8x99 --dtype float32 --ignored 0.25 --softcap 9 {choices}".split())
+        if contenders.applies(name, case):
+            inputs, make = contenders.make_inputs(case, "cpu"), {**contenders.CONTENDERS, "gather": contenders.gather}
+            found = contenders.as_step(make[name](case), case, inputs)()
+            torch.testing.assert_close(found, contenders.exact(case, inputs), check_dtype=False, rtol=0, atol=1e-4)
 
 
 @torch._dynamo.config.patch(ignore_logging_functions=set())

@@ -77,6 +77,13 @@ def test_direct_calls_for_statistics(device, hidden):
                 "_linear_cross_entropy_backward",
             ],
         ),
+        *[
+            (
+                STATS_SCHEDULES[schedule] | {"logit_scale": "learned"},
+                ["_support_members", raw, "_support_normalise", "_support_normalise_backward", f"{raw}_backward"],
+            )
+            for schedule, raw in [("support of logits", "_support_columns"), ("linear support", "_support_dots")]
+        ],
     ],
 )
 def test_a_dispatch_mode_sees_the_ops_and_they_pass_opcheck(where, options, expected):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_fused_losses as tfl
+from benchmarks.cpu import cost
 
 MIB = 2**20
 LLAMA, QWEN, GPT2 = (16384, 4096, 128256), (16384, 1024, 151936), (16384, 768, 50257)
@@ -78,3 +79,25 @@ def test_logits_that_would_fit_are_still_not_all_held(kernel_device, peak_mib, s
     tokens, _, classes = sizes
     above_gradients = excess_mib(peak_mib, kernel_device, sizes, 1024) + 1024 + 32 + 256 * tokens / MIB
     assert above_gradients < 2 * tokens * classes / MIB
+
+
+def support_excess_mib(peak_mib, device, tokens, hidden, classes, size, workspace_mib):
+    """Above the gradients, the workspace, 32 MiB, and 256 bytes a token and 80 an id."""
+    x, w = (torch.zeros(n, hidden, dtype=torch.bfloat16, device=device, requires_grad=True) for n in (tokens, classes))
+    support = torch.randint(classes, (tokens, size), device=device)
+
+    def step(x, w):
+        options = {"support": support, "workspace_bytes": workspace_mib * MIB}
+        return tfl.linear_token_stats(x, w, support[:, 0], **options).log_prob.sum()
+
+    return peak_mib(step, x, w) - workspace_mib - 32 - (x.nbytes + w.nbytes + (256 + 80 * size) * tokens) / MIB
+
+
+def test_the_fallback_never_holds_the_rows_of_all_supports():
+    """They would take 128 MiB."""
+    assert support_excess_mib(lambda *step: cost(*step)[1], "cpu", 1024, 1024, 2000, 64, 4) <= 0
+
+
+@pytest.mark.parametrize(("hidden", "workspace_mib"), [(1024, 1024), (4096, 64)])
+def test_the_kernels_over_a_support(kernel_device, peak_mib, hidden, workspace_mib):
+    assert support_excess_mib(peak_mib, kernel_device, 8192, hidden, 32000, 64, workspace_mib) <= 0

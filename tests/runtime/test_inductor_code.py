@@ -21,6 +21,11 @@ EXPECTED = {
         "_linear_token_stats _linear_cross_entropy_backward",
     ),
     "support": ("mark_members normalise_members", "member_gradients", "_support_dots _support_dots_backward"),
+    "support of logits": (
+        "mark_members normalise_members",
+        "member_gradients",
+        "_support_columns _support_columns_backward",
+    ),
     "bags": ("pool_pieces pool_bags", "locate_lookups clear_other_rows sum_runs lookup_dots", ""),
     "maxima of bags": ("pool_pieces pool_bags", "locate_maxima clear_other_rows sum_runs", ""),
     "softmax": ("softmax_rows", "softmax_gradients", ""),

@@ -49,13 +49,16 @@ SCHEDULES = {
 STATS_SCHEDULES = {
     "statistics of logits": {"ids": (3,), "entropy": True},
     "linear statistics": {"ids": (3,), "entropy": True, "hidden": 32, "bias": True},
+    "support of logits": {"ids": (2,), "support": 5},
+    "linear support": {"ids": (), "support": 5, "hidden": 32, "bias": True},
 }
 EVERY_SCHEDULE = SCHEDULES | STATS_SCHEDULES
 
 
 def _support_and_index(rows, classes, size, ids, padding):
     """As with a sampler, a few classes are in most supports. Some ids repeat, and the padding may stand anywhere."""
-    support = (classes ** torch.rand(*rows, size)).long().clamp(max=classes) * 7 % classes
+    ranks = ((classes + 1) ** torch.rand(*rows, size)).long().clamp(max=classes) - 1
+    support = torch.randperm(classes)[ranks]
     slots = torch.randint(size, (*rows, *(ids or (1,))))
     is_padding = (torch.rand(support.shape) < 0.2).scatter(-1, slots, False)
     return support.masked_fill(is_padding, padding), support.gather(-1, slots).view((*rows, *ids))

@@ -42,6 +42,12 @@ def _logit_options(rng, limits, linear):
     return options
 
 
+def _add_to_first_support(made):
+    """The first token's ids all become class 0, which its support gains."""
+    first = (0,) * (made["support"].dim() - 1)
+    made["index"][first] = made["support"][first][0] = 0
+
+
 def _head_or_logits(rng, device, dtype, options):
     """What draws the arguments for a token count."""
     frozen = rng.choice(["input", "linear_weight", None, None, None]) if "hidden" in options else None
@@ -53,6 +59,8 @@ def _head_or_logits(rng, device, dtype, options):
         ids = made.get("target", made.get("index"))
         if not ids.is_floating_point():
             ids.view(-1)[0] = 0  # the mean of no rows is NaN
+        if "support" in made:
+            _add_to_first_support(made)
         if frozen:
             made[frozen].requires_grad_(False)
         return made
@@ -76,12 +84,13 @@ def _loss(rng, device, dtype, limits, linear, **fixed):
     return options["width"], lambda tokens: Case(function, make(tokens), check)
 
 
-def _statistics(rng, device, dtype, limits, linear):
+def _statistics(rng, device, dtype, limits, linear, with_support=False):
     options = _logit_options(rng, limits, linear) | some(rng, 0.5, entropy=True, argmax=True)
+    options |= {"support": size(rng, limits.hidden // 4, 2)} if with_support else {}
     make = _head_or_logits(rng, device, dtype, options | {"ids": rng.choice([(), (), (2,), (11,)])})
     fields = ["log_prob", *some(rng, 0.5, lse=True), *(["entropy"] if "entropy" in options else [])]
     check = partial(reference.assert_stats_match, learned=fields, any_size=True)
-    return options["width"], lambda tokens: Case(cases.stats, make(tokens), check)
+    return max(options["width"], options.get("support", 0)), lambda tokens: Case(cases.stats, make(tokens), check)
 
 
 def _divergence(rng, device, dtype, limits):
@@ -176,6 +185,8 @@ FAMILIES = {
     "head": partial(_loss, linear=True),
     "statistics of logits": partial(_statistics, linear=False),
     "statistics of a head": partial(_statistics, linear=True),
+    "support of logits": partial(_statistics, linear=False, with_support=True),
+    "support of a head": partial(_statistics, linear=True, with_support=True),
     "shard": lambda rng, *rest, group: _loss(rng, *rest, rng.random() < 0.6, group=group),
     "divergence": _divergence,
     "bags": _bags,

@@ -68,6 +68,7 @@ STEPS = {
     ),
     "statistics of a head": partial(_loss, hidden=32, ids=(3,)),
     "support": lambda: _for_any_row_count(*_loss(hidden=32, ids=(), support=5, **LOGIT_SAMPLES)),
+    "support of logits": partial(_loss, ids=(1,), support=1, logit_scale="learned"),
     "bags": lambda: (tfl.embedding_bag, bags.arguments("cpu", **bags.MODES["weighted"])),
     "maxima of bags": lambda: (tfl.embedding_bag, bags.arguments("cpu", width=2, mode="max")),
     "softmax": lambda: _for_any_row_count(partial(tfl.softmax, scale=0.5), {"input": _learned(5, 20001)}),

@@ -117,6 +117,16 @@ def test_statistics_under_sequence_parallelism(group, device, workspace_bytes):
     assert_stats_match(distributed(stats, group, head_placements("by sequence")), made)
 
 
+@pytest.mark.parametrize(
+    ("hidden", "compiled"), [(None, False), ("replicated", False), ("by sequence", False), ("by sequence", True)]
+)
+@on_ranks(2, devices=ON_CPU)
+def test_a_support(group, device, hidden, compiled):
+    made = arguments(device, rows=(2, 7), hidden=hidden and 16, bias=True, ids=(), support=9, entropy=not compiled)
+    placements = head_placements(hidden) if hidden else {"input": Shard(2)}
+    assert_matches(distributed(traced(loss, compiled), group, placements | {"support": Replicate()}), made)
+
+
 @on_ranks(2, devices=["fallback"])
 def test_one_graph_serves_every_sequence_length(group, device):
     mesh = DeviceMesh.from_group(group, "cpu")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from .._chains.findings import Obstacle, Outcome
-from ..functional._embedding_bag import MOST_LOOKUPS
+from .._ops.embedding_bag.spec import MOST_LOOKUPS
 from ._dynamo_internals import is_plain_tensor, known_number
 from ._fusion import Context, against_own_derivatives
 from ._gains import against_bag

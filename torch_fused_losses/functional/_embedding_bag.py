@@ -8,13 +8,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._ops.embedding_bag import ops
-from .._ops.embedding_bag.spec import NO_ROW, BagArgs, Bags, RenormArgs
+from .._ops.embedding_bag.spec import MOST_LOOKUPS, NO_ROW, BagArgs, Bags, RenormArgs
 from .._runtime.checks import check_integer, check_tensor
 from .._runtime.torch_internals import is_exporting
 from ._public_ops import public_op
 
 _INDICES = (torch.int64, torch.int32)
-MOST_LOOKUPS = 2**30  # the kernels number them in 32 bits
 
 
 def embedding_bag(

@@ -10,6 +10,7 @@ from ..._runtime.spec import AnyLength, Mutated, Strided, StridedMutated
 from ..common.dtypes import statistics_dtype
 
 NO_ROW = -1  # the key of a lookup that does not count: padding, or one past the last bag
+MOST_LOOKUPS = 2**30  # the kernels number them in 32 bits
 
 
 class Bags(NamedTuple):

@@ -68,9 +68,9 @@ def normalise(args: NormaliseArgs, out: Normalised) -> None:
     others += top - top  # without a finite maximum there is no distribution
     log_prob = z.gather(1, places.long().clamp(min=0)) - top - others.log1p()
     out.log_prob.copy_(log_prob.masked_fill_(places == REFUSED, torch.nan).where(places != EMPTY, 0))
-    out.lse.copy_(lse[:, 0].where((places != EMPTY).any(1), 0))
-    out.normaliser.top.copy_(top[:, 0])
-    out.normaliser.others.copy_(others[:, 0])
+    live = (places != EMPTY).any(1)
+    for field, values in zip((out.lse, *out.normaliser), (lse, top_slot, others), strict=True):
+        field.copy_(values[:, 0].where(live, 0))
 
 
 def _sum_by_slot(places: Tensor, gradient: Tensor, slots: int) -> tuple[Tensor, Tensor]:
@@ -87,7 +87,8 @@ def _sum_by_slot(places: Tensor, gradient: Tensor, slots: int) -> tuple[Tensor, 
 
 def normalise_backward(args: NormaliseBackwardArgs, out: NormaliseGradients) -> None:
     raw, (ids, places), size, transform = args.forward
-    z, (top, others) = _logits(args.forward), (each[:, None] for each in args.normaliser)
+    z, (top_slot, others) = _logits(args.forward), (each[:, None] for each in args.normaliser)
+    top = z.gather(1, top_slot.long())
     p = (z - top).exp_() / (1 + others)
     complement = torch.where(z == top, others / (1 + others), 1 - p)
     p[:, size:], complement[:, size:] = 0, 1

@@ -11,6 +11,7 @@ from ..common.dtypes import statistics_dtype
 from ..common.fallback import WORKSPACE_BYTES
 from ..common.loss import Loss
 from ..common.spec import Wanted
+from ..embedding_bag.spec import MOST_LOOKUPS
 from ..linear import passes as on_head
 from ..linear.spec import HeadGradients
 from .passes import PASSES, Passes
@@ -68,7 +69,19 @@ columns.register_autograd(
 )
 
 
-@op("_support_dots", on_head.PASSES, sizes=lambda args: [args.classes], flops=lambda args: args.flops)
+def _check_count(args: DotArgs) -> None:
+    """Here, where the count is a number, it puts no guard on a graph."""
+    if args.ids.numel() > MOST_LOOKUPS:
+        raise ValueError(f"support may hold at most {MOST_LOOKUPS} ids, got {args.ids.numel()}: split the batch")
+
+
+@op(
+    "_support_dots",
+    on_head.PASSES,
+    sizes=lambda args: [args.classes],
+    before=_check_count,
+    flops=lambda args: args.flops,
+)
 def dots(passes: on_head.Passes, args: DotArgs) -> Tensor:
     out, loss = _empty_raw(args.head.input, args.ids), Loss(args.ids, args.classes, ignore_index=EMPTY)
     # Only the fallback needs a workspace, and a larger one would make it no faster.

@@ -34,8 +34,9 @@ find_members.register_fake(_empty_members)
 
 
 def _empty_results(args: NormaliseArgs) -> Normalised:
-    lse, top, others = (args.raw_logits.new_empty(args.raw_logits.shape[0]) for _ in range(3))
-    return Normalised(lse.new_empty(args.members.places.shape), lse, Normaliser(top, others))
+    raw, places, tokens = args.raw_logits, args.members.places, args.raw_logits.shape[0]
+    normaliser = Normaliser(places.new_empty(tokens), raw.new_empty(tokens))
+    return Normalised(raw.new_empty(places.shape), raw.new_empty(tokens), normaliser)
 
 
 @op("_support_normalise", PASSES, inline=True)

@@ -45,7 +45,7 @@ def with_shared_input(head: Head, shard: Shard, token_shards: TokenShards | None
 class _Joined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, raw: Tensor, own: Tensor, shard: Shard, request: Loss, hidden: Tensor | None) -> Tensor:
-        return whole_of(raw.where(own != EMPTY, 0), shard, request, hidden).clone()
+        return whole_of(raw.where(own != EMPTY, 0), shard, request, hidden)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -79,9 +79,12 @@ class NormaliseArgs(NamedTuple):
 
 
 class Normaliser(NamedTuple):
-    """A row's sum is `exp(top) * (1 + others)`. With the likeliest id left out, its `1 - p` is a sum too."""
+    """A row's sum is `exp(z) * (1 + others)`, with the `z` of its likeliest member, whose `1 - p` is thus a sum.
 
-    top: Tensor
+    Both are zero for an ignored token.
+    """
+
+    top_slot: Tensor  # int32
     others: Tensor
 
 

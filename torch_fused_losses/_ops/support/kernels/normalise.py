@@ -38,7 +38,7 @@ def normalise_members(
     logit_scale,
     inverse_temperature,
     softcap,
-    tops,
+    top_slots,
     other_sums,
     log_probs,
     lse,
@@ -80,8 +80,8 @@ def normalise_members(
         tl.store(log_probs + at, tl.where(place == EMPTY, 0.0, log_prob), inside)
         live |= tl.max((place != EMPTY).to(tl.int32), 1, keep_dims=True)
     tl.store(lse + row[:, None], tl.where(live != 0, row_lse, 0.0), present[:, None])
-    tl.store(tops + row[:, None], top, present[:, None])
-    tl.store(other_sums + row[:, None], others, present[:, None])
+    tl.store(top_slots + row, top_slot, present)
+    tl.store(other_sums + row[:, None], tl.where(live != 0, others, 0.0), present[:, None])
 
 
 # These may be slices of one gradient, whose alignment changes with the number of tokens.
@@ -93,7 +93,7 @@ def member_gradients(
     logit_scale,
     inverse_temperature,
     softcap,
-    tops,
+    top_slots,
     other_sums,
     grad_log_prob,
     grad_lse,
@@ -111,10 +111,9 @@ def member_gradients(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present = row < tokens
     inverse = None if inverse_temperature is None else tl.load(inverse_temperature + row, present, other=1.0)[:, None]
-    top, others = (
-        tl.load(tops + row, present, other=0.0)[:, None],
-        tl.load(other_sums + row, present, other=0.0)[:, None],
-    )
+    top_at = row * slots + tl.load(top_slots + row, present, other=0)
+    top = load_logits(raw_logits, ids, top_at[:, None], present[:, None], transform, inverse)[1]
+    others = tl.load(other_sums + row, present, other=0.0)[:, None]
     top_p = tl.div_rn(1.0, 1.0 + others)
     scale_part = tl.zeros((ROWS,), tl.float32)
     for first in range(0, slots, IDS):
@@ -161,15 +160,15 @@ def _launch(kernel: Any, args: NormaliseArgs, **arguments: Any) -> None:
 
 
 def normalise(args: NormaliseArgs, out: Normalised) -> None:
-    top, others = out.normaliser
-    _launch(normalise_members, args, tops=top, other_sums=others, log_probs=out.log_prob, lse=out.lse)
+    top_slot, others = out.normaliser
+    _launch(normalise_members, args, top_slots=top_slot, other_sums=others, log_probs=out.log_prob, lse=out.lse)
 
 
 def normalise_backward(args: NormaliseBackwardArgs, out: NormaliseGradients) -> None:
     _launch(
         member_gradients,
         args.forward,
-        tops=args.normaliser.top,
+        top_slots=args.normaliser.top_slot,
         other_sums=args.normaliser.others,
         grad_log_prob=args.grad_log_prob,
         grad_lse=args.grad_lse,
