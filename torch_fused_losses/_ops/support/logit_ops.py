@@ -24,7 +24,7 @@ def _empty_raw(like: Tensor, ids: Tensor) -> Tensor:
 
 def _columns_of(ids: Tensor, width: int) -> Tensor:
     """Each empty slot gets some column. They differ, so that atomic additions of their zeros do not queue up."""
-    return ids.where(ids >= 0, torch.arange(ids.shape[1], device=ids.device) % width)
+    return ids.where((ids >= 0) & (ids < width), torch.arange(ids.shape[1], device=ids.device) % width)
 
 
 @op("_support_columns", PASSES)
