@@ -143,7 +143,8 @@ def test_a_long_replayed_run_follows_eager_in_flat_memory(is_full):
 @pytest.mark.parametrize("schedule", EVERY_SCHEDULE)
 def test_a_call_works_after_each_of_its_allocations_has_failed(schedule):
     """The limit grows until the call fits, while it is first made, recorded and replayed."""
-    made = arguments("cuda", torch.bfloat16, (2048,), 8192, **EVERY_SCHEDULE[schedule])
+    larger = {"support": 1024} if "support" in schedule else {}  # a small one fits the allocator's leftovers
+    made = arguments("cuda", torch.bfloat16, (2048,), 8192, **EVERY_SCHEDULE[schedule] | larger)
     made |= {"workspace_bytes": 2**24} if schedule == "recomputed" else {}
     total, found = torch.cuda.get_device_properties().total_memory, []
     for _ in range(CALLS_BEFORE_RECORDING + 2):
