@@ -29,14 +29,17 @@ def check_ids(loss: Loss) -> None:
         )
 
 
-def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Tensor, Loss]]:
-    """Flat row numbers and the loss on those rows. Ignored rows are skipped where that needs no wait for a device."""
+def chunks(loss: Loss, like: Tensor, workspace_bytes: int, width: int | None = None) -> Iterator[tuple[Tensor, Loss]]:
+    """Flat row numbers and the loss on those rows. Ignored rows are skipped where that needs no wait for a device.
+
+    A row's temporaries are as long as its classes, unless a `width` is given.
+    """
     if loss.classes == 0:  # an empty shard
         return
     live = live_rows(loss).flatten()
     tokens = live.nonzero()[:, 0] if live.is_cpu else torch.arange(len(live), device=live.device)
     target = loss.target.flatten(0, -1 if loss.probabilities is None else -2)
-    size = max(1, workspace_bytes // (_TEMPORARIES * loss.classes * statistics_dtype(like).itemsize))
+    size = max(1, workspace_bytes // (_TEMPORARIES * (width or loss.classes) * statistics_dtype(like).itemsize))
     for first in range(0, len(tokens), size):
         index = tokens[first : first + size]
         sample_weight = None if loss.sample_weight is None else loss.sample_weight.flatten()[index]
@@ -46,12 +49,15 @@ def chunks(loss: Loss, like: Tensor, workspace_bytes: int) -> Iterator[tuple[Ten
         )
 
 
-def soft_label(loss: Loss, like: Tensor) -> Tensor:
+def soft_label(loss: Loss, like: Tensor, first_class: int = 0) -> Tensor:
     """The class-weighted share of the label that smoothing and probability targets put on each class."""
-    q = torch.full_like(like, loss.label_smoothing / loss.classes)
+    q, classes = (
+        torch.full_like(like, loss.label_smoothing / loss.classes),
+        slice(first_class, first_class + like.shape[-1]),
+    )
     if loss.probabilities is not None:
-        q.add_(loss.probabilities[..., : loss.classes], alpha=1 - loss.label_smoothing)
-    return q if loss.class_weight is None else q.mul_(loss.class_weight[: loss.classes])
+        q.add_(loss.probabilities[..., classes], alpha=1 - loss.label_smoothing)
+    return q if loss.class_weight is None else q.mul_(loss.class_weight[classes])
 
 
 def _put(matrix: Tensor, columns: Tensor, values: Tensor) -> None:
@@ -125,8 +131,10 @@ def select_rows(coefficients: GradCoefficients, index: Tensor) -> GradCoefficien
     return GradCoefficients(rows[:, index], grad_output, divisor, *(None if t is None else t[index] for t in per_token))
 
 
-def gradient(raw: Tensor, loss: Loss, coefficients: GradCoefficients, index: Tensor, out: Gradients) -> Tensor:
-    """The gradient of logits without padding. Also adds this chunk to the target's and the scale's in `out`."""
+def gradient(
+    raw: Tensor, loss: Loss, coefficients: GradCoefficients, index: Tensor, out: Gradients, first_class: int = 0
+) -> Tensor:
+    """The gradient of logits without padding. Whole rows are also added to the target's and the scale's in `out`."""
     rows, factors = coefficients.rows, coefficients.grad_output / coefficients.divisor
     rate, at_target, share = ((rows[f] * factors)[:, None] for f in (Row.RATE, Row.TARGET_GRADIENT, Row.SAMPLE_WEIGHT))
     z = loss.transform.apply(raw)
@@ -142,9 +150,9 @@ def gradient(raw: Tensor, loss: Loss, coefficients: GradCoefficients, index: Ten
     result.exp_().mul_(rate)
     del rate
     if loss.has_soft_label:
-        result.addcmul_(soft_label(loss, result), share, value=-1)
+        result.addcmul_(soft_label(loss, result, first_class), share, value=-1)
     if loss.ids is not None:
-        _put(result, loss.ids.long()[:, None], at_target)
+        _put(result, loss.ids.long()[:, None] - first_class, at_target)
     result = loss.transform.grad_scaled(result, z)
     del z
     if not raw.is_cpu:
@@ -155,5 +163,5 @@ def gradient(raw: Tensor, loss: Loss, coefficients: GradCoefficients, index: Ten
     if loss.transform.logit_scale is not None:
         result *= loss.transform.logit_scale
     if coefficients.ids is not None and coefficients.entries is not None:
-        _put(result, coefficients.ids, coefficients.entries)
+        _put(result, coefficients.ids - first_class, coefficients.entries)
     return result

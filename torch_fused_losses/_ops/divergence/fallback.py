@@ -9,7 +9,8 @@ from torch import Tensor
 from ..common.loss import Loss
 from ..common.objective import live_rows, shift_for
 from ..common.spec import Gradients
-from ..linear.fallback import Sums, logit_chunks
+from ..linear.fallback import logit_chunks, row_width
+from ..linear.fallback_sums import Sums, Sweep
 from .spec import Norm, Pair, Sum, Tables
 
 
@@ -24,9 +25,10 @@ class _Chunk(NamedTuple):
         table[:, self.rows] = values.where(live_rows(self.loss), 0)
 
 
-def _chunks(pair: Pair, workspace_bytes: int) -> Iterator[_Chunk]:
-    """Each model's temporaries get a third of the workspace, and the formulas' the rest."""
-    both = (logit_chunks(*model, workspace_bytes // 3) for model in (pair.student, pair.teacher))
+def _chunks(pair: Pair, workspace_bytes: int, classes: range | None = None) -> Iterator[_Chunk]:
+    """Two models and their formulas have three times the temporaries of a cross entropy."""
+    width = 3 * row_width(pair.loss.classes if classes is None else len(classes), pair.head, pair.teacher.head)
+    both = (logit_chunks(*each, workspace_bytes, classes=classes, width=width) for each in (pair.student, pair.teacher))
     for (rows, loss, hidden, student), (_, teacher_loss, _, teacher) in zip(*both, strict=True):
         yield _Chunk(rows, loss, hidden, loss.transform.apply(student), teacher_loss.transform.apply(teacher))
 
@@ -124,16 +126,27 @@ def forward(pair: Pair, workspace_bytes: int, tables: Tables, entropy: bool, has
             _describe(chunk, tables, pair.beta, entropy, has_norms)
 
 
+def _grad_logits(chunk: _Chunk, tables: Tables, factors: Tensor, beta: float) -> Tensor:
+    return _Classes.of(chunk, tables.norms, beta).grad_logits(chunk, tables.sums, factors, beta)
+
+
+def _sweep(pair: Pair, tables: Tables, factors: Tensor) -> Sweep:
+    return lambda classes, workspace_bytes: (
+        (chunk.hidden, _grad_logits(chunk, tables, factors, pair.beta))
+        for chunk in _chunks(pair, workspace_bytes, classes)
+    )
+
+
 def forward_with_gradients(
     pair: Pair, workspace_bytes: int, tables: Tables, entropy: bool, factors: Tensor, out: Gradients
 ) -> None:
-    totals = Sums(pair.head, pair.loss.classes, out)
+    totals = Sums(pair.head, pair.loss.classes, out, workspace_bytes)
     with _without_autocast(pair):
-        for chunk in _chunks(pair, workspace_bytes):
+        for chunk in _chunks(pair, totals.chunk_bytes):
             classes = _describe(chunk, tables, pair.beta, entropy, False)
             totals.add(chunk.rows, chunk.hidden, classes.grad_logits(chunk, tables.sums, factors, pair.beta))
             del classes  # before the next chunk makes its own
-    totals.finish()
+        totals.finish(_sweep(pair, tables, factors))
 
 
 def backward(
@@ -141,11 +154,9 @@ def backward(
 ) -> Tensor | None:
     if needs_grad_input and out.input is None:
         out = out._replace(input=pair.head.input.new_empty(pair.head.input.shape))
-    totals = Sums(pair.head, pair.loss.classes, out)
+    totals = Sums(pair.head, pair.loss.classes, out, workspace_bytes)
     with _without_autocast(pair):
-        for chunk in _chunks(pair, workspace_bytes):
-            gradient = _Classes.of(chunk, tables.norms, pair.beta).grad_logits(chunk, tables.sums, factors, pair.beta)
-            totals.add(chunk.rows, chunk.hidden, gradient)
-            del gradient
-    totals.finish()
+        for chunk in _chunks(pair, totals.chunk_bytes):
+            totals.add(chunk.rows, chunk.hidden, _grad_logits(chunk, tables, factors, pair.beta))
+        totals.finish(_sweep(pair, tables, factors))
     return out.input

@@ -11,6 +11,7 @@ from ..common.dtypes import statistics_dtype
 from ..common.loss import Loss
 from ..common.objective import live_rows, reduce_rows
 from ..common.spec import Forward, GradCoefficients, Gradients, Row, ShardStats
+from .fallback_sums import Sums, Sweep
 from .spec import NO_DIAGNOSTICS, Diagnostics, Head, Sampled, SavedLogits, WeightFactors, with_positive
 
 
@@ -52,45 +53,59 @@ def logit_chunks(
     workspace_bytes: int,
     saved_logits: SavedLogits | None = None,
     sampled: Sampled | None = None,
+    classes: range | None = None,
+    width: int | None = None,
 ) -> Iterator[tuple[Tensor, Loss, Tensor, Tensor]]:
-    """Row numbers, the loss on those rows, their hidden states, and their logits or their `saved_logits`."""
-    bias = None if head.linear_bias is None else head.linear_bias[: loss.classes]
-    for index, part in chunks.chunks(loss if sampled is None else with_positive(loss), head.input, workspace_bytes):
+    """Row numbers, the loss on those rows, their hidden states, and their logits or their `saved_logits`.
+
+    The logits may be those of some `classes`. Two heads get the same chunks if they are given one `width`.
+    """
+    columns = slice(loss.classes) if classes is None else slice(classes.start, classes.stop)
+    weight, bias = head.linear_weight[columns], None if head.linear_bias is None else head.linear_bias[columns]
+    whole, width = loss if sampled is None else with_positive(loss), width or row_width(len(weight), head)
+    if classes is not None and loss.probabilities is not None:  # a chunk copies whole rows of them
+        width += loss.classes // 3
+    for index, part in chunks.chunks(whole, head.input, workspace_bytes, width):
         hidden = head.input[index].where(live_rows(part)[:, None], 0)
         if sampled is not None:
             yield index, part, hidden, _sampled_logits(head, sampled, index, hidden)
         elif saved_logits is None and bias is not None and bias.dtype != hidden.dtype:
-            yield index, part, hidden, F.linear(hidden, head.linear_weight[: loss.classes]) + bias
+            yield index, part, hidden, F.linear(hidden, weight) + bias
         elif saved_logits is None:
-            yield index, part, hidden, F.linear(hidden, head.linear_weight[: loss.classes], bias)
+            yield index, part, hidden, F.linear(hidden, weight, bias)
         else:
-            yield index, part, hidden, saved_logits.values[index, : loss.classes]
+            yield index, part, hidden, saved_logits.values[index, columns]
 
 
-class Sums:
-    """The head's gradients, summed over chunks in at least fp32."""
+def row_width(classes: int, *heads: Head) -> int:
+    """A token's copies of its hidden states take about half as much as a class's temporaries, for each feature."""
+    return classes + max(head.input.shape[1] for head in heads) // 2
 
-    def __init__(self, head: Head, classes: int, out: Gradients) -> None:
-        self.linear_weight, self.classes, self.out = head.linear_weight[:classes], classes, out
-        self.weight, self.bias = (
-            None if t is None else t.zero_().to(statistics_dtype(t)) for t in (out.linear_weight, out.linear_bias)
-        )
-        if out.input is not None:
-            self.linear_weight = self.linear_weight.to(out.input.zero_().dtype)
 
-    def add(self, index: Tensor, hidden: Tensor, gradient: Tensor) -> None:
-        gradient = gradient[:, : self.classes]
-        if self.out.input is not None:
-            self.out.input[index] = gradient.to(self.linear_weight.dtype) @ self.linear_weight
-        if self.weight is not None:
-            self.weight[: self.classes].addmm_(gradient.T, hidden.to(gradient.dtype))
-        if self.bias is not None:
-            self.bias[: self.classes] += gradient.sum(0)
+def _gradient_chunks(
+    head: Head,
+    loss: Loss,
+    coefficients: GradCoefficients,
+    saved_logits: SavedLogits | None,
+    workspace_bytes: int,
+    out: Gradients,
+    sampled: Sampled | None = None,
+    classes: range | None = None,
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Row numbers, their hidden states, and their logits' gradient."""
+    for index, part, hidden, values in logit_chunks(head, loss, workspace_bytes, saved_logits, sampled, classes):
+        if saved_logits is None or saved_logits.maxima is not None:
+            rows = chunks.select_rows(coefficients, index)
+            values = chunks.gradient(values, part, rows, index, out, 0 if classes is None else classes.start)
+        yield index, hidden, values.to(statistics_dtype(values))
 
-    def finish(self) -> None:
-        for out, total in ((self.out.linear_weight, self.weight), (self.out.linear_bias, self.bias)):
-            if out is not None and total is not None:
-                out.copy_(total)
+
+def _sweep(head: Head, loss: Loss, coefficients: GradCoefficients, saved_logits: SavedLogits | None = None) -> Sweep:
+    def over(classes: range, workspace_bytes: int) -> Iterator[tuple[Tensor, Tensor]]:
+        found = _gradient_chunks(head, loss, coefficients, saved_logits, workspace_bytes, Gradients(), classes=classes)
+        return ((hidden, gradient) for _, hidden, gradient in found)
+
+    return over
 
 
 def _diagnose(raw: Tensor, loss: Loss, rows: Tensor, index: Tensor, out: Diagnostics) -> None:
@@ -143,10 +158,10 @@ def forward_with_gradients(
     for values in diagnostics:
         if values is not None:
             values.zero_()
-    sums, one = Sums(head, loss.classes, out), rows.new_ones(())
+    sums, one = Sums(head, loss.classes, out, workspace_bytes, may_sweep=sampled is None), rows.new_ones(())
     divisor = live_rows(loss).sum().clamp(min=1).to(one.dtype) if averages else one
     with torch.autocast(head.input.device.type, enabled=False):
-        for index, part, hidden, raw in logit_chunks(head, loss, workspace_bytes, sampled=sampled):
+        for index, part, hidden, raw in logit_chunks(head, loss, sums.chunk_bytes, sampled=sampled):
             rows[:, index] = described = chunks.describe(raw, part, entropy)
             if saved_logits is not None:
                 saved_logits.values[index, : loss.classes] = raw.to(saved_logits.values.dtype)
@@ -160,7 +175,7 @@ def forward_with_gradients(
                     weight_factors.block(loss.classes)[index] = gradient.to(hidden.dtype)
                     weight_factors.hidden[index] = hidden
                 del gradient  # before the next chunk makes its own
-    sums.finish()
+        sums.finish(_sweep(head, loss, GradCoefficients(rows, one, divisor)))
     return reduce_rows(rows, loss.reduction)
 
 
@@ -195,13 +210,11 @@ def backward(
 ) -> Tensor | None:
     if needs_grad_input and out.input is None:
         out = out._replace(input=head.input.new_empty(head.input.shape))
-    sums = Sums(head, loss.classes, out)
+    sums = Sums(head, loss.classes, out, workspace_bytes, may_sweep=sampled is None)
     with torch.autocast(head.input.device.type, enabled=False):
-        for index, part, hidden, values in logit_chunks(head, loss, workspace_bytes, saved_logits, sampled):
-            if saved_logits is None or saved_logits.maxima is not None:
-                values = chunks.gradient(values, part, chunks.select_rows(coefficients, index), index, out)
-            sums.add(index, hidden, values.to(statistics_dtype(values)))
-    sums.finish()
+        for chunk in _gradient_chunks(head, loss, coefficients, saved_logits, sums.chunk_bytes, out, sampled):
+            sums.add(*chunk)
+        sums.finish(_sweep(head, loss, coefficients, saved_logits))
     return out.input
 
 
