@@ -147,6 +147,17 @@ def test_a_token_that_was_not_sampled_has_no_support_and_gives_zero(device):
         assert not any(each.any() for each in (log_probs, *torch.autograd.grad(log_probs.sum(), leaves)))
 
 
+def test_a_target_outside_its_support_has_trls_value_and_that_values_gradient(device):
+    leaves, targets = operands(device, [torch.float32]), torch.arange(N, device=device)
+    arguments = targets, 1.0, 64, None, 1.0, (), targets[:, None] + torch.arange(1, 4, device=device), None
+    ours, theirs, exact = (
+        outcome(lambda *leaves, f=function: f(*leaves, *arguments), leaves, FIELDS)
+        for function in (OURS.apply, kernels.ChunkedLogProbFunction.apply, log_prob_formula)
+    )
+    torch.testing.assert_close(ours["log_probs"], theirs["log_probs"])
+    torch.testing.assert_close(ours, exact)
+
+
 def test_only_the_first_of_tied_classes_is_top1(device):
     hidden, weight, _ = (each.detach().round() for each in operands(device, [F32], (4,)))  # their sums are exact
     bias, targets = torch.zeros(V, device=device), torch.tensor([5, 6, 290, 4], device=device)
