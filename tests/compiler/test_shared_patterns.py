@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from fusing import B, D, Model, T, V, assert_same_outcome, batch, outcome
 from patterns import COMPUTED, FUSED, LOSS, SHARING, STATS, flat_loss, ids, z_loss
-from rewriting import DROP, KEEP
+from rewriting import DROP, KEEP, within_ours
 from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch._higher_order_ops import scan
 from torch.utils.checkpoint import checkpoint
@@ -74,10 +74,6 @@ def test_inductor_compiles_one_graph_for_all_sizes_that_holds_no_logits(where, n
         event for event in profile.events() if event.name in ("aten::addmm", "aten::mm") and not within_ours(event)
     ]
     assert around_our_ops and not any(V in shape for event in around_our_ops for shape in event.input_shapes)
-
-
-def within_ours(event):
-    return event is not None and (event.name.startswith("fused_losses::") or within_ours(event.cpu_parent))
 
 
 @pytest.mark.parametrize(("backend", "op"), [(KEEP, "cross_entropy"), (DROP, STATS)])

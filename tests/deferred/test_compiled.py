@@ -10,7 +10,7 @@ import transformers
 from fusing import Model, V, batch, findings, llama, loss_and_gradients, outcome, text
 from patterns import FUSED
 from ranks import on_ranks
-from torch._dynamo.backends.common import aot_autograd
+from rewriting import Noting
 from torch._dynamo.utils import counters
 from torch.nn.parallel import DistributedDataParallel
 
@@ -18,21 +18,6 @@ import torch_fused_losses as tfl
 
 LOSS, STATS, REAL = "linear_cross_entropy", "linear_token_stats", None
 pytestmark = pytest.mark.filterwarnings("error:this fused model")
-
-
-class Noting:
-    """A backend that is none of ours, and notes what each graph holds that is as wide as the logits."""
-
-    def __init__(self):
-        self.graphs = []
-
-    def __call__(self, module, inputs):
-        def note(graph, _):
-            values = [node.meta.get("val") for node in graph.graph.nodes if node.op == "call_function"]
-            self.graphs.append([v.shape for v in values if torch.is_tensor(v) and v.dim() > 1 and v.shape[-1] == V])
-            return graph.forward
-
-        return aot_autograd(fw_compiler=note)(module, inputs)
 
 
 def gemma():

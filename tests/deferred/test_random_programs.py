@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusing import Model, batch, findings, outcome
+from kl_patterns import KL, Models, long_batch
 
 import torch_fused_losses as tfl
 
@@ -114,21 +115,19 @@ def test_random_uses_that_share_passes(request, graphs, any_size, seed, compiled
     assert shared >= rounds / 6
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_random_programs(request, where, seed):
-    rng, model, (x, y) = random.Random(seed), Model().to(where), batch(where)
-    compared = fused = 0
-    for _ in range(rounds := 600 if request.config.getoption("stress") else 60):
-        program = as_program(source := draw(rng))
-        if where == "cuda" and "weight.data" in source:
+def compare_random_programs(sources, model, fuse, inputs):
+    """What became of the logits in each program that runs, fused or not."""
+    for source in sources:
+        program = as_program(source)
+        if inputs[0].is_cuda and "weight.data" in source:
             continue  # its error is a device assert, which would end this process
         try:
-            expected = outcome(program, copy.deepcopy(model), x, y)
+            expected = outcome(program, copy.deepcopy(model), *inputs)
         except (RuntimeError, IndexError, ValueError):
             continue
         try:
             with findings() as found:
-                ours = outcome(program, tfl.fuse(copy.deepcopy(model), always=True), x, y)
+                ours = outcome(program, fuse(copy.deepcopy(model)), *inputs)
         except RuntimeError as error:
             # PyTorch marks a view that is taken without gradients as requiring one, though it sends none back.
             is_marked_view = "no_grad()" in source and re.search("requires?.grad", str(error))
@@ -145,5 +144,82 @@ def test_random_programs(request, where, seed):
                 value.nan_to_num().float().norm(),
             )
             assert error <= tolerance * (size + 1), f"{name} of\n{source}"
-        compared, fused = compared + 1, fused + any(found)
-    assert compared > rounds / 2 and fused > rounds / 5
+        yield found
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_random_programs(request, where, seed):
+    rng, model, rounds = random.Random(seed), Model().to(where), 600 if request.config.getoption("stress") else 60
+    sources = (draw(rng) for _ in range(rounds))
+    found = list(compare_random_programs(sources, model, lambda each: tfl.fuse(each, always=True), batch(where)))
+    assert len(found) > rounds / 2 and sum(map(any, found)) > rounds / 5
+
+
+# What may happen to both models' logits, to one model's, and to the terms of their divergence.
+ON_BOTH = ["a / 2", "a[1:]", "a[..., ::2, :]", "a.flatten(0, -2)", "a.transpose(0, -2)", "a[..., :-1]", "a[None]"]
+ON_BOTH += ["a[kept[: len(a)]]"]
+ON_ONE = ["a.float()", "a.clone()", "a * 0.5", "-a", "a.tanh()", "a + n.offset[: a.shape[-1]]", "a * n.scale.detach()"]
+ON_TERMS = [*ON_BOTH, "-a", "a.contiguous()", "a.detach()", "a.abs()"]
+DIVERGENCES = [
+    "F.kl_div(a.log_softmax(-1), b.softmax(-1), reduction=how)",
+    "F.kl_div(F.log_softmax(a, -1), F.log_softmax(b, -1), reduction=how, log_target=True)",
+    "F.kl_div(a.log_softmax(-1), b.log_softmax(-1).exp(), reduction=how)",
+    "b.softmax(-1) * (b.log_softmax(-1) - a.log_softmax(-1))",
+    "(b.log_softmax(-1) - a.log_softmax(-1)) * a.softmax(-1)",
+]
+TOTALS = ["a.sum(-1)", "a.sum()", "a.mean()", "a.mean(-1, keepdim=True)", "a.sum((0, -1))", "a.sum(-1).mean()"]
+TOTALS += ["(a.sum(-1) * ids(a, *a.shape[:-1])).sum()", "a.sum(0)"]
+TEACHERS = ["with torch.no_grad(): t = m.teacher(x)"] * 3 + ["t = m.teacher(x).detach()", "t = m.teacher(x)"]
+TEACHERS += ["t = s.detach()", "t = m.padded(x.detach())[..., :-7]"]
+
+
+def draw_distillation(rng, events):
+    def on(line, **names):
+        return re.sub(r"\b[abn]\b", lambda found: names[found[0]], line)
+
+    lines = ["kept = torch.arange(99, device=x.device) % 3 != 1", "s = m.student(x)", rng.choice(TEACHERS)]
+    for _ in range(rng.randrange(4)):
+        sides = [("s", "m.student"), ("t", "m.padded")]
+        step, sides = (rng.choice(ON_BOTH), sides) if rng.random() < 0.5 else (rng.choice(ON_ONE), [rng.choice(sides)])
+        lines += [f"{name} = " + on(step, a=name, n=model) for name, model in sides]
+    (a, b), divergence = rng.sample("st", 2), rng.choice(DIVERGENCES)
+    how = rng.choice(["none", "none", "sum", "batchmean", "mean"]) if "how" in divergence else "none"
+    lines.append("k = " + on(divergence, a=a, b=b).replace("how", repr(how)))
+    if how == "none":
+        lines += ["k = " + on(step, a="k") for step in rng.choices(ON_TERMS, k=rng.choice([0, 0, 1, 2]))]
+    lines.append("out.append(" + (on(rng.choice(TOTALS), a="k") if how == "none" else "k") + ")")
+    others = [f"out.append({use})" for use in rng.sample(SHARED_USES, rng.choice([0, 0, 1]))]
+    for line in others + (rng.choices(events, k=rng.choice([0, 1, 1, 2])) if events else []):
+        at = rng.randint(3, len(lines))
+        names = "stk" if any(each.startswith("k =") for each in lines[:at]) and line not in others else "st"
+        line = re.sub(r"\bm\.", f"m.{rng.choice(['student', 'teacher'])}.", line)
+        lines.insert(at, on(line, a=rng.choice(names), b=rng.choice(names)))
+    return "\n".join(lines)
+
+
+@pytest.mark.filterwarnings("ignore:reduction. 'mean'")
+@pytest.mark.parametrize("seed", range(3))
+def test_random_distillations(request, where, seed):
+    rng, rounds = random.Random(seed), 800 if request.config.getoption("stress") else 80
+    sources = (draw_distillation(rng, EVENTS) for _ in range(rounds))
+    found = list(compare_random_programs(sources, Models().to(where), Models.fused, long_batch(where)))
+    assert len(found) > rounds / 2 and sum(KL in each for each in found) > rounds / 5
+
+
+@pytest.mark.filterwarnings("ignore:reduction. 'mean'")
+@pytest.mark.parametrize("seed", range(2))
+def test_random_distillations_in_a_graph(request, graphs, any_size, seed):
+    rng, models, inputs, fused = random.Random(seed), Models(), batch("cpu"), 0
+    events = ["a.mul_(2)", "a.tanh_()", "a[..., 0] = 1", "a = b", "out.append(a.sin())", *["pass"] * 10]
+    for _ in range(rounds := 200 if request.config.getoption("stress") else 12):
+        program = as_program(source := draw_distillation(rng, events))
+        try:
+            expected = outcome(program, models, *inputs)
+        except (RuntimeError, IndexError, ValueError):
+            continue
+        torch.compiler.reset()
+        graphs.modules.clear()
+        ours = outcome(torch.compile(program, backend="fused_losses", fullgraph=True), models, *inputs)
+        torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-3, equal_nan=True, msg=source)
+        fused += KL in graphs.ops()
+    assert fused >= rounds / 6

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from fusing import V
 from reference import assert_as_accurate, results
+from torch._dynamo.backends.common import aot_autograd
 from torch.fx.node import map_arg
 from torch.overrides import TorchFunctionMode
 
@@ -53,6 +55,25 @@ class Graphs:
         op = next(node for node in nodes if str(node.target).startswith("fused_losses."))
         arguments, options, (outputs,) = map_arg((op.args, op.kwargs, nodes[-1].args), shape)
         return f"{op.target.__name__}{arguments} {dict(options)}\nreturn {outputs}"
+
+
+class Noting:
+    """A backend that is none of ours, and notes what each graph holds that is as wide as the logits."""
+
+    def __init__(self):
+        self.graphs = []
+
+    def __call__(self, module, inputs):
+        def note(graph, _):
+            values = [node.meta.get("val") for node in graph.graph.nodes if node.op == "call_function"]
+            self.graphs.append([v.shape for v in values if torch.is_tensor(v) and v.dim() > 1 and v.shape[-1] == V])
+            return graph.forward
+
+        return aot_autograd(fw_compiler=note)(module, inputs)
+
+
+def within_ours(event):
+    return event is not None and (event.name.startswith("fused_losses::") or within_ours(event.cpu_parent))
 
 
 def tensors(device="cpu", dtype=torch.float32, rows=(3, 7), hidden=16, classes=29):

@@ -10,6 +10,10 @@ class Kind(Enum):
     PROBS = auto()
     PROBS_TIMES_LOGITS = auto()
     PROBS_TIMES_LOG_PROBS = auto()
+    # These take a student's logits and a teacher's, and `divergence.py` leads to them.
+    LOG_RATIO = auto()  # the student's log-probs less the teacher's
+    FORWARD_KL_TERMS = auto()
+    REVERSE_KL_TERMS = auto()
 
 
 _ENTROPY_TERMS = {

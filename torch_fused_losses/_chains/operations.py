@@ -27,6 +27,7 @@ SLICES = {"getitem", "narrow", "select"}
 PRODUCTS = {"mul", "multiply", "mul_", "imul"}
 QUOTIENTS = {"div", "divide", "true_divide", "truediv", "div_", "itruediv"}
 SUMS = {"add", "add_", "iadd"}
+DIFFERENCES = {"sub", "subtract"}
 IN_PLACE = {"mul_", "div_", "tanh_", "add_", "imul", "itruediv", "iadd"}
 
 MOST_IDS = 128  # a token, in a `gather`. Backward compares each pair of them

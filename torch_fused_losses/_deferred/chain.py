@@ -20,6 +20,13 @@ from .open_pass import OpenPass
 from .settings import LaterUse
 
 
+def in_dtype(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """On the meta device `empty_like` is written in Python, and slow."""
+    if like.is_contiguous():
+        return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device="meta")
+    return torch.empty_like(like, dtype=dtype)
+
+
 class Term(NamedTuple):
     matmul: Matmul
     factor: float = 1.0
@@ -72,6 +79,20 @@ class Logits:
 
     def whole(self) -> "Logits":
         return replace(self, tokens=None)
+
+    def at(self, places: Tensor, are_distinct: bool) -> "Logits":
+        """These of its rows."""
+        tokens = places if self.tokens is None else self.tokens[places]
+        return replace(self, tokens=tokens, are_distinct=are_distinct and self.are_distinct)
+
+    def equals(self, other: "Logits") -> bool:
+        """Whether both are known to hold the same values, as when a program writes `logits / 2` twice."""
+
+        def described(logits: Logits) -> tuple[Any, ...]:
+            tensors = logits.tokens, logits.factor, *logits.biases
+            return logits.terms, logits.classes, logits.scaling, *map(id, tensors)
+
+        return described(self) == described(other)
 
     @property
     def first(self) -> Matmul:
@@ -136,6 +157,7 @@ class Chain:
     dim: int
     is_differentiable: bool  # gradients have been on all the way
     form: Form = field(default_factory=Form)
+    teacher: Logits | None = None  # for a form of two models, whose `logits` are the student's. It gets no gradient
 
     @staticmethod
     def of(matmul: Matmul) -> "Chain":
@@ -151,10 +173,12 @@ class Chain:
     def token_shape(self) -> tuple[int, ...]:
         return (*self.like.shape[: self.dim], *self.like.shape[self.dim + 1 :])
 
+    def is_laid_out_like(self, other: "Chain") -> bool:
+        return (self.like.shape, self.dim, self.device) == (other.like.shape, other.dim, other.device)
+
     def is_like(self, other: "Chain") -> bool:
         """Whether the two can be combined element by element."""
-        is_laid_out_alike = (self.like.shape, self.dim, self.device) == (other.like.shape, other.dim, other.device)
-        return is_laid_out_alike and self.is_differentiable == other.is_differentiable
+        return self.is_laid_out_like(other) and self.is_differentiable == other.is_differentiable
 
     def is_class_dim(self, dim: Any) -> bool:
         """For a `dim` as a caller passed it."""
@@ -162,16 +186,14 @@ class Chain:
             (dim,) = dim
         return type(dim) is int and dim in (self.dim, self.dim - self.like.dim())
 
-    def token_grid(self) -> Tensor:
-        """The tokens' numbers, in their shape."""
-        tokens = self.logits.tokens
-        every = torch.arange(math.prod(self.token_shape), device=self.device) if tokens is None else tokens
-        return every.view(self.token_shape)
+    def row_grid(self) -> Tensor:
+        """The rows' numbers, in the tokens' shape."""
+        return torch.arange(math.prod(self.token_shape), device=self.device).view(self.token_shape)
 
     def with_logits(self, **changes: Any) -> "Chain":
         """Other values, of which nothing is known yet."""
         return replace(self, logits=replace(self.logits, **changes, uses=Uses()))
 
-    def with_tokens(self, tokens: Tensor, are_distinct: bool = True) -> "Chain":
-        are_distinct &= self.logits.are_distinct
-        return replace(self, logits=replace(self.logits, tokens=tokens.flatten(), are_distinct=are_distinct))
+    def with_rows(self, rows: Tensor, are_distinct: bool = True) -> "Chain":
+        picked = rows.flatten(), are_distinct
+        return replace(self, logits=self.logits.at(*picked), teacher=self.teacher and self.teacher.at(*picked))

@@ -26,7 +26,11 @@ one_thread = threading.RLock()  # no thread may note a step on a tensor that ano
 
 @dataclass(eq=False)
 class Family:
-    """The nodes that come from one call of an output layer, or from several that were added up."""
+    """The nodes that come from one call of an output layer, or from several that were added up.
+
+    A node of two models belongs to the student's family, and is a guest among the `nodes` of the teacher's. The two are
+    computed together only while it lives, so a later read of the teacher's logits does not cost the student's.
+    """
 
     nodes: weakref.WeakSet["Node"] = field(default_factory=weakref.WeakSet)
     tensors: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)  # by id
@@ -44,7 +48,7 @@ class Node:
     ) -> None:
         self.chain: Chain | None = chain
         self.real: Tensor | None = None
-        self.family: Family = parents[0].family if parents else Family()
+        self.family: Family = trained_among(parents).family if parents else Family()
         self.conditions = Conditions.now(chain.device)
         self._number, self._compute, self._parents = next(_numbers), compute, parents
         self._as_computed: Any = None
@@ -53,14 +57,27 @@ class Node:
         self.operands: list[Tensor] = list(trained.values()) if chain.is_differentiable else []
         self.family.nodes.add(self)
         for other in {parent.family for parent in parents} - {self.family}:
-            self._adopt(other)
+            if chain.teacher is None:
+                self._adopt(other)
+            else:
+                other.nodes.add(self)
 
     def _adopt(self, other: Family) -> None:
         self.family.nodes |= other.nodes
         self.family.tensors.update(other.tensors)
         self.family.bypassed |= other.bypassed
         for node in other.nodes:
-            node.family = self.family
+            if node.family is other:
+                node.family = self.family
+
+    def _waiting_relatives(self) -> list["Node"]:
+        """The latest first."""
+        families, waiting = [self.family], set[Node]()
+        for family in families:
+            for node in [node for node in family.nodes if node.chain is not None]:
+                waiting.add(node)
+                families += {each.family for each in (node, *node._parents)} - set(families)
+        return sorted(waiting, key=lambda node: -node._number)
 
     def with_gradient(self) -> "Node":
         """For a copy that was made with gradients off: the same copy with them on."""
@@ -78,12 +95,12 @@ class Node:
         del self._compute, self._parents  # which frees a tensor in between that nothing else holds
         self.chain = None
 
-    def realize(self, obstacle: Obstacle) -> Tensor:
+    def realize(self, obstacle: Obstacle, trains_another: bool = False) -> Tensor:
+        """`trains_another` says that they serve a training step even if they need no gradient, as a teacher's do."""
         with one_thread:
             if self.chain is not None:
-                waiting = [node for node in self.family.nodes if node.chain is not None]
-                waiting.sort(key=lambda node: -node._number)
-                trains = any(node.operands for node in waiting)
+                waiting = self._waiting_relatives()
+                trains = trains_another or any(node.operands for node in waiting)
                 report.not_fused(self.chain.logits.first.settings, obstacle, trains)
                 while waiting:
                     waiting.pop()._replay()
@@ -109,3 +126,8 @@ class Node:
                 "a fused model's logits get a gradient both from a custom autograd.Function and from another use: "
                 "pass retain_graph=True to backward, or call unfuse"
             ) from error
+
+
+def trained_among(nodes: Sequence[Node]) -> Node:
+    """The first that needs a gradient, or else the first."""
+    return next((node for node in nodes if node.operands), nodes[0])

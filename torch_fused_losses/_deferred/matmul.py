@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._chains.findings import Obstacle
+from .._chains.teacher_guard import sample_of
 from .._runtime.checks import FLOATS
 from .._runtime.torch_internals import assert_on_device
 from .conditions import Conditions, autocast_dtype
@@ -95,11 +96,7 @@ class Matmul:
 
     def _sampled(self) -> Tensor | None:
         """The bits of one number of each class. Fused optimizers and writes to `.data` leave the version alone."""
-        return (
-            self.weight.detach()[:, 0].clone(memory_format=torch.contiguous_format).view(torch.uint8)
-            if is_plain(self.weight)
-            else None
-        )
+        return sample_of(self.weight) if is_plain(self.weight) else None
 
     def _refuse_changed_weight(self) -> None:
         if writes_to(self.weight) != self._version:
@@ -112,14 +109,14 @@ class Matmul:
             elif not is_same:
                 raise RuntimeError(_CHANGED)
 
-    def _has_lost_weight(self) -> bool:
+    def has_lost_weight(self) -> bool:
         return is_plain(self.weight) and self.weight.untyped_storage().nbytes() == 0
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """FSDP gathers the weight again if it has to, and once more in backward."""
         unit = None
-        if self._has_lost_weight():
+        if self.has_lost_weight():
             if self.layer is not None and (unit := fsdp_unit_of(self.layer)) is not None:
                 unit.unshard()
         try:
@@ -130,7 +127,7 @@ class Matmul:
 
     def check_weight(self) -> None:
         """Raise unless it is what it was."""
-        if self._has_lost_weight():
+        if self.has_lost_weight():
             raise RuntimeError(_LOST)
         self._refuse_changed_weight()
 

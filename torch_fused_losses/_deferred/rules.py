@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._chains.operations import IN_PLACE, PRODUCTS, SUMS
+from .._chains.operations import DIFFERENCES, IN_PLACE, PRODUCTS, SUMS
 from .._runtime.torch_internals import is_observed
 from .calls import Call, functions_named
 from .chain import Chain
-from .history import Node
+from .history import Node, trained_among
 from .internals import tree_leaves, tree_map_only
 from .matmul import is_plain
 from .steps import STEPS
 from .uses import USES
 
 RULES = functions_named(STEPS | USES)
+_PAIRING = {"kl_div", *DIFFERENCES, *PRODUCTS} - IN_PLACE  # a teacher's logits may come first in these
 
 
 def apply_rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | Tensor | None:
@@ -28,20 +29,23 @@ def apply_rule(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> No
     node, *rest = args or [None]
     if name in (PRODUCTS | SUMS) - IN_PLACE and len(rest) == 1 and not kwargs and is_plain(node):
         node, *rest = reversed(args)
-    if not isinstance(node, Node) or node.chain is None or not node.conditions.allow_deferring():
+    if not isinstance(node, Node) or node.chain is None:
         return None
     others = tree_leaves((rest, kwargs))
     tensors = [each for each in others if isinstance(each, Tensor)]
     nodes = [each for each in others if isinstance(each, Node)]
+    if not all(each.conditions.allow_deferring() for each in (node, *nodes)):
+        return None
     if is_observed([node.chain.logits.first.hidden, *tensors]):
         return None
-    trains_others = any(each.requires_grad for each in tensors) or any(each.operands for each in nodes)
+    trains_others = any(each.requires_grad for each in tensors)
+    trains_others |= name not in _PAIRING and any(each.operands for each in nodes)
     if trains_others and torch.is_grad_enabled() and not node.chain.is_differentiable:
         return None  # our op would run without gradients
-    if name in USES:
-        return _use(node, _call(name, function, node, rest, kwargs))
+    if name in USES and not (name == "kl_div" and kwargs.get("reduction") == "none"):
+        return _use(trained_among([node, *nodes]), _call(name, function, node, rest, kwargs))
     joining = {id(each) for other in nodes for each in other.operands} - set(map(id, node.operands))
-    has_new_operand = joining or any(each.requires_grad for each in tensors)
+    has_new_operand = (joining and node.operands) or any(each.requires_grad for each in tensors)
     if has_new_operand and any(each.family.bypassed for each in (node, *nodes)):
         return None  # the operand may come from these logits, and a node's operands must be independent
     if name in IN_PLACE and not _may_change_in_place(node, node.chain, nodes):
@@ -72,7 +76,9 @@ def _may_change_in_place(node: Node, chain: Chain, others: list[Node]) -> bool:
 
 
 def _use(node: Node, call: Call) -> Tensor | None:
-    with torch.set_grad_enabled(torch.is_grad_enabled() and call.chain.is_differentiable):
+    """`node` is the argument that a gradient would have reached."""
+    assert node.chain is not None
+    with torch.set_grad_enabled(torch.is_grad_enabled() and node.chain.is_differentiable):
         result = USES[call.name](call.chain, call)
     node.family.bypassed |= result is not None and result.requires_grad
     return result

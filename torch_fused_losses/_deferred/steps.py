@@ -14,6 +14,8 @@ from torch import Tensor
 
 from .._chains.operations import (
     CASTS,
+    DIFFERENCES,
+    IN_PLACE,
     PERMUTATIONS,
     PRODUCTS,
     QUOTIENTS,
@@ -25,16 +27,10 @@ from .._chains.operations import (
 )
 from .._chains.sums import may_join
 from .._runtime.checks import FLOATS
+from . import divergence
 from .calls import Call
-from .chain import Chain, Term
+from .chain import Chain, Term, in_dtype
 from .matmul import is_plain
-
-
-def _in_dtype(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """On the meta device `empty_like` is written in Python, and slow."""
-    if like.is_contiguous():
-        return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device="meta")
-    return torch.empty_like(like, dtype=dtype)
 
 
 def _with_result(chain: Chain, call: Call) -> Chain | None:
@@ -42,7 +38,7 @@ def _with_result(chain: Chain, call: Call) -> Chain | None:
     dtype = call.result_dtype()
     if dtype not in FLOATS or widens_to_float64(chain.like.dtype, dtype):
         return None
-    return replace(chain, like=_in_dtype(chain.like, dtype))
+    return replace(chain, like=in_dtype(chain.like, dtype))
 
 
 def _cast(chain: Chain, call: Call) -> Chain | None:
@@ -59,7 +55,7 @@ def _cast(chain: Chain, call: Call) -> Chain | None:
     return (
         None
         if widens_to_float64(probe.dtype, result.dtype)
-        else replace(chain, like=_in_dtype(chain.like, result.dtype))
+        else replace(chain, like=in_dtype(chain.like, result.dtype))
     )
 
 
@@ -94,7 +90,7 @@ def _view(chain: Chain, call: Call) -> Chain | None:
 
     places = moved(torch.empty(chain.token_shape, device="meta"))
     if places.numel() != math.prod(chain.token_shape) or not places.is_contiguous():
-        chain = chain.with_tokens(moved(chain.token_grid()))
+        chain = chain.with_rows(moved(chain.row_grid()))
     return replace(chain, like=like, dim=dim)
 
 
@@ -113,13 +109,13 @@ def _pick_tokens(chain: Chain, index: tuple[Any, ...]) -> Chain | None:
         if not (index[-1] is ... or (isinstance(index[-1], slice) and index[-1] == slice(None))):
             return None
         index = index[:-1]
-    tokens = chain.token_grid()[index]
+    tokens = chain.row_grid()[index]
     strides = list(chain.like.stride())
     if not tokens.is_contiguous() or strides != sorted(strides, reverse=True):  # the result would not be contiguous
         return None
     like = chain.like.new_empty((*tokens.shape, chain.logits.classes))
     are_masks = all(entry.dtype == torch.bool for entry in index if isinstance(entry, Tensor))
-    return replace(chain.with_tokens(tokens, are_distinct=are_masks), like=like, dim=tokens.dim())
+    return replace(chain.with_rows(tokens, are_distinct=are_masks), like=like, dim=tokens.dim())
 
 
 def _slice(chain: Chain, call: Call) -> Chain | None:
@@ -170,6 +166,8 @@ def _scale(chain: Chain, call: Call) -> Chain | None:
     other, divides = call.other(), call.name in QUOTIENTS
     if isinstance(other, int | float):
         scaled = _times_number(chain, other, divides)
+    elif isinstance(other, Chain) and (chain.teacher or other.teacher):
+        scaled = None if divides or call.name in IN_PLACE else divergence.product(chain, other)
     elif isinstance(other, Chain):
         scaled = None if divides else _times_chain(chain, other)
     else:
@@ -228,6 +226,16 @@ def _softmax(chain: Chain, call: Call) -> Chain | None:
     return form and _with_result(replace(chain, form=form, like=chain.like.new_empty(chain.like.shape)), call)
 
 
+def _subtract(chain: Chain, call: Call) -> Chain | None:
+    ratio = divergence.difference(chain, call)
+    return ratio and _with_result(ratio, call)
+
+
+def _kl_div(chain: Chain, call: Call) -> Chain | None:
+    terms = divergence.unreduced(chain, call)
+    return terms and _with_result(terms, call)
+
+
 STEPS: dict[str, Callable[[Chain, Call], Chain | None]] = {
     **dict.fromkeys(CASTS, _cast),
     **dict.fromkeys(RESHAPES, _reshape),
@@ -235,9 +243,11 @@ STEPS: dict[str, Callable[[Chain, Call], Chain | None]] = {
     **dict.fromkeys(SLICES, _slice),
     **dict.fromkeys(PRODUCTS | QUOTIENTS, _scale),
     **dict.fromkeys(SUMS, _add),
+    **dict.fromkeys(DIFFERENCES, _subtract),
     **dict.fromkeys(("tanh", "tanh_"), _tanh),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     "detach": _detach,
     "neg": _negate,
     "exp": _exp,
+    "kl_div": _kl_div,  # without a reduction
 }

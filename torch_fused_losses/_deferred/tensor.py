@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import enable_reentrant_dispatch
 from torch.utils.hooks import RemovableHandle
 
+from .._chains.divergence import NOT_A_PAIR
 from .._chains.findings import Obstacle
 from .._chains.operations import IN_PLACE, METADATA
 from .._runtime.torch_internals import keeps_graph
@@ -29,7 +30,7 @@ from .internals import (
     tree_leaves,
     tree_map_only,
 )
-from .matmul import Matmul
+from .matmul import Matmul, is_plain
 from .rules import RULES, apply_rule
 
 _PROPERTIES = """
@@ -212,9 +213,9 @@ def _empty_like(tensor: DeferredLogits) -> Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
 
 
-def _real(tensor: DeferredLogits, obstacle: Obstacle) -> Tensor:
+def _real(tensor: DeferredLogits, obstacle: Obstacle, trains_another: bool = False) -> Tensor:
     _chain_of(tensor)
-    real = tensor._node.realize(obstacle)
+    real = tensor._node.realize(obstacle, trains_another)
     with as_plain_tensors(), torch.enable_grad():
         if tensor.grad_fn is not tensor._link:
             tensor._link, tensor._unwrapped = tensor.grad_fn, _Unwrap.apply(tensor, real)
@@ -229,8 +230,11 @@ def _refuse_gradient(_: Tensor) -> None:
 
 
 def _with_values(function: Any, args: Sequence[Any], kwargs: dict[str, Any], deferred: list[DeferredLogits]) -> Any:
-    obstacle = _needed_by(_name(function))
-    reals = {id(tensor): _real(tensor, obstacle) for tensor in deferred}
+    is_kl_div = RULES.get(function) == "kl_div"
+    obstacle = NOT_A_PAIR if is_kl_div else _needed_by(_name(function))
+    # Only the teacher may be fused. If the student is too, the warning is its own.
+    plain = [each for each in args if is_plain(each)] if is_kl_div and torch.is_grad_enabled() else []
+    reals = {id(tensor): _real(tensor, obstacle, any(each.requires_grad for each in plain)) for tensor in deferred}
     args, kwargs = tree_map_only(DeferredLogits, lambda tensor: reals[id(tensor)], (args, kwargs))
     result = function(*args, **kwargs)
     for tensor in deferred:

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._chains.divergence import TOTALS
 from .._chains.operations import MOST_IDS, widens_to_float64
 from .._chains.signatures import LOSS_DEFAULTS, LOSS_PARAMETERS
 from .._chains.uses import LOSSES, REDUCTIONS, gather_pattern, gathered, loss_pattern, reduction_of
 from .._runtime.checks import FLOATS
 from .._runtime.torch_internals import reshape_as_new
+from . import divergence
 from .calls import Call
 from .chain import Chain
 from .matmul import is_plain
@@ -72,6 +74,8 @@ def _gather(chain: Chain, call: Call) -> Tensor | None:
 
 
 def _reduce(chain: Chain, call: Call) -> Tensor | None:
+    if chain.teacher is not None:
+        return divergence.summed(chain, call) if call.name in TOTALS else None
     given, reduction = call.bind("dim keepdim dtype", keepdim=False, dtype=None), reduction_of(call.name, chain.form)
     if given is None or reduction is None or not chain.is_class_dim(given["dim"]):
         return None
@@ -92,4 +96,5 @@ USES: dict[str, Callable[[Chain, Call], Tensor | None]] = {
     **dict.fromkeys(LOSSES, _cross_entropy),
     **dict.fromkeys(REDUCTIONS, _reduce),
     "gather": _gather,
+    "kl_div": divergence.reduced,
 }

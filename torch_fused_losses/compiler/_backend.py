@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from .._chains.findings import Finding, Outcome
 from .._runtime.torch_internals import key_compile_cache_on_sources
 from ..functional._head import checked_workspace
-from . import _cross_entropy, _embedding_bag, _log_probs, _softmax
+from . import _cross_entropy, _divergence, _embedding_bag, _log_probs, _softmax
 from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, is_erased, reset_cuda_graphs
 from ._fusion import Context, Ending
 from ._hazards import Hazards
@@ -31,12 +31,13 @@ RULES = {
     "cross_entropy": Rule("cross_entropy", _cross_entropy.cross_entropy),
     "nll_loss": Rule("log_softmax + nll_loss", _cross_entropy.nll_loss),
     "gather": Rule("log_softmax + gather", _log_probs.gather),
+    "kl_div": Rule("kl_div", _divergence.left_alone),
     "embedding_bag": Rule("embedding_bag", _embedding_bag.embedding_bag),
     "softmax": Rule("softmax", _softmax.softmax),
     "log_softmax": Rule("log_softmax", _softmax.softmax),
 }
 
-_LOSSES = ("cross_entropy", "nll_loss", "gather")
+_LOSSES = ("cross_entropy", "nll_loss", "gather", "kl_div")
 
 # While this is set, it is told each graph's findings and break, and the graph then runs without Inductor.
 observer: ContextVar[Callable[[list[Finding], str | None], None] | None] = ContextVar("observer", default=None)
@@ -44,15 +45,18 @@ observer: ContextVar[Callable[[list[Finding], str | None], None] | None] = Conte
 
 def _outcomes(graph: Graph, context: Context, names: Collection[str]) -> Iterator[tuple[Node, str, Outcome]]:
     """First of the uses that share an output layer, and then of each node on its own."""
-    blocked = {}
+    blocked, settled = {}, set[Node]()
     for use, outcome in fuse_together(graph, context):
-        if outcome.op is None:
+        if isinstance(use, _divergence.Divergence):  # it has no form on logits, for a rule to fall back on
+            settled |= {node for node in (use.node, *use.chain.nodes) if operation(node) == "kl_div"}
+            yield use.node, use.pattern, outcome
+        elif outcome.op is None:
             blocked[use.node] = use.pattern, outcome
         else:
             yield use.node, use.pattern, outcome
     for node in list(graph.nodes):
         rule = RULES[name] if (name := str(operation(node))) in names and not is_erased(node) else None
-        if rule and (alone := rule.apply(node, context)):
+        if rule and node not in settled and (alone := rule.apply(node, context)):
             if node in blocked and alone.obstacle is not None and alone.obstacle.costly:
                 alone = alone._replace(obstacle=blocked[node][1].obstacle)  # its fellows are not what stands in the way
             yield node, rule.pattern, alone

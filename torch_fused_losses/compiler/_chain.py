@@ -150,9 +150,11 @@ def other_uses(node: Node, edges: Collection[tuple[Node, Node]]) -> Iterator[tup
             yield node, user
 
 
-def follow(loss: Node, logits: Node, dim: int, hazards: Hazards, *, log_probs: bool) -> Chain:
+def follow(
+    loss: Node, logits: Node, dim: int, hazards: Hazards, *, log_probs: bool, is_detached: bool = False
+) -> Chain:
     """The longest chain that one fused op can stand for. With `log_probs`, it may pass one `log_softmax`."""
-    chain = Chain(loss, logits, dim, hazards)
+    chain = Chain(loss, logits, dim, hazards, is_detached=is_detached)
     while chain.against_taking_over(chain.source) is None:
         step = step_before(chain.source, chain.source_dim)
         if step is None or not _may_extend(chain, step, log_probs):

@@ -65,7 +65,10 @@ def _returned_logits(output: Node, result: Any, hazards: Hazards) -> _Returned |
         return None
     detached = [result] if operation(result) == "detach" else []
     logits = first_argument(result) if detached else result
-    chain = with_matmul(follow(output, logits, value(logits).dim() - 1, hazards, log_probs=False))
+    is_detached = not hazards.may_need_gradient(logits)  # as a teacher's are, from a block without gradients
+    chain = with_matmul(
+        follow(output, logits, value(logits).dim() - 1, hazards, log_probs=False, is_detached=is_detached)
+    )
     if not isinstance(chain, Chain) or (matmul := chain.matmul) is None:
         return None
     if chain.has(Pick) or any(term.transposed for term in matmul.terms):
@@ -128,9 +131,11 @@ def _spent_by(step: Node, returned: _Returned) -> list[Node]:
 
 def _make(returned: _Returned, known: dict[Node, Any], settings: Settings) -> Tensor:
     """It adds its steps to `known`, so that two outputs of one matmul are relatives."""
+    layer = returned.layer()
+    settings = (layer is not None and settings_of(layer)) or settings  # a graph may hold the heads of two models
     for step in [step for step in returned.nodes if step not in known]:
         if step in returned.matmuls:
-            known[step] = _deferred_matmul(returned.matmuls[step], known, returned.layer(), settings)
+            known[step] = _deferred_matmul(returned.matmuls[step], known, layer, settings)
             continue
         args, kwargs = map_arg(returned.arguments[step], known.__getitem__)
         function: Any = getattr(Tensor, str(step.target)) if step.op == "call_method" else step.target
@@ -165,12 +170,15 @@ class _Fusing:
         ending = Ending.RETURN if graph_break is None else Ending.BREAK
         graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
         marked = [node for each in graphs for node in each.nodes if FUSED_HEAD in node.meta]
+        # A teacher's head may have been traced first, but a loss runs with the settings of the head that it trains.
+        trained = (settings_of(node.meta[FUSED_HEAD]()) for node in marked if value(node).requires_grad)
+        settings = next(trained, None) or settings
         # As without a compiler, the CPU does not stand back.
         always = settings.always or all(value(node).is_cpu for node in marked)
         context = Context(ending, False, False, differentiates_itself(graph), Hazards(graph))
         context = context._replace(workspace_bytes=settings.workspace_bytes, always=always, only_fused_heads=True)
         outcomes = list(rewrite(module, context))
-        self._report(outcomes, marked)
+        _report(outcomes, marked, settings)
         for node in marked:
             del node.meta[FUSED_HEAD]
         module.recompile()
@@ -183,23 +191,24 @@ class _Fusing:
             values = compiled(*arguments)
             known = dict(zip(placeholders, arguments, strict=True)) | dict(zip(outputs, values, strict=True))
             others = iter(values)
-            made = {place: _make(returned, known, settings) for place, returned in deferred.items()}
+            made = {place: _make(returned, known, self._settings) for place, returned in deferred.items()}
             for logits in made.values() if outcomes else ():
                 note_loss(logits)
             return tuple(made[place] if place in made else next(others) for place in range(len(results)))
 
         return run
 
-    def _report(self, outcomes: list[tuple[Finding, int]], marked: list[Node]) -> None:
-        if observe := observer.get():
-            observe([finding for finding, _ in outcomes if finding.op], None)  # our backend reports the others
-            return
-        for finding, level in outcomes:
-            if level == logging.WARNING:
-                report.warn_once(self._settings, Obstacle(str(finding.reason), str(finding.remedy)), finding.location)
-        if any(finding.reason for finding, _ in outcomes):
-            return
-        for node in (node for node in marked if value(node).requires_grad and _is_computed(node)):
-            reason = "the compiled graph uses them in a way that does not fuse, or breaks before their loss"
-            obstacle = Obstacle(reason, "Compile only the model's blocks, or see `explain`")
-            report.warn_once(self._settings, obstacle, location(node))
+
+def _report(outcomes: list[tuple[Finding, int]], marked: list[Node], settings: Settings) -> None:
+    if observe := observer.get():
+        observe([finding for finding, _ in outcomes if finding.op], None)  # our backend reports the others
+        return
+    for finding, level in outcomes:
+        if level == logging.WARNING:
+            report.warn_once(settings, Obstacle(str(finding.reason), str(finding.remedy)), finding.location)
+    if any(finding.reason for finding, _ in outcomes):
+        return
+    for node in (node for node in marked if value(node).requires_grad and _is_computed(node)):
+        reason = "the compiled graph uses them in a way that does not fuse, or breaks before their loss"
+        obstacle = Obstacle(reason, "Compile only the model's blocks, or see `explain`")
+        report.warn_once(settings, obstacle, location(node))

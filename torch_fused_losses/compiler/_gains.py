@@ -41,6 +41,8 @@ class Request(NamedTuple):
     reduction: str
     label_smoothing: float = 0.0
     several_ids: bool = False
+    divergences: int = 0  # each has a teacher's matmul, and gradients of its own
+    teacher_itemsize: int = 0  # if the teacher's logits count as saved too
 
 
 def _size(size: Any) -> int:
@@ -123,13 +125,16 @@ def against_matmul(
     trains = value(chain.loss).requires_grad
     # What the op holds in place of the logits: its workspace, and in the fallback a wide sum and copies besides.
     trains_weight = trains and any(value(term.weight).requires_grad for term in matmul.terms)
-    sums = (2 * trains_weight + bool(matmul.adapters)) * classes * hidden + 4 * tokens * hidden
-    if (tokens * classes - sums) * matmul.dtype.itemsize > workspace_bytes:
+    weights = 2 * trains_weight * (1 + request.divergences) + bool(matmul.adapters)
+    sums, teachers = weights * classes * hidden + 4 * tokens * hidden, tokens * classes * request.teacher_itemsize
+    if (tokens * classes - sums) * matmul.dtype.itemsize + teachers > workspace_bytes:
         return None
     if logits.is_cpu and tokens * classes + sums <= _TOY_ELEMENTS:
         return None
     if logits.is_cpu:
         slower = "on the CPU only a saving of memory is a gain"
+    elif request.divergences:
+        slower = "a divergence is fused only to save memory"
     elif matmul.adapters:
         slower = "an adapter has the op copy the weight"
     elif tokens < hidden or classes < max(7 * hidden, _FEWEST_CLASSES_OF_A_MATMUL):

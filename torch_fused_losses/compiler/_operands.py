@@ -53,6 +53,13 @@ class Operands:
 
         return map_arg(argument, wrap)
 
+    def as_head(self, is_differentiable: bool, on_all_tokens: bool = False) -> dict[str, Any]:
+        """The keywords of a public linear op, with the tokens flat."""
+        rows = torch.flatten(aten.unsqueeze(self.all_rows if on_all_tokens else self.rows, 0), 0, -2)
+        head = dict(self.options, input=rows, linear_weight=self.weight)
+        detached = [] if is_differentiable else [name for name in head if isinstance(head[name], Proxy)]
+        return head | {name: torch.detach(head[name]) for name in detached}
+
     def by_token(self, tensor: Any, *last: Any) -> Any:
         """`tensor` with its tokens shaped like those of `rows`."""
         sizes = (size_of(self.rows, dim, size) for dim, size in enumerate(self._token_shape))

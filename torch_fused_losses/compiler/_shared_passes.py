@@ -1,4 +1,7 @@
-"""Rewriting all the uses of one output layer together, so that they share their passes as they do under `fuse`."""
+"""Rewriting all the uses of one output layer together, so that they share their passes as they do under `fuse`.
+
+A divergence ties two output layers together, and the uses of both are then rewritten or left alone as one group.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.proxy import GraphAppendingTracer
 
+from .._chains.divergence import OP, Terms
 from .._chains.findings import Obstacle, Outcome
 from .._chains.forms import Form, Kind
 from .._chains.operations import METADATA
@@ -16,8 +20,16 @@ from .._chains.uses import LOSSES, gathered, reduction_of
 from .._ops.common.dtypes import statistics_dtype
 from .._ops.common.loss import NO_ID
 from ._chain import Chain, other_uses
+from ._divergence import Divergence, divergence_of
 from ._dynamo_internals import changes_gradient_mode, known_number, switches_autocast
-from ._fusion import Context, against_own_derivatives, comes_from_fused_head, drop_chains, verdict_on_matmul
+from ._fusion import (
+    Context,
+    against_own_derivatives,
+    comes_from_fused_head,
+    drop_chains,
+    erase_unused,
+    verdict_on_matmul,
+)
 from ._gains import Request
 from ._nodes import COPIES_AND_VIEWS, between, operation, value
 from ._operands import Operands, aten, hand_over, size_of, writing_in_place_of
@@ -37,12 +49,7 @@ class _Ops:
         self.classes, self.has_cap = int(use.chain.classes), "softcap" in operands.options
         self.is_differentiable, self.called = use.is_differentiable, list[str]()
         self._dtype = statistics_dtype(value(use.chain.source))
-        rows = torch.flatten(aten.unsqueeze(operands.all_rows if on_all_tokens else operands.rows, 0), 0, -2)
-        given = dict(operands.options, input=rows, linear_weight=operands.weight, workspace_bytes=workspace_bytes)
-        self._head = {name: self._as_needed(each) for name, each in given.items()}
-
-    def _as_needed(self, operand: Any) -> Any:
-        return operand if self.is_differentiable or isinstance(operand, int | float) else torch.detach(operand)
+        self._head = operands.as_head(use.is_differentiable, on_all_tokens) | {"workspace_bytes": workspace_bytes}
 
     def _call(self, op: str, ids: Any, **options: Any) -> Any:
         head = dict(self._head)
@@ -150,9 +157,24 @@ def _read_and_made(use: Use) -> tuple[int, int]:
     return read or 0, made or 1
 
 
-def _replace(uses: list[Use], context: Context) -> Iterator[tuple[Use, str]]:
-    results, tracer = list[tuple[Use, Node]](), GraphAppendingTracer(uses[0].node.graph)
-    for sharing in _sharings(uses):
+def _write_divergence(use: Divergence, tracer: GraphAppendingTracer, workspace_bytes: int) -> Any:
+    with writing_in_place_of(use.chain, tracer) as student, writing_in_place_of(use.teacher, tracer) as teacher:
+        terms = Terms(use.form, student.as_head(use.is_differentiable), teacher.as_head(False), use.repeats_matmuls)
+        options: dict[str, Any] = {"workspace_bytes": workspace_bytes}
+        if use.token_weights is not None:
+            weights, wide = torch.flatten(student.proxy(use.token_weights)), statistics_dtype(value(use.chain.source))
+            options |= {"mask": torch.ne(weights, 0), "sample_weight": aten.to(weights, wide)}
+        logits, sizes = student.proxy(use.chain.logits), enumerate(value(use.chain.logits).shape)
+        is_asked = range(value(use.chain.logits).dim()) if use.is_by_token else use.total.averaged
+        shape = [size_of(logits, dim, size) if dim in is_asked else None for dim, size in sizes]
+        return aten.to(
+            use.total.of_terms(terms, shape, use.chain.dim, use.is_by_token, **options), value(use.node).dtype
+        )
+
+
+def _replace(uses: list[Use | Divergence], context: Context) -> Iterator[tuple[Use | Divergence, str]]:
+    results, tracer = list[tuple[Use | Divergence, Node]](), GraphAppendingTracer(uses[0].node.graph)
+    for sharing in _sharings([use for use in uses if isinstance(use, Use)]):
         with_ids = next((use for use in sharing.uses if use.has_ids), sharing.uses[0])
         if with_ids is not sharing.uses[0]:
             _move_before(with_ids, sharing.uses[0].node)
@@ -166,41 +188,79 @@ def _replace(uses: list[Use], context: Context) -> Iterator[tuple[Use, str]]:
             results.append((use, result.node))
             op = ops.called[0] if ops.called else op  # or the pass of an earlier use serves it
             yield use, op
-    for use, result in results:  # only now, since one use's result may be an operand of another
-        hand_over(use.node, result)
+    for divergence in _divergences(uses):
+        results.append((divergence, _write_divergence(divergence, tracer, context.workspace_bytes).node))
+        yield divergence, OP
+    for replaced, result in results:  # only now, since one use's result may be an operand of another
+        hand_over(replaced.node, result)
+    erase_unused(tracer.graph, [node for divergence in _divergences(uses) for node in divergence.passed])
 
 
-def _is_a_loss(use: Use) -> bool:
+def _divergences(uses: list[Use | Divergence]) -> list[Divergence]:
+    return [use for use in uses if isinstance(use, Divergence)]
+
+
+def _is_a_loss(use: Use | Divergence) -> bool:
     """A layer whose results are only picked or ranked need not be an output layer."""
+    if isinstance(use, Divergence):
+        return True
     return use.name in ("cross_entropy", "logsumexp") or (not use.form.is_logits and use.name != "argmax")
 
 
-def _is_for_a_single_rule(uses: list[Use]) -> bool:
+def _is_for_a_single_rule(uses: list[Use | Divergence]) -> bool:
     """Those rules can also fuse a loss on logits that stay."""
     use, *others = uses
+    if isinstance(use, Divergence):
+        return False
     has_rule = use.name in LOSSES or (use.name == "gather" and use.form == Form(Kind.LOG_PROBS))
     return not others and has_rule and use.chain.is_simple
 
 
-def _request(uses: list[Use]) -> tuple[Use, Request]:
-    lead = max(uses, key=lambda use: (use.is_differentiable, use.name in LOSSES))
+def _teachers_itemsize(divergence: Divergence) -> int:
+    """Its logits count towards the gain only if the op takes no more matmuls than the program, and copies no weight."""
+    matmul = divergence.teacher.matmul
+    assert matmul is not None
+    return 0 if divergence.repeats_matmuls or matmul.adapters else matmul.dtype.itemsize
+
+
+def _request(uses: list[Use | Divergence]) -> tuple[Use | Divergence, Request]:
+    lead = max(uses, key=lambda use: (use.is_differentiable, isinstance(use, Divergence) or use.name in LOSSES))
     ids: Tensor = torch.empty(0, dtype=torch.int64, device="meta")
+    if isinstance(lead, Divergence) or _divergences(uses):
+        itemsize = _teachers_itemsize(lead) if isinstance(lead, Divergence) and len(uses) == 1 else 0
+        return lead, Request(ids, "none", divergences=len(_divergences(uses)), teacher_itemsize=itemsize)
     if lead.name in LOSSES and sum(use.is_differentiable for use in uses) <= 1:
         return lead, Request(ids, lead.given["reduction"], float(value(lead.given["label_smoothing"])))
     return lead, Request(ids, "none", several_ids=True)
 
 
-def fuse_together(graph: Graph, context: Context) -> Iterator[tuple[Use, Outcome]]:
+def _read(node: Node, context: Context) -> Use | Divergence | None:
+    if divergence := divergence_of(node, context.hazards):
+        return (
+            divergence if not context.only_fused_heads or all(map(comes_from_fused_head, divergence.chains)) else None
+        )
+    return use_of(node, context.hazards) if operation(node) in ENDS else None
+
+
+def _groups(graph: Graph, context: Context) -> list[list[Node]]:
+    """The nodes that are uses, by output layer."""
+    groups: dict[frozenset[Node], list[Node]] = {}
+    for node in graph.nodes:
+        if use := _read(node, context):
+            own = frozenset(chain.matmul.nodes[-1] for chain in use.chains if chain.matmul)
+            joined = [layers for layers in groups if layers & own]
+            earlier = [each for layers in joined for each in groups.pop(layers)]
+            groups[own.union(*joined)] = [*sorted(earlier), node]
+    return sorted(groups.values())
+
+
+def fuse_together(graph: Graph, context: Context) -> Iterator[tuple[Use | Divergence, Outcome]]:
     """An outcome without an op leaves its use to the single rules."""
     if against_own_derivatives(context):
         return
-    groups: dict[Node, list[Use]] = {}
-    for node in graph.nodes:
-        if operation(node) in ENDS and (use := use_of(node, context.hazards)) and use.chain.matmul:
-            groups.setdefault(use.chain.matmul.nodes[-1], []).append(use)
-    for ends in [[use.node for use in uses] for uses in groups.values()]:
+    for ends in _groups(graph, context):
         # Read anew, since an earlier group's result may be an operand here.
-        uses = [use for node in ends if (use := use_of(node, context.hazards))]
+        uses = [use for node in ends if (use := _read(node, context))]
         if not uses or _is_for_a_single_rule(uses):
             continue
         if comes_from_fused_head(uses[0].chain) if context.only_fused_heads else any(map(_is_a_loss, uses)):
@@ -215,7 +275,7 @@ def _against_returned_probabilities(chains: list[Chain], edges: set[tuple[Node, 
     return None
 
 
-def _fuse_group(uses: list[Use], context: Context) -> Iterator[tuple[Use, Outcome]]:
+def _fuse_group(uses: list[Use | Divergence], context: Context) -> Iterator[tuple[Use | Divergence, Outcome]]:
     chains = [chain for use in uses for chain in use.chains]
     edges = {edge for chain in chains for edge in chain.edges}
     nodes = dict.fromkeys(node for chain in chains for node in chain.nodes)

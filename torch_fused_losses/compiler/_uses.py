@@ -73,7 +73,7 @@ class _Reading(NamedTuple):
     form: Form
 
 
-def _read(chain: Chain) -> _Reading | None:
+def read(chain: Chain) -> _Reading | None:
     """Follow it back as far as any step goes, and then forward to see what it stands for."""
     while (step := step_before(chain.source, chain.source_dim)) and not chain.against_taking_over(chain.source):
         chain = replace(chain, steps=(*chain.steps, step))
@@ -85,7 +85,7 @@ def _read(chain: Chain) -> _Reading | None:
     for step in reversed(whole.steps):
         assert form is not None
         if isinstance(step, Product):
-            other = _read(replace(chain, logits=step.other, dim=step.dim, steps=(), reader=step.node))
+            other = read(replace(chain, logits=step.other, dim=step.dim, steps=(), reader=step.node))
             so_far = replace(whole, steps=tuple(reversed(earlier)), logits=step.source, dim=step.dim)
             if other is None or not so_far.has_same_logits(other.chain) or so_far.selection != other.chain.selection:
                 return None
@@ -120,10 +120,10 @@ def use_of(node: Node, hazards: Hazards) -> Use | None:
     if (bound := _arguments(node, name, value(input).dim())) is None:
         return None
     given, dim = bound
-    read = _read(Chain(node, input, dim, hazards, is_detached=not hazards.may_need_gradient(node)))
-    if read is None or hazards.change_after(node, node.all_input_nodes):
+    reading = read(Chain(node, input, dim, hazards, is_detached=not hazards.may_need_gradient(node)))
+    if reading is None or hazards.change_after(node, node.all_input_nodes):
         return None
-    chains, form = (read.chain, *read.factors), read.form
+    chains, form = (reading.chain, *reading.factors), reading.form
     is_float = value(node).is_floating_point() and not widens_to_float64(value(input).dtype, value(node).dtype)
     if not known_number(chains[0].classes) or not (is_float or name == "argmax"):
         return None
