@@ -211,7 +211,7 @@ here: cross_entropy becomes linear_cross_entropy.
 here: cross_entropy becomes cross_entropy. The output layer is not fused: the logits are still needed after a graph break. Remove the break that follows the loss.
 here: the graph breaks. TORCH_LOGS=graph_breaks says why.
 here: cross_entropy becomes linear_cross_entropy, and the returned logits are None.
-Found no cross_entropy, softmax or embedding_bag, and no log_softmax with nll_loss or gather. Code that is compiled with another backend is not looked into.""",
+Found no cross_entropy, softmax or embedding_bag, and no log_softmax with nll_loss, gather or kl_div. Code that is compiled with another backend is not looked into.""",
     )
     (finding,) = tfl.explain(with_logits, *made.values()).findings
     assert (finding.pattern, finding.op, finding.dropped_logits) == ("cross_entropy", "cross_entropy", False)

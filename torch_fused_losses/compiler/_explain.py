@@ -27,7 +27,7 @@ class Explanation:
 
     def __str__(self) -> str:
         nothing = (
-            "Found no cross_entropy, softmax or embedding_bag, and no log_softmax with nll_loss or gather. "
+            "Found no cross_entropy, softmax or embedding_bag, and no log_softmax with nll_loss, gather or kl_div. "
             "Code that is compiled with another backend is not looked into."
         )
         breaks = (f"{place}: the graph breaks. TORCH_LOGS=graph_breaks says why." for place in self.graph_breaks)
