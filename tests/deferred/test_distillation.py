@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from capture import host_never_waits
 from fusing import V, batch, findings, llama, outcome, text
 from kl_patterns import (
     COMPUTED,
@@ -75,16 +76,27 @@ def test_no_token_is_picked():
 
 
 @pytest.mark.parametrize(
-    ("name", "make", "matmuls"),
-    [("temperature", long_batch, 2), ("reverse", long_batch, 2), ("by token", long_batch, 4), ("sum", batch, 4)],
+    ("name", "make", "repeats"),
+    [
+        ("mean", long_batch, False),
+        ("picked terms", long_batch, False),
+        ("by token", long_batch, True),
+        ("sum", batch, True),
+    ],
 )
-def test_a_reduced_loss_of_enough_tokens_computes_each_models_logits_once(monkeypatch, name, make, matmuls):
-    from torch_fused_losses._ops.divergence import fallback
+def test_a_reduced_loss_of_enough_tokens_repeats_no_matmul(name, make, repeats):
+    with torch.profiler.profile() as profile:
+        outcome(FUSED[name][0], Models().fused(), *make("cpu"))
+    assert ("fused_losses::_linear_divergence_backward" in {event.name for event in profile.events()}) == repeats
 
-    calls, logit_chunks = [], fallback.logit_chunks
-    monkeypatch.setattr(fallback, "logit_chunks", lambda *args: calls.append(None) or logit_chunks(*args))
-    outcome(FUSED[name][0], Models().fused(), *make("cpu"))
-    assert len(calls) == matmuls
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["temperature", "by token", "beside a cross entropy"])
+def test_the_host_never_waits(name):
+    models, inputs = Models().cuda().fused(), long_batch("cuda")
+    with host_never_waits():
+        FUSED[name][0](models, *inputs).sum().backward()
+    assert models.student.head.weight.grad.isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -135,6 +147,14 @@ def test_a_teacher_that_is_updated_before_the_loss(through_data):
     update(models.teacher, through_data)
     with pytest.raises(RuntimeError, match="after the output layer's weight has changed"):
         kl(s, t)
+
+
+def test_a_teacher_whose_weight_is_freed_before_backward():
+    models = Models().fused()
+    loss = FUSED["by token"][0](models, *batch("cpu")).sum()
+    models.teacher.head.weight.untyped_storage().resize_(0)  # as FSDP's `reshard` does
+    with pytest.raises(RuntimeError, match="teacher's output layer has changed or been freed"):
+        loss.backward()
 
 
 def test_a_teacher_that_was_made_in_inference_mode():

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._runtime.torch_internals import assert_on_device
 
 _CHANGED = (
-    "the teacher's output layer has changed since the fused divergence was taken, and backward needs it: "
+    "the teacher's output layer has changed or been freed since its fused divergence, and backward needs it: "
     "update the teacher after backward, or call unfuse"
 )
 
@@ -35,6 +35,8 @@ _watch.register_fake(_sampled)
 
 @torch.library.custom_op("fused_losses::_check_teacher", mutates_args=())
 def _check(gradient: Tensor, watched: Sequence[Tensor], sample: Tensor) -> Tensor:
+    if any(each.untyped_storage().nbytes() == 0 for each in watched):
+        raise RuntimeError(_CHANGED)
     gradient, now = _sampled(gradient, watched)
     is_same = (now == sample).all()
     if not is_same.is_cpu:

@@ -277,7 +277,9 @@ def left_alone(node: Node, context: Context) -> Outcome | None:
     chains = [side.logits for side in sides if not context.only_fused_heads or comes_from_fused_head(side.logits)]
     if not chains:
         return None
-    verdict = verdict_on_matmul(chains[0], [], Request(torch.empty(0, device="meta"), "none", divergences=1), context)
+    verdict = verdict_on_matmul(
+        chains[0], [], Request(torch.empty(0, device="meta"), "none", has_divergence=True), context
+    )
     no_gain = verdict if isinstance(verdict, Obstacle) else None
     obstacle = against_own_derivatives(context) or no_gain or _why_left_alone(end, given, sides, len(chains))
     return Outcome(obstacle=obstacle)

@@ -41,7 +41,8 @@ class Request(NamedTuple):
     reduction: str
     label_smoothing: float = 0.0
     several_ids: bool = False
-    divergences: int = 0  # each has a teacher's matmul, and gradients of its own
+    has_divergence: bool = False
+    gradient_sets: int = 1  # a divergence shares no backward with another use
     teacher_itemsize: int = 0  # if the teacher's logits count as saved too
 
 
@@ -125,7 +126,7 @@ def against_matmul(
     trains = value(chain.loss).requires_grad
     # What the op holds in place of the logits: its workspace, and in the fallback a wide sum and copies besides.
     trains_weight = trains and any(value(term.weight).requires_grad for term in matmul.terms)
-    weights = 2 * trains_weight * (1 + request.divergences) + bool(matmul.adapters)
+    weights = 2 * trains_weight * request.gradient_sets + bool(matmul.adapters)
     sums, teachers = weights * classes * hidden + 4 * tokens * hidden, tokens * classes * request.teacher_itemsize
     if (tokens * classes - sums) * matmul.dtype.itemsize + teachers > workspace_bytes:
         return None
@@ -133,7 +134,7 @@ def against_matmul(
         return None
     if logits.is_cpu:
         slower = "on the CPU only a saving of memory is a gain"
-    elif request.divergences:
+    elif request.has_divergence:
         slower = "a divergence is fused only to save memory"
     elif matmul.adapters:
         slower = "an adapter has the op copy the weight"

@@ -228,7 +228,9 @@ def _request(uses: list[Use | Divergence]) -> tuple[Use | Divergence, Request]:
     ids: Tensor = torch.empty(0, dtype=torch.int64, device="meta")
     if isinstance(lead, Divergence) or _divergences(uses):
         itemsize = _teachers_itemsize(lead) if isinstance(lead, Divergence) and len(uses) == 1 else 0
-        return lead, Request(ids, "none", divergences=len(_divergences(uses)), teacher_itemsize=itemsize)
+        trained = [use for use in uses if use.is_differentiable]
+        sets = len(_divergences(trained)) + any(isinstance(use, Use) for use in trained)
+        return lead, Request(ids, "none", has_divergence=True, gradient_sets=sets, teacher_itemsize=itemsize)
     if lead.name in LOSSES and sum(use.is_differentiable for use in uses) <= 1:
         return lead, Request(ids, lead.given["reduction"], float(value(lead.given["label_smoothing"])))
     return lead, Request(ids, "none", several_ids=True)
