@@ -3,6 +3,7 @@
 import pytest
 import torch
 from distilling import BETAS, arguments, assert_matches, formula
+from helpers import each_mode, traced
 from reference import results
 
 import torch_fused_losses as tfl
@@ -41,6 +42,14 @@ def test_classes_that_a_model_rules_out(device, dtype, beta, biases, value):
 def test_a_kl_divergence_that_is_truly_infinite(device, dtype, beta, bias):
     made = ruling_out(arguments(device, dtype, width=400, beta=beta, bias=True), bias)
     assert tfl.linear_divergence(**made) == formula(**made) == torch.inf
+
+
+@each_dtype
+@pytest.mark.parametrize(("beta", "bias"), [(0.0, "linear_bias"), (1.0, "teacher_bias")])
+@pytest.mark.parametrize("value", [-6e4, -1e5, -1e9])
+def test_a_finite_mask_keeps_a_kl_divergence_finite(device, dtype, beta, bias, value):
+    made = ruling_out(arguments(device, dtype, width=400, beta=beta, bias=True), bias, value=value)
+    assert all(each.isfinite().all() for each in assert_matches(made).values())
 
 
 @each_beta
@@ -97,6 +106,12 @@ def test_a_learned_scale_of_zero(device):
     assert assert_matches(made)["logit_scale"] != 0
 
 
+def test_a_learned_scales_gradient_may_exceed_float16(device):
+    made = arguments(device, torch.float16, bias=True, logit_scale="learned", normalizer=2.0**-10)
+    assert assert_matches(made | {"sample_weight": torch.full((37,), 2.0, device=device)})["logit_scale"].isfinite()
+    assert results(tfl.linear_divergence, made)["logit_scale"] > torch.finfo(torch.float16).max
+
+
 def test_a_learned_scale_beside_classes_that_are_ruled_out(device):
     made = arguments(device, width=400, bias=True, logit_scale="learned")
     expected = results(formula, ruling_out(made, "linear_bias", "teacher_bias", value=-1e4))
@@ -115,21 +130,24 @@ def test_the_teacher_gets_no_gradient(device, reduction):
 
 @each_schedule
 def test_a_teacher_that_ran_in_inference_mode(device, reduction):
-    made = arguments(device, rows=(3, 4), reduction=reduction)
+    made = arguments(device, rows=(3, 4), reduction=reduction, sample_weight=True, logit_scale="learned")
     with torch.inference_mode():
-        hidden = made["teacher_input"].clone()
-    tfl.linear_divergence(**made | {"teacher_input": hidden}).sum().backward()
+        theirs = {name: made[name].clone() for name in ("teacher_input", "mask")}
+    tfl.linear_divergence(**made | theirs).sum().backward()
     assert torch.equal(made["input"].grad, results(tfl.linear_divergence, made)["input"])
 
 
-def test_a_teacher_that_changes_before_backward(device):
-    """As a moving average does. Only a backward that multiplies again needs it."""
-    made = arguments(device)
+@each_mode
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize("name", ["teacher_weight", "teacher_bias", "teacher_input"])
+def test_a_teacher_that_changes_before_backward(name, through_data, compiled):
+    """As a moving average does, or a CUDA graph's next replay. Only a backward that multiplies again needs it."""
+    made = arguments("cpu", bias=True)
     expected = results(tfl.linear_divergence, made)["input"]
-    reduced, by_token = (tfl.linear_divergence(**made, reduction=each) for each in ("mean", "none"))
-    made["teacher_weight"].mul_(0.5)
+    reduced, by_token = (traced(tfl.linear_divergence, compiled)(**made, reduction=each) for each in ("mean", "none"))
+    (made[name].data if through_data else made[name]).mul_(0.5)
     assert torch.equal(torch.autograd.grad(reduced, made["input"])[0], expected)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match=r"update the teacher after backward|modified by an inplace operation"):
         by_token.sum().backward()
 
 

@@ -213,7 +213,7 @@ CALLS = {
     "support with outsiders": with_outsiders,
     "sharded head": sharded,
     "sharded logits": with_strays,
-    "forward KL": lambda: distil(torch.bfloat16, 0.0, **distilling.OPTIONS["temperatures"]),
+    "forward KL": lambda: distil(torch.bfloat16, 0.0, bias=True, **distilling.OPTIONS["temperatures"]),
     "reverse KL": lambda: distil(torch.float16, 1.0),
     "Jensen-Shannon": lambda: distil(torch.bfloat16, 0.5, teacher_dtype=torch.float32, bias=True),
     "weighted bags": lambda: pool(torch.bfloat16, "weighted", sparse=True, max_norm=1.0),

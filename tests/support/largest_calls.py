@@ -76,7 +76,7 @@ def _sampled(dtype, hidden, layout, **options):
 
 def _divergence(dtype, hidden, layout):
     sizes = (_TOKENS,), _CLASSES - (layout == "odd"), hidden - (layout == "odd"), hidden - (layout == "odd")
-    made = distilling.arguments("cpu", dtype, *sizes, beta=0.5, bias=True, softcap=5.0, logit_scale=0.7)
+    made = distilling.arguments("cpu", dtype, *sizes, beta=1.0, bias=True, softcap=5.0, logit_scale=0.7)
     made["linear_weight"] = _laid_out(made["linear_weight"], layout)
     _differentiate(tfl.linear_divergence(**_with_temperature(made)))
 

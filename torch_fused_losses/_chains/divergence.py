@@ -16,7 +16,6 @@ import torch
 
 from .findings import Obstacle
 from .forms import Form, Kind
-from .teacher_guard import guarded
 
 PATTERN, OP = "kl_div", "linear_divergence"
 KL_PARAMETERS = "target size_average reduce reduction log_target"  # after the input
@@ -93,14 +92,6 @@ def weighted(ratio: Pair, probs: Side, are_same: Callable[[Any, Any], bool]) -> 
     return None
 
 
-def repeats_matmuls(dtype: torch.dtype, by_token: bool, trains_head: bool) -> bool:
-    """Whether backward computes both models' logits again, which makes six matmuls of four.
-
-    `trains_head` says that more of the student than its hidden states needs a gradient.
-    """
-    return dtype == torch.float16 or (by_token and trains_head)
-
-
 class Total(NamedTuple):
     """A sum of the terms along `dims`, which include the classes, divided by the sizes of the `averaged` ones."""
 
@@ -143,15 +134,10 @@ class Terms(NamedTuple):
     form: Form
     student: dict[str, Any]
     teacher: dict[str, Any]
-    is_read_in_backward: bool  # the teacher's head
 
     def summed(self, **options: Any) -> Any:
         student, teacher = dict(self.student), self.teacher
         heads = student.pop("input"), student.pop("linear_weight"), teacher["input"], teacher["linear_weight"]
         options |= {new: teacher[old] for old, new in _OPTIONS_OF_A_TEACHER.items() if old in teacher}
         options |= {"vocab_size": teacher["vocab_size"]} if "vocab_size" in teacher else {}
-        values = torch.ops.fused_losses.linear_divergence(*heads, **student | options, beta=_BETAS[self.form.kind])
-        if not self.is_read_in_backward:
-            return values
-        watched = (teacher.get(name) for name in ("linear_weight", "linear_bias", "logit_scale_tensor"))
-        return guarded(values, [each for each in watched if each is not None])
+        return torch.ops.fused_losses.linear_divergence(*heads, **student | options, beta=_BETAS[self.form.kind])

@@ -17,11 +17,11 @@ from .._chains.divergence import (
     Total,
     kl_terms,
     log_ratio,
-    repeats_matmuls,
     weighted,
 )
 from .._chains.forms import Form
 from .._chains.operations import widens_to_float64
+from .._ops.divergence.ops import repeats_matmuls
 from .._runtime.checks import FLOATS
 from ..functional._public_ops import op_options
 from . import report
@@ -112,7 +112,7 @@ def _total(chain: Chain, total: Total, dtype: torch.dtype) -> Tensor | None:
             trains_head = any(getattr(each, "requires_grad", False) for name, each in head.items() if name != "input")
             repeats = trains and repeats_matmuls(student.first.dtype, by_token, trains_head)
             teachers_head = _lasting(teachers_head, is_borrowed) if repeats else teachers_head
-        terms = Terms(chain.form, op_options(head), op_options(teachers_head), repeats)
+        terms = Terms(chain.form, op_options(head), op_options(teachers_head))
         result = total.of_terms(terms, chain.like.shape, chain.dim, by_token)
     student.watch(result)
     report.fused(PATTERN, OP)

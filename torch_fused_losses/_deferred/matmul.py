@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from .._chains.findings import Obstacle
-from .._chains.teacher_guard import sample_of
+from .._ops.divergence.teacher_guard import sample_of
 from .._runtime.checks import FLOATS
 from .._runtime.torch_internals import assert_on_device
 from .conditions import Conditions, autocast_dtype

@@ -159,7 +159,7 @@ def _read_and_made(use: Use) -> tuple[int, int]:
 
 def _write_divergence(use: Divergence, tracer: GraphAppendingTracer, workspace_bytes: int) -> Any:
     with writing_in_place_of(use.chain, tracer) as student, writing_in_place_of(use.teacher, tracer) as teacher:
-        terms = Terms(use.form, student.as_head(use.is_differentiable), teacher.as_head(False), use.repeats_matmuls)
+        terms = Terms(use.form, student.as_head(use.is_differentiable), teacher.as_head(False))
         options: dict[str, Any] = {"workspace_bytes": workspace_bytes}
         if use.token_weights is not None:
             weights, wide = torch.flatten(student.proxy(use.token_weights)), statistics_dtype(value(use.chain.source))

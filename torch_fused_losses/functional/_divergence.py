@@ -11,6 +11,7 @@ from .._ops.divergence.ops import gradients_in_forward
 from .._ops.divergence.ops import linear_divergence as linear_divergence_op
 from .._ops.divergence.sharded import sharded_divergence, shared_by_ranks
 from .._ops.divergence.spec import MASKED, DivergenceArgs, Pair, Sum, Teacher
+from .._ops.divergence.teacher_guard import guarded
 from .._ops.linear.spec import Head
 from .._ops.vocab_parallel.shards import Shard
 from .._runtime.checks import as_scalar, check_integer, check_number, check_shape, check_tensor
@@ -98,6 +99,11 @@ def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
+def _saveable(tensor: Tensor) -> Tensor:
+    """Autograd saves no tensor that inference mode has made."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
 def _checked_teacher(input: Tensor, teacher_input: Tensor, weight: Tensor, bias: Tensor | None) -> Head:
     check_tensor("teacher_input", teacher_input, input)
     head = checked_head(teacher_input.detach(), _detached(weight), _detached(bias), TEACHER_NAMES)
@@ -150,10 +156,14 @@ def _with_learned_scale(pair: Pair, shard: Shard | None) -> Pair:
     scale = scale.to(statistics_dtype(input))
     constant = scale.detach().where(scale != 0, 1)  # a scale of zero goes into the operands
     one = scale / constant
-    input = input.where(pair.loss.target[:, None], 0) * one
+
+    def times(operand: Tensor, one: Tensor) -> Tensor:
+        return (operand.to(one.dtype) * one).to(operand.dtype)  # the gradient's sum would overflow in float16
+
+    input = times(input.masked_fill(~pair.loss.target[:, None], 0), one)
     if bias is not None:
         one = one if shard is None else shared_by_ranks(one, shard)
-        bias = bias.where(bias.isinf(), bias.masked_fill(bias.isinf(), 0) * one)
+        bias = bias.where(bias.isinf(), times(bias.masked_fill(bias.isinf(), 0), one))
     loss = pair.loss._replace(transform=transform._replace(logit_scale=constant))
     return pair._replace(head=Head(input, weight, bias), loss=loss)
 
@@ -205,7 +215,7 @@ def _run(
     loss = checked_loss(head.input, row_shape, columns, mask, options | {"ignore_index": MASKED})
     tokens, weight = head.input.shape[:1], loss.sample_weight
     if weight is not None:
-        weight = weight.to(statistics_dtype(input)).where(mask, 0).reshape(tokens)
+        weight = weight.to(statistics_dtype(input)).masked_fill(~mask, 0).reshape(tokens)
     loss = loss._replace(target=mask.reshape(tokens), sample_weight=weight)
     temperature = options.get("temperature", 1.0)
     teacher = _teachers_options(teachers_head, loss, teacher_logit_scale, teacher_softcap, temperature)
@@ -213,14 +223,17 @@ def _run(
     divisor, token_entropy = _divisor(loss, options.get("normalizer"), input), None
 
     in_forward = gradients_in_forward(pair)
-    if (shard is not None or not any(in_forward)) and torch.is_grad_enabled() and teacher_input.is_inference():
-        # Backward reads it, and autograd saves no tensor that inference mode has made.
-        pair = pair._replace(teacher_head=teacher._replace(teacher_input=teacher.teacher_input.clone()))
+    recomputes = torch.is_grad_enabled() and (shard is not None or not any(in_forward))
+    if recomputes:
+        teacher = teacher._replace(teacher_input=_saveable(teacher.teacher_input))
+        pair = pair._replace(teacher_head=teacher, loss=pair.loss._replace(target=_saveable(loss.target)))
     if shard is None:
         out = linear_divergence_op(DivergenceArgs(pair, divisor, workspace_bytes, in_forward, entropy))
         value, token_entropy = out.value, out.tables.sums[Sum.ENTROPY].clone() if entropy else None
     else:
         value = sharded_divergence(pair, divisor, workspace_bytes, shard)
+    if recomputes and any(each is not None and each.requires_grad for each in pair.head):
+        value = guarded(value, pair.teacher_head)
     return _Result(reshape_as_new(value, row_shape) if loss.reduction == "none" else value, token_entropy)
 
 

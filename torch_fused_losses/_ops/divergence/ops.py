@@ -24,36 +24,48 @@ def zeroed_tables(pair: Pair) -> Tables:
     return Tables(*[table.zero_() for table in Tables.empty(pair.head.input)])
 
 
+def repeats_matmuls(dtype: torch.dtype, by_token: bool, trains_head: bool) -> bool:
+    """Whether backward must compute both models' logits again, which makes six matmuls of four.
+
+    float16 gradients would underflow before backward scales them, and the weight's or the bias's is a sum over tokens
+    that needs each one's upstream gradient.
+    """
+    return dtype == torch.float16 or (by_token and trains_head)
+
+
 def gradients_in_forward(pair: Pair) -> Wanted:
-    """Those that forward can compute up to a factor, which takes four matmuls in all. Backward's would take six."""
+    """Those that forward can compute up to a factor."""
     wanted = Wanted(*[each is not None and each.requires_grad and torch.is_grad_enabled() for each in pair.head])
-    if pair.head.input.dtype == torch.float16:
-        return Wanted()  # they would underflow before backward scales them
-    needs_upstream = pair.loss.reduction == "none" and (wanted.grad_weight or wanted.grad_bias)
-    return Wanted() if needs_upstream else wanted
+    by_token, trains_head = pair.loss.reduction == "none", wanted.grad_weight or wanted.grad_bias
+    return Wanted() if repeats_matmuls(pair.head.input.dtype, by_token, trains_head) else wanted
 
 
 class Reduction(NamedTuple):
     """From the tokens' divergences to the result, and back."""
 
     sums: Tensor
-    loss: Loss
+    is_by_token: bool
+    sample_weight: Tensor | None
     divisor: Tensor | None
+
+    @staticmethod
+    def of(sums: Tensor, loss: Loss, divisor: Tensor | None) -> "Reduction":
+        return Reduction(sums, loss.reduction == "none", loss.sample_weight, divisor)
 
     @property
     def divergences(self) -> Tensor:
         return self.sums[Sum.LOSS].clamp(min=0)  # rounding may leave a term of nearly nothing negative
 
     def value(self) -> Tensor:
-        weighted = self.divergences if self.loss.sample_weight is None else self.divergences * self.loss.sample_weight
-        if self.loss.reduction == "none":
+        weighted = self.divergences if self.sample_weight is None else self.divergences * self.sample_weight
+        if self.is_by_token:
             return weighted
         return weighted.sum() if self.divisor is None else weighted.sum() / self.divisor
 
     def factors(self, grad_output: Tensor | None = None) -> Tensor:
         """The gradient of each token's divergence. A token without weight has none, even if the divisor is zero."""
         factor = self.sums.new_ones(()) if grad_output is None else grad_output
-        factor, weight = factor if self.divisor is None else factor / self.divisor, self.loss.sample_weight
+        factor, weight = factor if self.divisor is None else factor / self.divisor, self.sample_weight
         return factor.expand(self.sums.shape[1]) if weight is None else (weight * factor).where(weight != 0, 0)
 
     def option_gradients(self, needs: Needs, grad_output: Tensor) -> GradientsByName:
@@ -69,7 +81,7 @@ class Reduction(NamedTuple):
 def linear_divergence(passes: Passes, args: DivergenceArgs) -> DivergenceResults:
     pair, tables = args.pair, zeroed_tables(args.pair)
     gradients = gradient_buffers(pair.head, args.in_forward, pair.loss.classes)
-    reduction = Reduction(tables.sums, pair.loss, args.divisor)
+    reduction = Reduction.of(tables.sums, pair.loss, args.divisor)
     if any(args.in_forward):
         factors, out = reduction.factors().contiguous(), Gradients(*gradients)
         passes.forward_with_gradients(pair, args.workspace_bytes, tables, args.entropy, factors, out)
@@ -110,7 +122,7 @@ class SavedPair(NamedTuple):
     divisor: Tensor | None
 
     def gradients(self, needs: Needs, grad_output: Tensor) -> GradientsByName:
-        reduction, head = Reduction(self.tables.sums, self.pair.loss, self.divisor), HeadGradients()
+        reduction, head = Reduction.of(self.tables.sums, self.pair.loss, self.divisor), HeadGradients()
         if any(wanted := _wanted(needs)):
             factors = reduction.factors(grad_output)
             head = backward(BackwardArgs(self.pair, self.workspace_bytes, wanted, self.tables, factors))
@@ -137,7 +149,7 @@ def _wanted(needs: Needs) -> Wanted:
 
 def _setup(ctx: Any, args: DivergenceArgs, out: DivergenceResults) -> None:
     if any(args.in_forward):
-        reduction = Reduction(out.tables.sums, args.pair.loss, args.divisor)
+        reduction = Reduction.of(out.tables.sums, args.pair.loss, args.divisor)
         save_for_backward(ctx, _SavedGradients(out.gradients, args.in_forward, reduction))
     else:
         save_for_backward(ctx, SavedPair(args.pair, args.workspace_bytes, out.tables, args.divisor))

@@ -123,7 +123,7 @@ def _forward(ctx: Any, args: _Args) -> Tensor:
         norms, sums = _chained(gathered(torch.cat(_shard_tables(ShardArgs(local, workspace_bytes, None)))), pair.beta)
     tables = Tables(norms, sums.where(live_rows(pair.loss), 0))
     save_for_backward(ctx, _Saved(SavedPair(local, workspace_bytes, tables, divisor), shard))
-    return Reduction(tables.sums, pair.loss, divisor).value()
+    return Reduction.of(tables.sums, pair.loss, divisor).value()
 
 
 def _differentiate(ctx: Any, grad_output: Tensor, needs: Needs) -> GradientsByName:

@@ -23,7 +23,8 @@ _LEAST_QUICK_SHARE = 2**-6
 class Blocks:
     def __init__(self, pair: Pair, tables: Tables) -> None:
         self.pair, self.tables, self.classes = pair, tables, range(pair.loss.classes)
-        self.student, self.teacher = Logits(pair.student, Norm.STUDENT_SHIFT), Logits(pair.teacher, Norm.TEACHER_SHIFT)
+        self.student = Logits(pair.student, Norm.STUDENT_SHIFT, is_denominator=pair.beta == 0)
+        self.teacher = Logits(pair.teacher, Norm.TEACHER_SHIFT, is_denominator=pair.beta == 1)
         self.head, both = self.student.head, (self.student, self.teacher)
         self.class_bytes = sum(each.dtype.itemsize for each in both)  # of one token, as are the next
         self.other_bytes = sum(each.table_bytes for each in both) + 4 * len(Sum) * self._splits(len(self.classes))
@@ -138,6 +139,8 @@ class Blocks:
             PRECISION=head.precision,
             STUDENT_TILE=self.student.tiling.columns,
             TEACHER_TILE=self.teacher.tiling.columns,
+            STUDENT_PACKED=self.student.is_packed,
+            TEACHER_PACKED=self.teacher.is_packed,
             RUNS=_RUNS,
             STEPS=_STEPS,
             num_warps=1,

@@ -21,6 +21,23 @@ _MATMUL_ARGUMENTS = (
 )
 
 
+@triton.jit
+def pack(centred):
+    """As float16. No entry is positive, so one below float16's range takes the bits of its magnitude in bfloat16."""
+    magnitude = (((-centred).to(tl.int32, bitcast=True) + 0x8000) >> 16).to(tl.int16)
+    bits = tl.where(centred < -65504.0, magnitude, centred.to(tl.float16).to(tl.int16, bitcast=True))
+    return bits.to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def unpack(stored, PACKED: tl.constexpr):
+    centred = stored.to(tl.float32)
+    if PACKED:
+        bits = stored.to(tl.int16, bitcast=True).to(tl.int32)
+        centred = tl.where(bits > 0, -(bits << 16).to(tl.float32, bitcast=True), centred)
+    return centred
+
+
 @triton.jit(do_not_specialize=["first", "hidden_row", "block_classes"])
 def centred_logits(
     hidden,
@@ -40,6 +57,7 @@ def centred_logits(
     block_classes,
     width,
     classes,
+    PACKED: tl.constexpr,
     EXACT: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -78,7 +96,7 @@ def centred_logits(
         z = tl.where(tl.arange(0, COLUMNS)[None, :] < classes - column, z, -float("inf"))
         row_max = tl.max(z, 1)
         centred = z - shift_for(row_max)[:, None]
-        write_tile(out, row, column_tile * COLUMNS, centred, PIECES, False)
+        write_tile(out, row, column_tile * COLUMNS, pack(centred) if PACKED else centred, PIECES, False)
         at = tl.cast(capacity, tl.int64) * (column // COLUMNS) + local
         tl.store(sum_exps + at, tl.sum(exp(centred), 1))
         tl.store(maxima + at, row_max)
@@ -121,9 +139,12 @@ def merge_tiles(
 class Logits:
     """A block holds them in at least three more bits than their operands have: float16 for bfloat16, else float32."""
 
-    def __init__(self, model: Model, norm_field: Norm) -> None:
+    def __init__(self, model: Model, norm_field: Norm, is_denominator: bool) -> None:
+        """The log-probs of a KL divergence's denominator count even where its probabilities are zero."""
         dtype = model.head.input.dtype
         self.dtype = torch.float16 if dtype == torch.bfloat16 else torch.float32
+        # A bias may hold a mask, such as -1e9.
+        self.is_packed = is_denominator and self.dtype == torch.float16 and model.head.linear_bias is not None
         # A wide tile of float32 results would leave no room for float16 operands.
         self.head = CompactHead(*model, None, "heavy" if dtype == torch.float16 else "usual", with_target_logits=False)
         self.tiling, self.norm_field = self.head.tilings.logits, norm_field
@@ -154,6 +175,7 @@ class Logits:
             capacity=rows,
             first_class=classes.start,
             block_classes=len(classes),
+            PACKED=self.is_packed,
             EXACT=self.dtype == torch.float32,
         )
 

@@ -12,6 +12,7 @@ from ...common.kernels.transform import times_scale, times_slope
 from ...linear import spec
 from ...linear.kernels.matmul import TILE, live_rows
 from ..spec import Norm, Sum
+from .logits import unpack
 
 RUN = tl.constexpr(spec.RUN)
 STUDENT, TEACHER = tl.constexpr(Norm.STUDENT_SHIFT.value), tl.constexpr(Norm.TEACHER_SHIFT.value)
@@ -98,6 +99,8 @@ def compare_logits(
     PRECISION: tl.constexpr,
     STUDENT_TILE: tl.constexpr,
     TEACHER_TILE: tl.constexpr,
+    STUDENT_PACKED: tl.constexpr,
+    TEACHER_PACKED: tl.constexpr,
     RUNS: tl.constexpr,
     STEPS: tl.constexpr,
 ):
@@ -125,14 +128,15 @@ def compare_logits(
         for step in range(start, stop, RUNS):
             run = (step + tl.arange(0, RUNS))[:, None]
             inside, column = run < stop, first_class + run * RUN
-            centred = tl.load(student_logits + local * stride + run * RUN + lanes, inside, other=-float("inf"))
+            students = tl.load(student_logits + local * stride + run * RUN + lanes, inside, other=-float("inf"))
             teachers = tl.load(teacher_logits + local * stride + run * RUN + lanes, inside, other=-float("inf"))
             at = (column // STUDENT_TILE).to(tl.int64) * capacity + local
             student_max = tl.load(student_maxima + at, inside, other=-float("inf"))
             at = (column // TEACHER_TILE).to(tl.int64) * capacity + local
             teacher_max = tl.load(teacher_maxima + at, inside, other=-float("inf"))
-            log_student = centred.to(tl.float32) + (student_max - student_shift - student_log_sum)
-            log_teacher = teachers.to(tl.float32) + (teacher_max - teacher_shift - teacher_log_sum)
+            centred = unpack(students, STUDENT_PACKED)
+            log_student = centred + (student_max - student_shift - student_log_sum)
+            log_teacher = unpack(teachers, TEACHER_PACKED) + (teacher_max - teacher_shift - teacher_log_sum)
             student, terms, gradient = class_terms(
                 log_student, log_teacher, students_share, teachers_share, KIND, EXACT
             )
@@ -146,8 +150,7 @@ def compare_logits(
             if out is not None:
                 if KIND != "forward":
                     gradient -= student * mean_pull
-                z = centred.to(tl.float32) + student_max
-                gradient = times_slope(gradient * factor, z, transform, inverse, True)
+                gradient = times_slope(gradient * factor, centred + student_max, transform, inverse, True)
                 tl.store(out + local * out_stride + run * RUN + lanes, as_operand(gradient, PRECISION), inside)
         if partials is not None:
             mine = partials + tl.program_id(0).to(tl.int64) * 4
