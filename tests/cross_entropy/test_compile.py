@@ -164,7 +164,11 @@ fused_losses._linear_cross_entropy_backward.default
 fused_losses._pick_targets.default fused_losses._token_stats.default
 fused_losses._grad_coefficients.default fused_losses._cross_entropy_backward.default
 fused_losses._gathered_logits.default fused_losses._pick_targets.default fused_losses._linear_token_stats.default
-fused_losses._grad_coefficients.default fused_losses._linear_cross_entropy_backward.default""",
+fused_losses._grad_coefficients.default fused_losses._linear_cross_entropy_backward.default
+fused_losses._support_members.default fused_losses._support_columns.default fused_losses._support_normalise.default
+fused_losses._support_normalise_backward.default fused_losses._support_columns_backward.default
+fused_losses._support_members.default fused_losses._support_dots.default fused_losses._support_normalise.default
+fused_losses._support_normalise_backward.default fused_losses._support_dots_backward.default""",
     )
 
 

@@ -16,7 +16,7 @@ from .spec import Teacher
 
 _CHANGED = (
     "the teacher's output layer has changed or been freed since its divergence was taken, or its input has, and "
-    "backward needs both: update the teacher after backward"
+    "backward needs both: update the teacher after backward, or call unfuse on a fused one"
 )
 
 
