@@ -49,6 +49,8 @@ def assert_like_eager(program, where="cpu", **options):
 
 @pytest.mark.parametrize("name", FUSED)
 def test_what_fuses(where, graphs, any_size, name):
+    if name == "inference mode" and torch.__version__ < "2.12":
+        pytest.skip("PyTorch cannot compile this program unfused either, and its failure leaves inference mode on")
     program, ops = FUSED[name]
     assert_like_eager(program, where)
     assert ops_of(graphs) == ops

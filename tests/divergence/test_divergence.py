@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from distilling import BETAS, OPTIONS, arguments, assert_matches, formula
+from helpers import each_mode, traced
 from layouts import SAME_VALUES, laid_out
 from reference import assert_as_accurate, relative_error, results
 
@@ -149,9 +150,10 @@ def test_float16_gradients_follow_the_loss_scale(device):
 
 @pytest.mark.parametrize("workspace_bytes", [2**12, 2**30])
 @each_beta
-def test_the_students_entropy(device, beta, workspace_bytes):
+@each_mode
+def test_the_students_entropy(device, beta, workspace_bytes, compiled):
     made = arguments(device, rows=(3, 5), beta=beta, temperature=0.7, workspace_bytes=workspace_bytes)
-    value, entropy = divergence_with_entropy(**made)
+    value, entropy = traced(divergence_with_entropy, compiled)(**made)
     probabilities = (F.linear(made["input"], made["linear_weight"]).double() / 0.7).softmax(-1)
     torch.testing.assert_close(entropy, (torch.special.entr(probabilities).sum(-1) * made["mask"]).float())
     assert torch.equal(value, tfl.linear_divergence(**made)) and not entropy.requires_grad

@@ -88,11 +88,10 @@ def divergence_with_entropy(
     input: Tensor, linear_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """`linear_divergence` without a group, and the student's detached entropy at each token, zero where masked."""
-    value, entropy = _run(
-        input, dequantized(linear_weight), teacher_input, dequantized(teacher_weight), True, **options
-    )
-    assert entropy is not None
-    return value, entropy.view(input.shape[:-1])
+    operands = input, dequantized(linear_weight), teacher_input, dequantized(teacher_weight)
+    if torch.compiler.is_compiling():
+        return torch.ops.fused_losses._linear_divergence_with_entropy(*operands, **op_options(options))
+    return _loss_with_entropy(*operands, **options)
 
 
 def _detached(value: Any) -> Any:
@@ -242,14 +241,21 @@ def _loss_alone(*operands: Tensor, **options: Any) -> Tensor:
     return _run(input, linear_weight, teacher_input, teacher_weight, False, **options).value
 
 
-public_op(
-    "linear_divergence",
+def _loss_with_entropy(*operands: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    input, linear_weight, teacher_input, teacher_weight = operands
+    value, entropy = _run(input, linear_weight, teacher_input, teacher_weight, True, **options)
+    assert entropy is not None
+    return value, entropy.view(input.shape[:-1])
+
+
+_ARGUMENTS = (
     "(Tensor input, Tensor linear_weight, Tensor teacher_input, Tensor teacher_weight, *, float beta=0.0, "
     "Tensor? mask=None, float temperature=1.0, Tensor? linear_bias=None, float logit_scale=1.0, float? softcap=None, "
     "Tensor? teacher_bias=None, float teacher_logit_scale=1.0, float? teacher_softcap=None, str reduction='mean', "
     "Tensor? sample_weight=None, Scalar? normalizer=None, SymInt? vocab_size=None, "
     f"int workspace_bytes={WORKSPACE_BYTES}, SymInt? vocab_start=None, {GROUP_SCHEMA}, "
     "Tensor? temperature_tensor=None, Tensor? logit_scale_tensor=None, Tensor? teacher_logit_scale_tensor=None, "
-    "Tensor? normalizer_tensor=None) -> Tensor",
-    _loss_alone,
+    "Tensor? normalizer_tensor=None)"
 )
+public_op("linear_divergence", f"{_ARGUMENTS} -> Tensor", _loss_alone)
+public_op("_linear_divergence_with_entropy", f"{_ARGUMENTS} -> (Tensor loss, Tensor entropy)", _loss_with_entropy)
