@@ -70,8 +70,6 @@ sum_negatives: bits partials
 ranking_objective: block_sums rows
 score_gradients: grad_positives out
 mark_members: ids places
-normalise_members: log_probs lse other_sums top_slots
-member_gradients: grad_raw grad_scale
 """,
     )
 

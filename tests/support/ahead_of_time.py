@@ -44,7 +44,7 @@ from torch_fused_losses.functional._token_stats import _linear_token_stats
 
 MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient", "centred_logits"}
 OPAQUE = MATMULS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
-OPAQUE |= {"scale_unless_by_one", "pool_members"}
+OPAQUE |= {"scale_unless_by_one", "pool_members", "normalise_members", "member_gradients"}
 OLDEST = 80
 
 

@@ -39,7 +39,7 @@ def _empty_results(args: NormaliseArgs) -> Normalised:
     return Normalised(raw.new_empty(places.shape), raw.new_empty(tokens), normaliser)
 
 
-@op("_support_normalise", PASSES, inline=True)
+@op("_support_normalise", PASSES)
 def normalise(passes: Passes, args: NormaliseArgs) -> Normalised:
     out = _empty_results(args)
     passes.normalise(args, out)
@@ -54,7 +54,7 @@ def _empty_gradients(args: NormaliseBackwardArgs) -> NormaliseGradients:
     return NormaliseGradients(raw.new_empty(raw.shape), raw.new_empty(raw.shape[0]) if args.needs_grad_scale else None)
 
 
-@op("_support_normalise_backward", PASSES, inline=True)
+@op("_support_normalise_backward", PASSES)
 def _backward(passes: Passes, args: NormaliseBackwardArgs) -> NormaliseGradients:
     out = _empty_gradients(args)
     passes.normalise_backward(args, out)

@@ -9,7 +9,7 @@ from ...._runtime.launch import launch
 from ...common.kernels.objective import log1p
 from ...common.kernels.plans import cdiv, id_tiling
 from ...common.kernels.tiles import argmax_key, exp, first_column
-from ...common.kernels.transform import apply_transform, grad_scaled, times_scale
+from ...common.kernels.transform import apply_transform, as_argument, grad_scaled, times_scale
 from ...token_stats.kernels import locate_ids
 from ..spec import NormaliseArgs, NormaliseBackwardArgs, Normalised, NormaliseGradients
 from .members import EMPTY, REFUSED
@@ -35,9 +35,8 @@ def normalise_members(
     raw_logits,
     ids,
     places,
-    logit_scale,
+    transform,
     inverse_temperature,
-    softcap,
     top_slots,
     other_sums,
     log_probs,
@@ -49,7 +48,6 @@ def normalise_members(
     ROWS: tl.constexpr,
     IDS: tl.constexpr,
 ):
-    transform = (logit_scale, softcap)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present, start = row < tokens, row[:, None] * slots
     inverse = None if inverse_temperature is None else tl.load(inverse_temperature + row, present, other=1.0)[:, None]
@@ -90,9 +88,8 @@ def member_gradients(
     raw_logits,
     ids,
     places,
-    logit_scale,
+    transform,
     inverse_temperature,
-    softcap,
     top_slots,
     other_sums,
     grad_log_prob,
@@ -107,7 +104,6 @@ def member_gradients(
     IDS: tl.constexpr,
 ):
     """A member whose log-probs get the gradient `own`, and the row's others `rest`, gets `own * (1 - p) - rest * p`."""
-    transform = (logit_scale, softcap)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     present = row < tokens
     inverse = None if inverse_temperature is None else tl.load(inverse_temperature + row, present, other=1.0)[:, None]
@@ -152,7 +148,8 @@ def _launch(kernel: Any, args: NormaliseArgs, **arguments: Any) -> None:
         slots=slots,
         support_size=args.support_size,
         index_size=args.members.places.shape[1],
-        **args.transform._asdict(),
+        transform=as_argument(args.transform),
+        inverse_temperature=args.transform.inverse_temperature,
         **arguments,
         ROWS=rows,
         IDS=ids,
