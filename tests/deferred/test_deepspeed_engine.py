@@ -53,6 +53,15 @@ def custom_function(engine, inputs):
     return outside(engine, inputs, lambda logits: Halved.apply(logits * 3))
 
 
+def clipping_hook(engine, inputs):
+    def clipped(logits):
+        if logits.requires_grad:
+            logits.register_hook(lambda gradient: gradient.clamp(-0.03, 0.03))
+        return logits
+
+    return outside(engine, inputs, clipped)
+
+
 def reading_after_its_loss():
     model = llama()
     model.register_forward_hook(lambda _, __, output: output.logits.topk(2) and None)
@@ -169,6 +178,7 @@ CASES = {
     "own backward, loss outside": partial(fuses, 2, outside, by_engine=False),
     "own backward, trained scale": partial(fuses, 2, outside, make=with_trained_scale, by_engine=False),
     "own backward, custom function": partial(fuses, 2, custom_function, {LOSS, REAL}, by_engine=False),
+    "own backward, own hook": partial(fuses, 2, clipping_hook, {LOSS, REAL}, by_engine=False),
     "own backward, loss inside, accumulated": partial(refuses_to_divide, inside),
     "own backward, read in the model": partial(refuses_to_divide, inside, make=reading_after_its_loss),
     "own backward, two relatives": partial(refuses_to_divide, outside, make=returning_two_relatives),

@@ -52,6 +52,7 @@ class Node:
         self.conditions = Conditions.now(chain.device)
         self._number, self._compute, self._parents = next(_numbers), compute, parents
         self._as_computed: Any = None
+        self.displaced_hooks: list[Callable[[Tensor], None]] = []  # each moves one from the operands to the real tensor
         inherited = [operand for parent in parents for operand in parent.operands]
         trained = {id(each): each for each in (*inherited, *operands) if each.requires_grad}
         self.operands: list[Tensor] = list(trained.values()) if chain.is_differentiable else []

@@ -135,6 +135,9 @@ class DeferredLogits(Tensor):
         asked = tree_leaves(_asked_for_gradients(function, args, kwargs))
         if any(isinstance(each, DeferredLogits) and each._node.family.bypassed for each in asked):
             raise RuntimeError(_BYPASSED)
+        for each in asked:
+            while isinstance(each, DeferredLogits) and each._node.displaced_hooks:
+                each._node.displaced_hooks.pop(0)(_real(each, _needed_by(_name(function))))
         return _with_values(function, args, kwargs, deferred)
 
     @classmethod
@@ -282,7 +285,10 @@ def _note_deepspeed_hook(tensor: DeferredLogits, hook: Callable[[Tensor], Tensor
 
 
 def _hook_operands(node: Node, hook: Callable[[Tensor], Tensor], may_scale: bool) -> RemovableHandle:
-    """The hook may scale their gradients only if all of these are known to come by way of `node`."""
+    """The hook may scale their gradients only if all of these are known to come by way of `node`.
+
+    Whoever asks for the logits' own gradient must see it scaled, so the hook then moves to the real logits.
+    """
     registered: OrderedDict[int, Any] = OrderedDict()
     handle = RemovableHandle(registered)
     registered[handle.id] = hook
@@ -298,6 +304,11 @@ def _hook_operands(node: Node, hook: Callable[[Tensor], Tensor], may_scale: bool
             raise RuntimeError(_DIVIDED_TWICE)
         return gradient * factor
 
-    for operand in node.operands:
-        operand.register_hook(relay)
+    def move_to(real: Tensor) -> None:
+        for each in relays:
+            each.remove()
+        real.register_hook(lambda gradient: hook(gradient) if registered else None)
+
+    relays = [operand.register_hook(relay) for operand in node.operands]
+    node.displaced_hooks.append(move_to)
     return handle
