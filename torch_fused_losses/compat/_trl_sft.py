@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .._ops.linear.schedule import trains
 from .._ops.linear.spec import Head
 from .._runtime.runner import runs_kernels
 from ..functional import TokenStats, linear_cross_entropy_with_stats, linear_token_stats
@@ -42,8 +43,7 @@ def expects_sum(head: Head) -> bool:
     """
     if torch.compiler.is_compiling():  # backward's check cannot be traced
         return False
-    is_trained = any(each is not None and each.requires_grad for each in (head.linear_weight, head.linear_bias))
-    return _is_announced.get() and is_trained and torch.is_grad_enabled() and runs_kernels(head.input)
+    return _is_announced.get() and (trains(head.linear_weight) or trains(head.linear_bias)) and runs_kernels(head.input)
 
 
 def summed_stats(head: Head, targets: Tensor, *, entropy: bool, argmax: bool, **options: Any) -> TokenStats:

@@ -104,6 +104,9 @@ class Chain:
             for done, step in enumerate(self.steps)
         )
 
+    def has_same_selected_logits(self, other: "Chain") -> bool:
+        return self.has_same_logits(other) and self.selection == other.selection
+
     def has_same_logits(self, other: "Chain") -> bool:
         """Whether a token has the same logits in both."""
 

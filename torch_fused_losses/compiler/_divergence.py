@@ -141,14 +141,11 @@ def _of_kl_div(end: Chain, given: dict[str, Any], dim: int) -> _Reading | None:
     return pair and _Reading(pair)
 
 
-def _are_same(chain: Chain, other: Chain) -> bool:
-    return chain.has_same_logits(other) and chain.selection == other.selection
-
-
 def _of_product(end: Chain, step: Product) -> _Reading | None:
     for first, second in (step.source, step.other), (step.other, step.source):
         ratio = _of_node(end, first, step.dim, may_multiply=False)
-        if ratio and (probs := _side(end, second, step.dim)) and (pair := weighted(ratio.pair, probs, _are_same)):
+        probs = _side(end, second, step.dim) if ratio else None
+        if ratio and probs and (pair := weighted(ratio.pair, probs, Chain.has_same_selected_logits)):
             return _Reading(pair, (probs.logits,))
     return None
 

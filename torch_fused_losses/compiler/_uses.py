@@ -87,7 +87,7 @@ def read(chain: Chain) -> _Reading | None:
         if isinstance(step, Product):
             other = read(replace(chain, logits=step.other, dim=step.dim, steps=(), reader=step.node))
             so_far = replace(whole, steps=tuple(reversed(earlier)), logits=step.source, dim=step.dim)
-            if other is None or not so_far.has_same_logits(other.chain) or so_far.selection != other.chain.selection:
+            if other is None or not so_far.has_same_selected_logits(other.chain):
                 return None
             factors, form = [*factors, other.chain, *other.factors], form.times(other.form)
         else:

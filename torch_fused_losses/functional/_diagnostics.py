@@ -6,16 +6,13 @@ import torch
 from torch import Tensor
 
 from .._ops.common.loss import checked_loss
-from .._ops.linear.schedule import choose_schedule
-from .._ops.linear.spec import Diagnostics, DiagnosticsArgs, GatherArgs, LinearStatsArgs
-from .._ops.linear.token_stats_ops import gathered_logits, linear_token_diagnostics
-from .._ops.token_stats.gather_ops import pick_targets
-from .._ops.token_stats.spec import PickArgs
+from .._ops.linear.spec import Diagnostics, DiagnosticsArgs
+from .._ops.linear.token_stats_ops import linear_token_diagnostics
 from ._head import WORKSPACE_BYTES, checked_head, checked_workspace
 from ._public_ops import public_op
 from ._rows import check_index
 from ._support import over_support_of_head
-from ._token_stats import TokenStats, _linear_token_stats, _request, _several_ids, _shaped, named
+from ._token_stats import TokenStats, _linear_stats_args, _linear_token_stats, _several_ids, _shaped, named
 
 
 def stats_with_diagnostics(
@@ -77,12 +74,8 @@ def _with_diagnostics(
     if support is not None:
         normalised = over_support_of_head(head, support, loss, row_shape, workspace_bytes, None, None, True)
         head = head if entropy else head.detach()  # no other statistic of all classes has a gradient
-    several, picked = _several_ids(loss, row_shape), None
-    if several:
-        picked = pick_targets(PickArgs(gathered_logits(GatherArgs(head.detach(), workspace_bytes, several)), several))
-    schedule = choose_schedule(head, loss, workspace_bytes, several_ids=several is not None or support is not None)
-    request = _request(loss, picked, head.input.shape[:-1], entropy, argmax)
-    args = LinearStatsArgs(head, workspace_bytes, schedule.in_forward.grad_input, schedule.most_saved, request)
+    several = _several_ids(loss, row_shape)
+    args = _linear_stats_args(head, loss, several, workspace_bytes, entropy, argmax, log_probs=support is None)
     out, diagnostics = linear_token_diagnostics(DiagnosticsArgs(args, mean_logit, log_sum_squares))
     stats = _shaped(out.results.stats, out.results.argmax, loss, several is not None, row_shape, entropy, argmax)
     return *normalised, *stats[len(normalised) :], *diagnostics

@@ -9,11 +9,13 @@ from .._ops.common.dtypes import statistics_dtype
 from .._ops.common.loss import Loss, checked_loss
 from .._ops.divergence.ops import gradients_in_forward
 from .._ops.divergence.ops import linear_divergence as linear_divergence_op
-from .._ops.divergence.sharded import sharded_divergence, shared_by_ranks
+from .._ops.divergence.sharded import sharded_divergence
 from .._ops.divergence.spec import MASKED, DivergenceArgs, Pair, Sum, Teacher
 from .._ops.divergence.teacher_guard import guarded
+from .._ops.linear.schedule import trains
 from .._ops.linear.spec import Head
 from .._ops.vocab_parallel.shards import Shard
+from .._ops.vocab_parallel.shared import shared_by_ranks
 from .._runtime.checks import as_scalar, check_integer, check_number, check_shape, check_tensor
 from .._runtime.torch_internals import reshape_as_new
 from ._dtensor import local_heads
@@ -150,7 +152,7 @@ def _with_learned_scale(pair: Pair, shard: Shard | None) -> Pair:
     """Autograd finds a scale's gradient from those of the input and the bias, if both are multiplied by a one."""
     (input, weight, bias), transform = pair.head, pair.loss.transform
     scale = transform.logit_scale
-    if scale is None or not (scale.requires_grad and torch.is_grad_enabled()):
+    if scale is None or not trains(scale):
         return pair
     scale = scale.to(statistics_dtype(input))
     constant = scale.detach().where(scale != 0, 1)  # a scale of zero goes into the operands
@@ -231,7 +233,7 @@ def _run(
         value, token_entropy = out.value, out.tables.sums[Sum.ENTROPY].clone() if entropy else None
     else:
         value = sharded_divergence(pair, divisor, workspace_bytes, shard)
-    if recomputes and any(each is not None and each.requires_grad for each in pair.head):
+    if recomputes and any(map(trains, pair.head)):
         value = guarded(value, pair.teacher_head)
     return _Result(reshape_as_new(value, row_shape) if loss.reduction == "none" else value, token_entropy)
 

@@ -13,6 +13,7 @@ from .._ops.support.ops import find_members, normalise
 from .._ops.support.spec import ColumnArgs, DotArgs, MemberArgs, Members, NormaliseArgs
 from .._ops.vocab_parallel.sequence_parallel import TokenShards
 from .._ops.vocab_parallel.shards import Shard
+from .._ops.vocab_parallel.shared import shared_by_ranks
 from .._runtime.checks import IDS, check_tensor
 from .._runtime.torch_internals import reshape_as_new
 
@@ -64,7 +65,8 @@ def over_support_of_head(
     if shard is None:
         raw = dots(DotArgs(head, members.ids, loss.classes, workspace_bytes))
     else:
-        ids, shared = shards.own_ids(members.ids, shard), shards.with_shared_input(head, shard, token_shards)
+        ids = shards.own_ids(members.ids, shard)
+        shared = head._replace(input=shared_by_ranks(head.input, shard, token_shards))
         raw = dots(DotArgs(shared, ids, shard.classes, workspace_bytes))
         raw = shards.joined(raw, ids, shard, members, loss, head.input if token_shards is None else None)
     return _normalised(raw, members, support, loss, row_shape)

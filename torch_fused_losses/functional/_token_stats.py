@@ -243,6 +243,18 @@ def _token_stats(
     return _with_support(over_support_of_logits(logits, support, loss, shard), over_all_classes, entropy, argmax)
 
 
+def _linear_stats_args(
+    head: Head, loss: Loss, several: Loss | None, workspace_bytes: int, entropy: bool, argmax: bool, *, log_probs: bool
+) -> LinearStatsArgs:
+    """For a head that is not sharded. Forward computes the gradient of the `log_probs` only if they will be used."""
+    picked = None
+    if several:
+        picked = pick_targets(PickArgs(gathered_logits(GatherArgs(head.detach(), workspace_bytes, several)), several))
+    schedule = choose_schedule(head, loss, workspace_bytes, several_ids=several is not None or not log_probs)
+    request = _request(loss, picked, head.input.shape[:-1], entropy, argmax)
+    return LinearStatsArgs(head, workspace_bytes, schedule.in_forward.grad_input, schedule.most_saved, request)
+
+
 def _stats_of_head(
     head: Head,
     loss: Loss,
@@ -255,18 +267,11 @@ def _stats_of_head(
     *,
     log_probs: bool,
 ) -> tuple[Tensor, ...]:
-    """Over all classes. Unless the caller will use the `log_probs`, forward does not compute their gradient."""
-    several, picked = _several_ids(loss, row_shape), None
+    """Over all classes."""
+    several = _several_ids(loss, row_shape)
     if shard is None:
-        if several:
-            picked = pick_targets(
-                PickArgs(gathered_logits(GatherArgs(head.detach(), workspace_bytes, several)), several)
-            )
-        schedule = choose_schedule(head, loss, workspace_bytes, several_ids=several is not None or not log_probs)
-        request = _request(loss, picked, head.input.shape[:-1], entropy, argmax)
-        out = linear_token_stats_op(
-            LinearStatsArgs(head, workspace_bytes, schedule.in_forward.grad_input, schedule.most_saved, request)
-        )
+        args = _linear_stats_args(head, loss, several, workspace_bytes, entropy, argmax, log_probs=log_probs)
+        out = linear_token_stats_op(args)
         stats, best = out.results.stats, out.results.argmax
     else:
         sharding = Request(shard, True, entropy, argmax, workspace_bytes=workspace_bytes, token_shards=token_shards)

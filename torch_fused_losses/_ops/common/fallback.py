@@ -51,10 +51,8 @@ def chunks(loss: Loss, like: Tensor, workspace_bytes: int, width: int | None = N
 
 def soft_label(loss: Loss, like: Tensor, first_class: int = 0) -> Tensor:
     """The class-weighted share of the label that smoothing and probability targets put on each class."""
-    q, classes = (
-        torch.full_like(like, loss.label_smoothing / loss.classes),
-        slice(first_class, first_class + like.shape[-1]),
-    )
+    q = torch.full_like(like, loss.label_smoothing / loss.classes)
+    classes = slice(first_class, first_class + like.shape[-1])
     if loss.probabilities is not None:
         q.add_(loss.probabilities[..., classes], alpha=1 - loss.label_smoothing)
     return q if loss.class_weight is None else q.mul_(loss.class_weight[classes])

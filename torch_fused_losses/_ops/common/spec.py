@@ -108,6 +108,10 @@ class Wanted(NamedTuple):
     grad_scale: bool = False
 
     @staticmethod
+    def of_head(needs: Needs) -> "Wanted":
+        return Wanted(needs["input"], needs["linear_weight"], needs["linear_bias"])
+
+    @staticmethod
     def of(needs: Needs) -> "Wanted":
         """For an op that takes a head and a loss."""
         return Wanted(

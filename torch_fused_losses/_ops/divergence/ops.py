@@ -11,6 +11,7 @@ from ..common.loss import Loss
 from ..common.spec import Gradients, Wanted
 from ..linear.backward_ops import gradient_buffers
 from ..linear.finishing_ops import finished, refuse_stale_trace
+from ..linear.schedule import trains
 from ..linear.spec import HeadGradients
 from .passes import PASSES, Passes
 from .spec import BackwardArgs, DivergenceArgs, DivergenceResults, Pair, Sum, Tables
@@ -35,7 +36,7 @@ def repeats_matmuls(dtype: torch.dtype, by_token: bool, trains_head: bool) -> bo
 
 def gradients_in_forward(pair: Pair) -> Wanted:
     """Those that forward can compute up to a factor."""
-    wanted = Wanted(*[each is not None and each.requires_grad and torch.is_grad_enabled() for each in pair.head])
+    wanted = Wanted(*map(trains, pair.head))
     by_token, trains_head = pair.loss.reduction == "none", wanted.grad_weight or wanted.grad_bias
     return Wanted() if repeats_matmuls(pair.head.input.dtype, by_token, trains_head) else wanted
 
@@ -123,7 +124,7 @@ class SavedPair(NamedTuple):
 
     def gradients(self, needs: Needs, grad_output: Tensor) -> GradientsByName:
         reduction, head = Reduction.of(self.tables.sums, self.pair.loss, self.divisor), HeadGradients()
-        if any(wanted := _wanted(needs)):
+        if any(wanted := Wanted.of_head(needs)):
             factors = reduction.factors(grad_output)
             head = backward(BackwardArgs(self.pair, self.workspace_bytes, wanted, self.tables, factors))
         return {**head.by_name(), **reduction.option_gradients(needs, grad_output)}
@@ -137,14 +138,10 @@ class _SavedGradients(NamedTuple):
     reduction: Reduction
 
     def gradients(self, needs: Needs, grad_output: Tensor) -> GradientsByName:
-        refuse_stale_trace("linear_divergence", self.in_forward, _wanted(needs))
+        refuse_stale_trace("linear_divergence", self.in_forward, Wanted.of_head(needs))
         unscaled = HeadGradients(**{name: each for name, each in self.head.by_name().items() if needs[name]})
         head = finished(unscaled, grad_output, None)
         return {**head.by_name(), **self.reduction.option_gradients(needs, grad_output)}
-
-
-def _wanted(needs: Needs) -> Wanted:
-    return Wanted(needs["input"], needs["linear_weight"], needs["linear_bias"])
 
 
 def _setup(ctx: Any, args: DivergenceArgs, out: DivergenceResults) -> None:

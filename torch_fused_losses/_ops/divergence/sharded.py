@@ -148,19 +148,3 @@ def sharded_divergence(pair: Pair, divisor: Tensor | None, workspace_bytes: int,
     flat = _ARGUMENTS.flatten(_Args(pair, divisor, workspace_bytes, shard))
     refuse_transforms(flat)
     return _Sharded.apply(*flat)
-
-
-class _SharedByRanks(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, shard: Shard) -> Tensor:
-        ctx.shard = shard
-        return tensor.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return sum_over_ranks(gradient, ctx.shard)(), None
-
-
-def shared_by_ranks(tensor: Tensor, shard: Shard) -> Tensor:
-    """A copy for use with this rank's classes alone, whose gradient is therefore summed over the ranks."""
-    return _SharedByRanks.apply(tensor, shard)

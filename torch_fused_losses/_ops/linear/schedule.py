@@ -50,11 +50,11 @@ def choose_schedule(
     Unless it is sharded, it puts no guard on the token count. So one compiled graph serves all counts.
     """
     # The gradient of a sampled head's scale follows from that of its input.
-    grad_input = _trains(head.input) or (sampled is not None and _trains(sampled.scale))
-    wanted = Wanted(grad_input, _trains(head.linear_weight), _trains(head.linear_bias))
+    grad_input = trains(head.input) or (sampled is not None and trains(sampled.scale))
+    wanted = Wanted(grad_input, trains(head.linear_weight), trains(head.linear_bias))
     if not any(wanted):
         return Schedule("no operand of the head needs a gradient", workspace_bytes)
-    if _trains(loss.target) or _trains(loss.transform.logit_scale):
+    if trains(loss.target) or trains(loss.transform.logit_scale):
         return Schedule("the gradient of a target or of the scale needs the raw logits", workspace_bytes)
     if shard_classes is not None and loss.transform.needs_exact_logits:
         return Schedule("saved logits are rounded, and the transform's slope may jump", workspace_bytes)
@@ -68,7 +68,7 @@ def choose_schedule(
     return Schedule("forward can compute the gradients up to a factor", workspace_bytes, wanted, in_factors)
 
 
-def _trains(tensor: Tensor | None) -> bool:
+def trains(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 

@@ -118,8 +118,7 @@ _dots_backward.register_fake(_empty_gradients)
 
 
 def _differentiate_dots(ctx: Any, grad_raw: Tensor, needs: Needs) -> GradientsByName:
-    wanted = Wanted(needs["input"], needs["linear_weight"], needs["linear_bias"])
-    return _dots_backward(DotBackwardArgs(load_saved(ctx), grad_raw, wanted)).by_name()
+    return _dots_backward(DotBackwardArgs(load_saved(ctx), grad_raw, Wanted.of_head(needs))).by_name()
 
 
 dots.register_autograd(

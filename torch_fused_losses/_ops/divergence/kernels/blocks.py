@@ -7,15 +7,13 @@ from ...._runtime.launch import launch
 from ...common.kernels.plans import cdiv, round_up
 from ...common.kernels.transform import as_argument
 from ...common.spec import TILE_ROWS
-from ...linear.kernels.memory_plans import even_chunk
+from ...linear.kernels.memory_plans import CLASS_UNIT, ENOUGH_TOKENS, even_chunk
 from ...linear.spec import RUN
 from ..spec import Norm, Pair, Sum, Tables
 from .logits import Logits
 from .terms import add_partials, compare_logits
 
 _RUNS, _STEPS = 16, 8  # of one program
-_CLASS_UNIT = 256  # a whole number of tiles in every matmul
-_ENOUGH_TOKENS = 2048  # a longer chunk is no faster
 # Nearer than this to zero or one, the Jensen-Shannon divergence is so small that the quick logarithm's error shows.
 _LEAST_QUICK_SHARE = 2**-6
 
@@ -40,11 +38,11 @@ class Blocks:
 
     def fitting(self, budget: int, row_bytes: int = 0) -> tuple[int, int]:
         """The rows and columns of a block that need not have all classes. Its caller adds `row_bytes` to each row."""
-        narrowest = min(round_up(len(self.classes), _CLASS_UNIT), 8 * _CLASS_UNIT)
+        narrowest = min(round_up(len(self.classes), CLASS_UNIT), 8 * CLASS_UNIT)
         row_bytes += self.other_bytes
-        rows = even_chunk(self.head.tokens, min(_ENOUGH_TOKENS, budget // (narrowest * self.class_bytes + row_bytes)))
-        columns = (budget // rows - row_bytes) // self.class_bytes // _CLASS_UNIT * _CLASS_UNIT
-        return rows, min(round_up(len(self.classes), _CLASS_UNIT), max(_CLASS_UNIT, columns))
+        rows = even_chunk(self.head.tokens, min(ENOUGH_TOKENS, budget // (narrowest * self.class_bytes + row_bytes)))
+        columns = (budget // rows - row_bytes) // self.class_bytes // CLASS_UNIT * CLASS_UNIT
+        return rows, min(round_up(len(self.classes), CLASS_UNIT), max(CLASS_UNIT, columns))
 
     def for_forward(self, workspace_bytes: int) -> tuple[int, int]:
         """Whole rows if one tile of them fits, since the sums need the norms and so else a second multiplication."""
@@ -52,7 +50,7 @@ class Blocks:
         rows = (workspace_bytes + self.head.sizes.spare_bytes) // (self.whole_row_bytes + row_bytes)
         if rows < TILE_ROWS:
             return self.fitting(workspace_bytes, row_bytes)
-        return even_chunk(self.head.tokens, min(rows, _ENOUGH_TOKENS)), len(self.classes)
+        return even_chunk(self.head.tokens, min(rows, ENOUGH_TOKENS)), len(self.classes)
 
     def allocate(self, rows: int, columns: int) -> None:
         self.rows, self.columns = rows, columns

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from ...._runtime.launch import launch
 from ...common.kernels.plans import cdiv, round_up
+from ...common.kernels.splits import merge_maxima, merge_sums
 from ...common.kernels.tiles import exp, shift_for
 from ...common.kernels.transform import apply_transform
+from ...common.spec import Partial
 from ...linear.kernels.head import CompactHead
 from ...linear.kernels.logit_matmuls import raw_logits
 from ...linear.kernels.matmul import TILE, live_rows, tile_position, write_tile
@@ -104,8 +106,7 @@ def centred_logits(
 
 @triton.jit(do_not_specialize=["first", "tokens", "field"])
 def merge_tiles(
-    maxima,
-    sum_exps,
+    partials,
     order,
     count,
     norms,
@@ -120,20 +121,14 @@ def merge_tiles(
     """Write each token's shift to this `field` of the `Norm` table, and its log-sum to the next."""
     local = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = local < live_rows(count, first, capacity)
-    greatest = tl.full((TILES, ROWS), -float("inf"), tl.float32)
-    for start in range(0, tiles, TILES):
-        tile = (start + tl.arange(0, TILES))[:, None]
-        at, mask = tile.to(tl.int64) * capacity + local[None, :], (tile < tiles) & live[None, :]
-        greatest = tl.maximum(greatest, tl.load(maxima + at, mask, other=-float("inf")))
-    shift, total = shift_for(tl.max(greatest, 0)), tl.zeros((TILES, ROWS), tl.float32)
-    for start in range(0, tiles, TILES):
-        tile = (start + tl.arange(0, TILES))[:, None]
-        at, mask = tile.to(tl.int64) * capacity + local[None, :], (tile < tiles) & live[None, :]
-        weight = exp(tl.load(maxima + at, mask, other=-float("inf")) - shift[None, :])
-        total += weight * tl.load(sum_exps + at, mask, other=0.0)
+    stride = tl.cast(capacity, tl.int64)
+    shift = shift_for(merge_maxima(partials + local, stride * tiles, stride, tiles, live, TILES))
+    total, _, _, _ = merge_sums(
+        partials + local, stride * tiles, stride, tiles, live, shift, False, False, False, TILES
+    )
     out = norms + tl.cast(tokens, tl.int64) * field + tl.load(order + first + local, live, other=0)
     tl.store(out, shift, live)
-    tl.store(out + tokens, tl.log(tl.sum(total, 0)), live)
+    tl.store(out + tokens, tl.log(total), live)
 
 
 class Logits:
@@ -157,7 +152,8 @@ class Logits:
 
     def allocate(self, rows: int, columns: int) -> None:
         self.block = self.head.source.new_empty((rows, round_up(columns, RUN)), dtype=self.dtype)
-        self.maxima, self.sum_exps = self.block.new_empty((2, self.tiles, rows), dtype=torch.float32)
+        self.partials = self.block.new_empty((Partial.MAX + 1, self.tiles, rows), dtype=torch.float32)
+        self.maxima, self.sum_exps = self.partials[Partial.MAX], self.partials[Partial.SUM_EXP]
         self._out = self.head.output(self.block, self.tiling)
 
     def multiply(self, first: int, hidden_row: int, classes: range, rows: int) -> None:
@@ -184,8 +180,7 @@ class Logits:
         launch(
             merge_tiles,
             (len(self.block) // 8,),
-            maxima=self.maxima,
-            sum_exps=self.sum_exps,
+            partials=self.partials,
             order=self.head.order,
             count=self.head.count,
             norms=norms,

@@ -15,11 +15,12 @@ from .plans import EPILOGUE_STEPS, LAUNCH_STEPS, MatmulTiling, Tilings, split_ca
 _MIB = 2**20
 _MOST_SPARE_BYTES = REST_BYTES - 6 * _MIB  # the allocator rounds each buffer up
 # A chunk that has this many tokens, and about this many bytes, is as fast as a longer one.
-_ENOUGH_TOKENS, _ENOUGH_BYTES = 2048, 600 * _MIB
+ENOUGH_TOKENS, _ENOUGH_BYTES = 2048, 600 * _MIB
 _SMALL_WEIGHT = 16 * _MIB  # its float32 sum stays in the cache
 _LARGE_LOGITS = 96 * _MIB  # from here on, a second chunk costs no time worth having
 _CHUNK_COST = 130  # adding to the weight's gradient, and the launches, in tokens of one matmul
 _SHORTEST_FLOAT32_CHUNK = 1536  # adding to a float32 sum more often would wait for memory
+CLASS_UNIT = 256  # a whole number of tiles in each of the three matmuls
 LIKELY_TOKENS = [2**power for power in range(7, 18)]  # the counts whose plans a first call precompiles
 
 
@@ -100,7 +101,7 @@ def chunk_plan(
     token_bytes = logit_bytes + partial_bytes + int(copies * sizes.hidden_bytes)
     sum_bytes = grad_input * sizes.sum_bytes
     one_wave = tilings.input.programs(chip) // cdiv(hidden, tilings.input.columns) * TILE_ROWS
-    long_enough = _ENOUGH_BYTES // token_bytes if 3072 * token_bytes <= _ENOUGH_BYTES else _ENOUGH_TOKENS
+    long_enough = _ENOUGH_BYTES // token_bytes if 3072 * token_bytes <= _ENOUGH_BYTES else ENOUGH_TOKENS
 
     def plan(weight_sum: WeightSum, budget: int, most_chunks: int) -> ChunkPlan:
         room = budget + sizes.spare_bytes
@@ -196,7 +197,7 @@ def _recompute_block(sizes: Sizes, most_rows: int, block_bytes: int) -> tuple[in
 
     Tall, narrow blocks give the weight gradient too few tiles for the chip, and add to the input gradient often.
     """
-    unit = 256  # a whole number of tiles in each of the three matmuls
+    unit = CLASS_UNIT
     tokens, classes = round_up(sizes.tokens, TILE_ROWS), round_up(sizes.classes, unit)
     hidden, itemsize, chip = sizes.hidden, sizes.itemsize, sizes.chip
     tiling: MatmulTiling = sizes.tilings.weight
