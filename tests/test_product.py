@@ -81,7 +81,10 @@ def test_the_public_interface():
             for name in (name for name in module.__all__ if callable(getattr(module, name))):
                 value, title = getattr(module, name), f"{found.name.partition('.')[2]}.{name}"
                 lines.append(title + _signature(value))
-                methods = vars(value).items() if inspect.isclass(value) else ()
+                own = [
+                    kind for kind in getattr(value, "__mro__", ()) if kind is value or "nn._fused" in kind.__module__
+                ]
+                methods = [method for kind in own for method in vars(kind).items()]
                 lines += [f"  .{k}{_signature(v)}" for k, v in methods if inspect.isfunction(v) and k[0] != "_"]
     assert_expected_inline(
         "\n".join(lines),
@@ -125,7 +128,12 @@ nn.CrossEntropyLoss(weight=None, *, dim=1, overwrite_input=False, reduction='mea
   .forward(self, input, target, *, sample_weight=None, normalizer=None, temperature=None)
 nn.EmbeddingBag(*args, **kwargs)
   .forward(self, input, offsets=None, per_sample_weights=None)
-  .fuse_optimizer(self, kind, lr, eps=1e-10)
+  .fuse_optimizer(self, kind, lr, eps=None, *, betas=(0.9, 0.999), weight_decay=0.0, stochastic_rounding=False, seed=0)
+nn.EmbeddingBagCollection(tables, *, mode='sum', features=None, device=None, dtype=None)
+  .reset_parameters(self)
+  .forward(self, values, lengths, per_sample_weights=None)
+  .extra_repr(self)
+  .fuse_optimizer(self, kind, lr, eps=None, *, betas=(0.9, 0.999), weight_decay=0.0, stochastic_rounding=False, seed=0)
 nn.LinearHead(in_features, out_features, bias=True, device=None, dtype=None)
   .forward(self, input, *, target=None, **loss_options)
 nn.VocabParallel(*, input_layouts=None)""",
@@ -136,20 +144,24 @@ nn.VocabParallel(*, input_layouts=None)""",
         "(model)",
     ]
     ops = {name for name in torch._C._dispatch_get_all_op_names() if re.match("fused_losses::[^_]", name)}
-    assert ops == {f"fused_losses::{name}" for name in tfl.functional.__all__ if name != "TokenStats"}
+    names = {*tfl.functional.__all__, "embedding_bag_collection"} - {"TokenStats"}
+    assert ops == {f"fused_losses::{name}" for name in names}
 
 
 def test_what_modules_store():
     modules = [
         tfl.nn.LinearHead(2, 3),
         tfl.nn.CrossEntropyLoss(torch.ones(3), logit_scale=torch.tensor(2.0)),
-        *(tfl.nn.EmbeddingBag(3, 2).fuse_optimizer(kind, 0.1) for kind in ("sgd", "rowwise_adagrad")),
+        *(tfl.nn.EmbeddingBag(3, 2).fuse_optimizer(kind, 0.1) for kind in ("sgd", "rowwise_adagrad", "adagrad")),
+        tfl.nn.EmbeddingBagCollection({"a": (3, 2)}).fuse_optimizer("adam", 0.1),
     ]
     assert [{name: tuple(value.shape) for name, value in module.state_dict().items()} for module in modules] == [
         {"weight": (3, 2), "bias": (3,)},
         {"weight": (3,), "logit_scale": ()},
         {"weight": (3, 2)},
         {"weight": (3, 2), "adagrad_sum": (3,)},
+        {"weight": (3, 2), "sum": (3, 2), "step": ()},
+        {"step": ()} | {f"embedding_bags.a.{name}": (3, 2) for name in ("weight", "exp_avg", "exp_avg_sq")},
     ]
 
 

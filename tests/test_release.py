@@ -31,7 +31,10 @@ def assert_extends(now, released):
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures(name):
-    assert_extends(parameters_of(pkgutil.resolve_name(name)), SIGNATURES[name])
+    now = parameters_of(pkgutil.resolve_name(name))
+    if name.endswith(".fuse_optimizer"):  # None means 1e-10 for the released kinds, as `test_optimizers.py` checks
+        now = [[each, kind, "1e-10" if (each, default) == ("eps", "None") else default] for each, kind, default in now]
+    assert_extends(now, SIGNATURES[name])
 
 
 @pytest.mark.parametrize("text", SCHEMAS, ids=lambda text: text.partition("(")[0])

@@ -110,7 +110,7 @@ def test_fuse_optimizer():
         module(IDS, OFFSETS)
 
     calls = [
-        lambda: fused("adam"),
+        lambda: fused("lion"),
         lambda: fused(lr=-1),
         lambda: fused(lr=float("nan")),
         lambda: fused(lr=torch.ones(2)),
@@ -126,7 +126,7 @@ def test_fuse_optimizer():
     assert_expected_inline(
         messages_of(calls, KINDS),
         """\
-ValueError: kind must be 'sgd' or 'rowwise_adagrad', got 'adam'
+ValueError: kind must be one of 'sgd', 'rowwise_adagrad', 'adagrad', 'adam', got 'lion'
 ValueError: lr must not be negative, got -1
 ValueError: lr must be finite, got nan
 ValueError: lr must be a number or a 0-d tensor, got shape (2,)

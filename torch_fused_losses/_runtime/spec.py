@@ -112,7 +112,7 @@ class Spec(Generic[Group]):
         self.names = [leaf.name for leaf in self.leaves]
         self.positions = {name: position for position, name in enumerate(self.names)}
         self.has_lists = any(leaf.is_list for leaf in self.leaves)
-        self.tensor_positions = [position for position, leaf in enumerate(self.leaves) if leaf.kind is Tensor]
+        self.tensor_positions = [at for at, leaf in enumerate(self.leaves) if leaf.kind is Tensor and not leaf.is_list]
 
         source = Source()
         variables: list[str] = []

@@ -4,7 +4,7 @@ The tests of `fuse_optimizer`'s misuses pin each.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -60,13 +60,18 @@ def is_replica(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
-def is_replicated_by_ddp(parameter: Tensor, buffer: Tensor | None) -> bool:
-    """Whether the DDP whose forward is running keeps either of them equal on several ranks."""
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    """How often each has been changed in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def is_replicated_by_ddp(parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> bool:
+    """Whether the DDP whose forward is running keeps any of them equal on several ranks."""
     ddp = DistributedDataParallel._active_ddp_module
     if ddp is None or ddp.process_group.size() == 1:
         return False
     if ddp not in _replicated_parameters:
         _replicated_parameters[ddp] = set(map(id, ddp._module_parameters))
-    if id(parameter) in _replicated_parameters[ddp]:
+    if not _replicated_parameters[ddp].isdisjoint(map(id, parameters)):
         return True
-    return buffer is not None and ddp.will_sync_module_buffers() and id(buffer) in map(id, ddp.modules_buffers)
+    return ddp.will_sync_module_buffers() and not set(map(id, buffers)).isdisjoint(map(id, ddp.modules_buffers))

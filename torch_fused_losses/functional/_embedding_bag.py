@@ -13,7 +13,7 @@ from .._runtime.checks import check_integer, check_tensor
 from .._runtime.torch_internals import is_exporting
 from ._public_ops import public_op
 
-_INDICES = (torch.int64, torch.int32)
+INDICES = (torch.int64, torch.int32)
 
 
 def embedding_bag(
@@ -101,7 +101,7 @@ def _checked_offsets(input: Tensor, offsets: Tensor | None, has_end: bool) -> tu
         raise ValueError(f"input must be 1-D, with offsets, or 2-D, got shape {tuple(input.shape)}")
     if offsets is None:
         raise ValueError("a 1-D input needs offsets, which say where each bag starts")
-    check_tensor("offsets", offsets, input, _INDICES)
+    check_tensor("offsets", offsets, input, INDICES)
     if offsets.dim() != 1:
         raise ValueError(f"offsets must be 1-D, got shape {tuple(offsets.shape)}")
     if has_end and guard_or_false(offsets.shape[0] == 0):
@@ -118,6 +118,21 @@ def _padding_row(padding_idx: int | None, rows: int) -> int:
     return padding_idx + rows if padding_idx < 0 else padding_idx
 
 
+def check_counts(ids: Tensor, bags: Tensor) -> None:
+    # A guard would narrow an exported program's sizes, and that program comes here again when it runs.
+    if not is_exporting() and any(guard_or_false(each.numel() > MOST_LOOKUPS) for each in (ids, bags)):
+        raise ValueError(f"one call takes at most {MOST_LOOKUPS} indices and as many bags: split the batch")
+
+
+def check_weights(weights: Tensor, ids: Tensor, table: Tensor, mode: str, whose: str) -> None:
+    dtypes = (table.dtype, torch.float32) if table.itemsize == 2 else (table.dtype,)
+    check_tensor("per_sample_weights", weights, ids, dtypes)
+    if weights.shape != ids.shape:
+        raise ValueError(f"per_sample_weights must have {whose} shape {tuple(ids.shape)}, got {tuple(weights.shape)}")
+    if mode != "sum":
+        raise NotImplementedError(f"per_sample_weights needs mode 'sum', got {mode!r}")
+
+
 def checked_bags(
     input: Tensor,
     weight: Tensor,
@@ -129,27 +144,18 @@ def checked_bags(
     padding_idx: int | None,
 ) -> Bags:
     """The errors have the types of PyTorch's."""
-    check_tensor("input", input, dtypes=_INDICES)
+    check_tensor("input", input, dtypes=INDICES)
     check_tensor("weight", weight, input)
     if weight.dim() != 2:
         raise ValueError(f"weight must be a table of shape (rows, width), got {tuple(weight.shape)}")
     offsets, has_end = _checked_offsets(input, offsets, has_end)
-    # A guard would narrow an exported program's sizes, and that program comes here again when it runs.
-    if not is_exporting() and any(guard_or_false(each.numel() > MOST_LOOKUPS) for each in (input, offsets)):
-        raise ValueError(f"one call takes at most {MOST_LOOKUPS} indices and as many bags: split the batch")
+    check_counts(input, offsets)
     if mode not in ("sum", "mean", "max"):
         raise ValueError(f"mode must be 'sum', 'mean' or 'max', got {mode!r}")
     if mode == "max" and by_frequency:
         raise ValueError("scale_grad_by_freq needs mode 'sum' or 'mean', got 'max'")
     if weights is not None:
-        dtypes = (weight.dtype, torch.float32) if weight.itemsize == 2 else (weight.dtype,)
-        check_tensor("per_sample_weights", weights, input, dtypes)
-        if weights.shape != input.shape:
-            raise ValueError(
-                f"per_sample_weights must have input's shape {tuple(input.shape)}, got {tuple(weights.shape)}"
-            )
-        if mode != "sum":
-            raise NotImplementedError(f"per_sample_weights needs mode 'sum', got {mode!r}")
+        check_weights(weights, input, weight, mode, "input's")
         weights = weights.flatten()
     padding = _padding_row(padding_idx, weight.shape[0])
     return Bags(input.flatten(), offsets, weights, mode, bool(has_end), padding, bool(by_frequency))

@@ -1,6 +1,6 @@
 """The embedding bag's passes in PyTorch, whose own op here only reduces segments that are known to be sound."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -8,18 +8,20 @@ from torch import Tensor
 
 from ..._runtime.torch_internals import assert_on_device
 from ..common.dtypes import statistics_dtype
+from .fallback_steps import step_rows
 from .spec import NO_ROW, Bags, Lookups, Pooled, RowGradients, Update, key_dtype
 
 _CHUNK_ELEMENTS = 2**24
 _SUM, _MAX = 0, 2  # as `torch.embedding_bag` numbers its modes
 
 
-def _require(holds: Tensor, values: Tensor, message: str) -> None:
+def require(holds: Tensor, values: Tensor, message: str, first: int = 0) -> None:
+    """`first` is the position of the first of the `values` among those that the caller gave."""
     if not holds.is_cpu:
         assert_on_device(holds.all(), f"torch_fused_losses: {message}")
     elif not holds.all():
         place = int((~holds).nonzero()[0])
-        raise RuntimeError(f"{message}: got {int(values[place])} at position {place}")
+        raise RuntimeError(f"{message}: got {int(values[place])} at position {first + place}")
 
 
 def _bounds(bags: Bags) -> Tensor:
@@ -27,14 +29,14 @@ def _bounds(bags: Bags) -> Tensor:
     offsets = bags.offsets.long()
     bounds = offsets if bags.has_end else F.pad(offsets, (0, 1), value=bags.lookups if bags.size else 0)
     ordered = torch.cat([bounds[:1] == 0, bounds.diff() >= 0]) & (bounds <= bags.lookups)
-    _require(ordered, bounds, "offsets must start at 0, never decrease, and end within input")
+    require(ordered, bounds, "offsets must start at 0, never decrease, and end within input")
     return bounds.clamp(0, bags.lookups).cummax(0).values
 
 
 def _keys(table_rows: int, bags: Bags, bounds: Tensor) -> Tensor:
     ids, used = bags.ids.long(), torch.arange(bags.lookups, device=bounds.device) < bounds[-1]
     valid = (ids >= 0) & (ids < table_rows)
-    _require(valid | ~used, ids, f"an index is not one of the table's {table_rows} rows")
+    require(valid | ~used, ids, f"an index is not one of the table's {table_rows} rows")
     return ids.where(used & valid & (ids != bags.padding), NO_ROW)
 
 
@@ -131,27 +133,24 @@ def _row_sums(gradients: RowGradients, table_rows: int) -> tuple[Tensor, Tensor]
     return rows[starts[runs]], sums[runs]
 
 
-def _if_any(gradients: RowGradients, table: Tensor, write: Callable[[Tensor, Tensor], Tensor]) -> None:
-    if table.numel() and len(gradients.lookups.keys):
-        rows, sums = _row_sums(gradients, len(table))
-        table.index_copy_(0, rows, write(rows, sums).to(table.dtype))
+def write_gradient(gradients: RowGradients, zeros: Tensor) -> None:
+    if zeros.numel() and len(gradients.lookups.keys):
+        rows, sums = _row_sums(gradients, len(zeros))
+        zeros.index_copy_(0, rows, sums.to(zeros.dtype))
 
 
 def table_gradient(gradients: RowGradients, table_rows: int) -> Tensor:
     out = gradients.grad_output.new_zeros((table_rows, gradients.grad_output.shape[1]))
-    _if_any(gradients, out, lambda _, sums: sums)
+    write_gradient(gradients, out)
     return out
 
 
-def update_table(gradients: RowGradients, table: Tensor, update: Update) -> None:
-    def stepped(rows: Tensor, sums: Tensor) -> Tensor:
-        if update.state is not None:
-            squares = update.state[rows] + sums.square().mean(1)
-            update.state.index_copy_(0, rows, squares.to(update.state.dtype))
-            sums /= squares.sqrt()[:, None] + update.eps
-        return table[rows] - sums.mul_(update.lr)
-
-    _if_any(gradients, table, stepped)
+def update_table(gradients: RowGradients, table: Tensor, update: Update, first_key: int = 0) -> None:
+    """`first_key` is that of row 0, in a collection."""
+    if table.numel() and len(keys := gradients.lookups.keys):
+        rows, sums = _row_sums(gradients, len(table))
+        # Row 0 also stands for the lookups that do not count.
+        step_rows(table, rows, sums, (rows != 0) | (keys == 0).any(), update, first_key)
 
 
 def renorm(table: Tensor, keys: Tensor, max_norm: float, norm_type: float) -> None:

@@ -34,9 +34,10 @@ def pool(passes: Passes, table: Tensor, bags: Bags) -> Pooled:
     return out
 
 
-def locate(passes: Passes, upstream: GradPooled, table_rows: int, bags: Bags) -> RowGradients:
+def locate(passes: Passes, upstream: GradPooled, table_rows: int, bags: Bags, all_rows: bool = False) -> RowGradients:
+    """Without `all_rows`, it may leave out the rows that won no maximum."""
     grad_output, counts, winners = upstream
-    if bags.pooling == "max" and statically_known_true(winners.numel() < bags.lookups):
+    if bags.pooling == "max" and not all_rows and statically_known_true(winners.numel() < bags.lookups):
         return passes.locate_winners(grad_output, winners, table_rows, bags)
     lookups = passes.locate(grad_output, table_rows, bags, counts)
     return RowGradients(grad_output, lookups, winners if bags.pooling == "max" else None, bags.by_frequency)

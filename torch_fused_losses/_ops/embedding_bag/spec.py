@@ -11,6 +11,11 @@ from ..common.dtypes import statistics_dtype
 
 NO_ROW = -1  # the key of a lookup that does not count: padding, or one past the last bag
 MOST_LOOKUPS = 2**30  # the kernels number them in 32 bits
+NO_SEED = -1  # a step rounds to nearest
+# For each kind of optimizer, the names of an `Update`'s `state` and `averages`.
+STATES = {"sgd": (), "rowwise_adagrad": ("adagrad_sum",), "adagrad": ("sum",), "adam": ("exp_avg_sq", "exp_avg")}
+# Stochastic rounding draws its numbers by hashing, with these multipliers of the hash known as lowbias32.
+MIXERS = 0x21F0AAAD, 0x735A2D97
 
 
 class Bags(NamedTuple):
@@ -62,11 +67,11 @@ class Lookups(NamedTuple):
     factors: Tensor | None  # what forward multiplied its row by
 
     @staticmethod
-    def empty(like: Tensor, rows: int, bags: Bags) -> "Lookups":
+    def empty(like: Tensor, rows: int, bags: Bags, owners: torch.dtype = torch.int32) -> "Lookups":
         scaled = bags.weights is not None or bags.pooling == "mean"
         return Lookups(
             new_rows(like, bags.lookups, dtype=key_dtype(rows)),
-            new_rows(like, bags.lookups, dtype=torch.int32),
+            new_rows(like, bags.lookups, dtype=owners),
             new_rows(like, bags.lookups, dtype=statistics_dtype(like)) if scaled else None,
         )
 
@@ -80,12 +85,40 @@ class RowGradients(NamedTuple):
     by_frequency: bool
 
 
+class Rule(NamedTuple):
+    """An optimizer's constants."""
+
+    eps: float
+    kind: str  # a key of `STATES`
+    beta1: float = 0.0
+    beta2: float = 0.0
+    decay: float = 0.0
+    seed: int = NO_SEED
+
+    @property
+    def is_rowwise(self) -> bool:
+        return self.kind == "rowwise_adagrad"
+
+    @property
+    def changes_idle_rows(self) -> bool:
+        """Whether a step changes a row whose gradient is zero."""
+        return self.kind == "adam" or self.decay != 0
+
+    def state_shape(self, table: Tensor) -> torch.Size:
+        return table.shape[:1] if self.is_rowwise else table.shape
+
+
 class Update(NamedTuple):
-    """One step of SGD or, with a `state`, of row-wise Adagrad."""
+    """One step of an optimizer."""
 
     lr: Tensor
-    state: Tensor | None
-    eps: float
+    number: Tensor  # of this step, from 1
+    rule: Rule
+    state: Tensor | None = None  # the sums or averages of the gradient's squares
+    averages: Tensor | None = None  # those of the gradient itself
+
+    def rounds_at_random(self, table: Tensor) -> bool:
+        return self.rule.seed != NO_SEED and table.itemsize == 2
 
 
 class BagArgs(NamedTuple):
@@ -133,7 +166,8 @@ class FusedTable(NamedTuple):
     updates: Tensor  # counts the steps so far
     state: Tensor | None
     lr: Tensor
-    eps: float
+    rule: Rule
+    averages: Tensor | None
 
 
 class LookupArgs(NamedTuple):
@@ -148,13 +182,14 @@ class LookupResults(NamedTuple):
 
 
 class UpdateArgs(NamedTuple):
-    """It begins with the fields of a `FusedTable`, three of which it writes to."""
+    """It begins with the fields of a `FusedTable`, four of which it writes to."""
 
     table: StridedMutated
     updates: Mutated
     state: Mutated | None
     lr: Tensor
-    eps: float
+    rule: Rule
+    averages: Mutated | None
     seen: Tensor  # empty in a graph that was traced with two lookups of a table
     needs_grad_weights: bool
     upstream: GradPooled

@@ -11,6 +11,7 @@ from ...common.kernels.plans import cdiv
 from .. import spec as _bags
 from ..spec import Bags, Lookups, RowGradients, key_dtype
 from . import plans
+from .directory import Features, Slots, feature_of, find_row, start_of
 from .tiles import aligned, element, place, search
 
 NO_ROW = tl.constexpr(_bags.NO_ROW)
@@ -19,14 +20,35 @@ _BLOCK = 512
 
 @triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
 def locate_lookups(
-    ids, offsets, weights, counts, keys, owners, factors, lookups, marks, bags, table_rows, padding, BLOCK: tl.constexpr
+    ids,
+    offsets,
+    weights,
+    counts,
+    keys,
+    owners,
+    factors,
+    lookups,
+    marks,
+    bags,
+    table_rows,
+    padding,
+    features,
+    numbering,
+    BLOCK: tl.constexpr,
 ):
     position = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     present = position < lookups
     row, bag = tl.load(ids + position, present, other=0).to(tl.int64), search(offsets, marks, position)
+    key, owner = row, bag
+    if features is not None:
+        rows, _, columns, slots, _, _ = features
+        shift, row_stride, stride, unit = numbering
+        feature, sample = feature_of(features, bag, bags)
+        table_rows, key = tl.load(rows + feature), row + (tl.load(slots + feature) << shift)
+        owner = (sample.to(tl.int64) * row_stride + tl.load(columns + feature) * stride) >> unit // 2
     counted = present & (bag < bags) & (row >= 0) & (row < table_rows) & (row != padding)
-    tl.store(keys + position, tl.where(counted, row, NO_ROW), present)
-    tl.store(owners + position, bag, present)
+    tl.store(keys + position, tl.where(counted, key, NO_ROW), present)
+    tl.store(owners + position, owner, present)
     if weights is not None:
         tl.store(factors + position, tl.load(weights + position, counted, other=0.0), present)
     if counts is not None:
@@ -35,7 +57,18 @@ def locate_lookups(
 
 
 def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> Lookups:
-    out = Lookups.empty(like, table_rows, bags)
+    return locate_into(Lookups.empty(like, table_rows, bags), table_rows, bags, counts)
+
+
+def locate_into(
+    out: Lookups,
+    table_rows: int,
+    bags: Bags,
+    counts: Tensor | None,
+    features: Features | None = None,
+    numbering: tuple[int, ...] | None = None,
+) -> Lookups:
+    """A collection's `numbering` is its slots' shift, the upstream gradient's strides, and the owners' unit."""
     launch(
         locate_lookups,
         (cdiv(bags.lookups, _BLOCK),),
@@ -51,6 +84,8 @@ def locate(like: Tensor, table_rows: int, bags: Bags, counts: Tensor | None) -> 
         bags=bags.size,
         table_rows=table_rows,
         padding=bags.padding,
+        features=None if features is None else tuple(features),
+        numbering=numbering,
         BLOCK=_BLOCK,
     )
     return out
@@ -101,6 +136,7 @@ def lookup_dots(
     grad_output_stride,
     row_stride,
     stride,
+    slots,
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -109,20 +145,30 @@ def lookup_dots(
     present = position < lookups
     row = tl.load(keys + position, present, other=NO_ROW)[:, None]
     bag = tl.load(owners + position, present, other=0)[:, None]
+    key, own_width = row, width
+    if slots is not None:
+        slot, row, own_width = find_row(slots, key, key != NO_ROW, width, ALIGN)
+        table, row_stride = table + start_of(slots, slot, key != NO_ROW, 0, ALIGN), own_width
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, width, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]
-        mask = (row != NO_ROW) & (columns < aligned(width, ALIGN))
+        mask = (key != NO_ROW) & (columns < aligned(own_width, ALIGN))
         left = tl.load(grad_output + element(bag, columns, grad_row_stride, grad_output_stride, ALIGN), mask, other=0.0)
         right = tl.load(table + element(row, columns, row_stride, stride, ALIGN), mask, other=0.0)
         total += left.to(tl.float32) * right.to(tl.float32)
     tl.store(out + position, tl.sum(total, 1), present)
 
 
-def weight_gradients(grad_output: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype) -> Tensor:
+def weight_gradients(
+    grad_output: Tensor, table: Tensor, lookups: Lookups, dtype: torch.dtype, slots: Slots | None = None
+) -> Tensor:
     """Those of the per-sample weights."""
-    count, width = length_of(lookups.keys), table.shape[1]
-    tiling, out = plans.lookup_tiling(grad_output, table), new_rows(table, count, dtype=dtype)
+    if slots is None:
+        width, align, grad_row_stride = table.shape[1], plans.alignment(grad_output, table), grad_output.stride(0)
+    else:
+        width, align, grad_row_stride = slots.width, slots.align, slots.unit
+    count = length_of(lookups.keys)
+    tiling, out = plans.lookup_tiling_for(width, align), new_rows(table, count, dtype=dtype)
     launch(
         lookup_dots,
         (cdiv(count, tiling.rows),),
@@ -133,10 +179,11 @@ def weight_gradients(grad_output: Tensor, table: Tensor, lookups: Lookups, dtype
         out=out,
         lookups=count,
         width=width,
-        grad_row_stride=grad_output.stride(0),
+        grad_row_stride=grad_row_stride,
         grad_output_stride=grad_output.stride(1),
         row_stride=table.stride(0),
-        stride=table.stride(1),
+        stride=table.stride(1) if slots is None else 1,
+        slots=None if slots is None else slots.as_argument(),
         ALIGN=tiling.align,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,

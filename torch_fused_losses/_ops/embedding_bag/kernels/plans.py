@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
         return (cdiv(rows, self.rows) * cdiv(width, self.stripes * self.columns),)
 
 
-def _alignment(*matrices: Tensor) -> int:
+def alignment(*matrices: Tensor) -> int:
     """The widest vector that divides the width and the row strides. Triton itself only notices multiples of 16."""
     vector = _VECTOR
     while any(size % vector for matrix in matrices for size in (matrix.shape[1], matrix.stride(0))):
@@ -47,22 +47,33 @@ def _alignment(*matrices: Tensor) -> int:
     return vector
 
 
-def walk_tiling(source: Tensor, *others: Tensor, whole_rows: bool = False, with_winners: bool = False) -> Tiling:
-    span = covering_power_of_two(source.shape[1], 16, 2**20 if whole_rows else _SPAN_BYTES // source.itemsize)
-    align, stripes = _alignment(source, *others), min(_MOST_STRIPES, cdiv(span, _LINE))
-    columns, warp, steps = span // stripes, 32 * align, _LOADS // stripes // (2 if with_winners else 1)
+def walk_tiling_for(
+    width: int, itemsize: int, align: int, whole_rows: bool = False, loads_more: bool = False
+) -> Tiling:
+    """`loads_more` says that each step also loads winners, or a state of each element."""
+    span = covering_power_of_two(width, 16, 2**20 if whole_rows else _SPAN_BYTES // itemsize)
+    stripes = min(_MOST_STRIPES, cdiv(span, _LINE))
+    columns, warp, steps = span // stripes, 32 * align, _LOADS // stripes // (2 if loads_more else 1)
     return Tiling(align, stripes, cdiv(warp, columns), columns, steps, min(16, cdiv(columns, warp)))
 
 
-def lookup_tiling(*matrices: Tensor) -> Tiling:
+def walk_tiling(source: Tensor, *others: Tensor, whole_rows: bool = False, with_winners: bool = False) -> Tiling:
+    return walk_tiling_for(source.shape[1], source.itemsize, alignment(source, *others), whole_rows, with_winners)
+
+
+def lookup_tiling_for(width: int, align: int) -> Tiling:
     """For passes in which each row of a tile is one lookup."""
-    columns = covering_power_of_two(matrices[0].shape[1], 16, 256)
-    return Tiling(_alignment(*matrices), 1, 2048 // columns, columns, 1, 4)
+    columns = covering_power_of_two(width, 16, 256)
+    return Tiling(align, 1, 2048 // columns, columns, 1, 4)
+
+
+def lookup_tiling(*matrices: Tensor) -> Tiling:
+    return lookup_tiling_for(matrices[0].shape[1], alignment(*matrices))
 
 
 def clear_tiling(gradient: Tensor) -> Tiling:
     """Each thread searches for one row."""
-    return Tiling(_alignment(gradient), 1, 128, covering_power_of_two(gradient.shape[1], 16, _LINE), 1, 4)
+    return Tiling(alignment(gradient), 1, 128, covering_power_of_two(gradient.shape[1], 16, _LINE), 1, 4)
 
 
 def levels(lookups: int) -> tuple[int, ...]:

@@ -14,7 +14,8 @@ from ...._runtime.lengths import new_rows
 from ...common.kernels.plans import cdiv
 from ..spec import Bags, Pooled
 from . import plans
-from .tiles import element, place, search
+from .directory import Features, feature_of
+from .tiles import element, load_aligned, place, search
 
 PIECE = tl.constexpr(plans.PIECE)
 NOWHERE = tl.constexpr(2**31 - 1)
@@ -121,6 +122,15 @@ def bag_end(offsets, marks, lookups, bag, present):
     return tl.where(marked, tl.load(offsets + bag + 1, present & marked, other=0).to(tl.int64), lookups)
 
 
+@triton.jit
+def own_table(first_table, features, starts, feature, columns, ALIGN: tl.constexpr):
+    """A feature's table and its layout, which of these columns it has, and whether it has any."""
+    rows, widths, _, slots, _, _ = features
+    width = load_aligned(widths + feature, True, ALIGN).to(tl.int32)
+    table = first_table + load_aligned(starts + tl.load(slots + feature), True, ALIGN)
+    return table, (tl.load(rows + feature), width, 1, -1), columns < width, tl.min(columns) < width
+
+
 @triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
 def pool_pieces(
     table,
@@ -138,6 +148,8 @@ def pool_pieces(
     row_stride,
     stride,
     padding,
+    features,
+    starts,
     MAX: tl.constexpr,
     ALIGN: tl.constexpr,
     STRIPES: tl.constexpr,
@@ -149,12 +161,17 @@ def pool_pieces(
     start = piece * PIECE
     bag = search(offsets, marks, start)
     whole = (bag < bags) & (start + PIECE <= tl.minimum(bag_end(offsets, marks, lookups, bag, True), lookups))
+    layout = table_rows, row_stride, stride, padding
+    if features is not None:
+        feature, _ = feature_of(features, bag, bags)
+        table, layout, inside, has_columns = own_table(table, features, starts, feature, columns, ALIGN)
+        whole &= has_columns
     values, winners, count, first = add_lookups(
         empty_pool(piece, columns, MAX),
         table,
         ids,
         weights,
-        (table_rows, row_stride, stride, padding),
+        layout,
         start,
         tl.where(whole, start + PIECE, start),
         columns,
@@ -184,6 +201,7 @@ def pool_bags(
     out,
     counts,
     out_winners,
+    out_width,
     lookups,
     marks,
     bags,
@@ -192,6 +210,8 @@ def pool_bags(
     row_stride,
     stride,
     padding,
+    features,
+    starts,
     MAX: tl.constexpr,
     ALIGN: tl.constexpr,
     STRIPES: tl.constexpr,
@@ -201,6 +221,10 @@ def pool_bags(
 ):
     bag, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     present, layout = bag < bags, (table_rows, row_stride, stride, padding)
+    if features is not None:
+        feature, sample = feature_of(features, bag, bags)
+        table, layout, inside, has_columns = own_table(table, features, starts, feature, columns, ALIGN)
+        present &= has_columns
     start, end = tl.load(offsets + bag, present, other=0).to(tl.int64), bag_end(offsets, marks, lookups, bag, present)
     ordered = tl.where(bag == 0, start == 0, start >= 0) & (start <= end) & (end <= lookups)
     start, end = tl.where(present & ordered, start, 0).to(tl.int32), tl.where(present & ordered, end, 0).to(tl.int32)
@@ -227,10 +251,15 @@ def pool_bags(
         )
         start, stop, first_piece = tl.where(is_long, last_piece * PIECE, end), end, last_piece
     values, winners, count, first = pool
-    tl.device_assert(ordered, "torch_fused_losses: offsets must start at 0, never decrease, and end within input")
-    tl.device_assert(first != BAD_INDEX, "torch_fused_losses: an index is not a row of the table")
-
-    at = element(bag, columns, width, 1, ALIGN)
+    if features is None:
+        tl.device_assert(ordered, "torch_fused_losses: offsets must start at 0, never decrease, and end within input")
+        tl.device_assert(first != BAD_INDEX, "torch_fused_losses: an index is not a row of the table")
+        at = element(bag, columns, width, 1, ALIGN)
+    else:
+        tl.device_assert(ordered, "torch_fused_losses: lengths must not be negative, or sum to more than len(values)")
+        tl.device_assert(first != BAD_INDEX, "torch_fused_losses: an id is not a row of its feature's table")
+        at = element(sample, columns, out_width, 1, ALIGN) + load_aligned(features[2] + feature, True, ALIGN)
+        count = tl.where(tl.load(features[4] + feature) != 0, count, 1)
     if MAX:
         # As in PyTorch, a NaN wins if it comes first. An empty bag reads zeros here.
         found = (first != BAD_INDEX) & (first != NOWHERE)
@@ -246,8 +275,21 @@ def pool_bags(
 
 
 def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
-    (table_rows, width), is_max = table.shape, bags.pooling == "max"
-    tiling, pieces = plans.walk_tiling(table, with_winners=is_max), cdiv(bags.lookups, plans.PIECE)
+    pool(table, bags, out, table.shape[1], plans.alignment(table))
+
+
+def pool(
+    table: Tensor,
+    bags: Bags,
+    out: Pooled,
+    width: int,
+    align: int,
+    features: Features | None = None,
+    starts: Tensor | None = None,
+) -> None:
+    """With `features`, `table` is the first of a collection, whose slots have these `starts` and at most this width."""
+    is_max, pieces = bags.pooling == "max", cdiv(bags.lookups, plans.PIECE)
+    tiling = plans.walk_tiling_for(width, table.itemsize, align, loads_more=is_max)
     shared = dict(
         table=table,
         ids=bags.ids,
@@ -259,11 +301,13 @@ def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
         lookups=bags.lookups,
         marks=bags.offsets.shape[0],
         bags=bags.size,
-        table_rows=table_rows,
+        table_rows=table.shape[0],
         width=width,
         row_stride=table.stride(0),
         stride=table.stride(1),
         padding=bags.padding,
+        features=None if features is None else tuple(features),
+        starts=starts,
         MAX=is_max,
         ALIGN=tiling.align,
         STRIPES=tiling.stripes,
@@ -280,4 +324,5 @@ def forward(table: Tensor, bags: Bags, out: Pooled) -> None:
         out=out.values,
         counts=out.counts if bags.pooling == "mean" else None,
         out_winners=out.winners if is_max else None,
+        out_width=None if features is None else out.values.shape[1],
     )

@@ -15,8 +15,10 @@ from ...._runtime.launch import launch
 from ...._runtime.lengths import length_of, new_rows
 from ...common.kernels.plans import cdiv
 from ..spec import RowGradients, Update
-from . import plans
+from . import optimizers, plans
+from .directory import Slots, find_row, start_of
 from .lookups import NO_ROW
+from .optimizers import bias_correction, round_at_random, step_noise
 from .tiles import STRIPE_AXIS, aligned, element, place, search
 
 
@@ -41,7 +43,7 @@ def read_entry(
     return values
 
 
-@triton.jit(do_not_specialize=["entries", "length"])
+@triton.jit(do_not_specialize=["entries", "length", "seed"])
 def sum_runs(
     source,
     keys,
@@ -63,21 +65,43 @@ def sum_runs(
     out_row_stride,
     out_stride,
     eps,
+    squares,
+    averages,
+    betas,
+    number,
+    decay,
+    seed,
+    slots,
+    used,
     ALIGN: tl.constexpr,
     STRIPES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
 ):
-    """Write finished sums to the rows of `out` or, given `lr`, take a step against them. The top level has no edges."""
+    """Write finished sums to the rows of `out` or, given `lr`, take a step against them. The top level has no edges.
+
+    `state` has a number for each row, and `squares` and `averages` one for each element. With `slots`, each of these
+    and `out` is the first of a collection's.
+    """
     part, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
-    first = part * length
+    if used is None:
+        first = part * length
+    else:
+        # Padding is sorted to the front. All slices share the rest, so that it costs no time here.
+        slices, wanted = tl.cdiv(entries, length), tl.minimum(tl.maximum(tl.load(used), 1), entries)
+        length = tl.cdiv(wanted, slices * STEPS) * STEPS
+        first = entries - wanted + part * length
     last = tl.minimum(first + length, entries) - 1
     first_key = tl.load(keys + tl.minimum(first, last))
     if edge_sums is not None:
         first_sum = edge_sums + element(2 * part, columns, width, 1, ALIGN)
     if lr is not None:
         rate = tl.load(lr).to(tl.float32)
+    if averages is not None:
+        correction = bias_correction(betas, number)
+    if seed is not None:
+        noise = step_noise(seed, number)
 
     total = tl.zeros((part + columns).shape, tl.float32)
     for step in range(0, length, STEPS):
@@ -92,6 +116,17 @@ def sum_runs(
                 finishes = ends & counted
             else:
                 finishes = ends & (key != first_key)
+            row, own_width, own_stride, own, starts = key, width, out_row_stride, inside, (0, 0, 0)
+            if slots is not None:
+                slot, row, own_width = find_row(slots, key, counted, width, ALIGN)
+                own_stride, own = own_width, columns < aligned(own_width, ALIGN)
+                starts = (
+                    start_of(slots, slot, finishes, 0, ALIGN),
+                    0
+                    if state is None and squares is None
+                    else start_of(slots, slot, finishes, 1, ALIGN if state is None else 1),
+                    0 if averages is None else start_of(slots, slot, finishes, 2, ALIGN),
+                )
             values = read_entry(
                 source,
                 order,
@@ -103,34 +138,58 @@ def sum_runs(
                 entry,
                 counted,
                 columns,
-                inside,
+                own,
                 ALIGN,
             )
-            at = out + element(key, columns, out_row_stride, out_stride, ALIGN)
-            old = 0.0 if lr is None else tl.load(at, finishes & inside, other=0.0)
-            old_state = 0.0 if state is None else tl.load(state + key, finishes, other=0.0)
-            loaded += ((key, ends, finishes, values, old, old_state),)  # type: ignore[assignment]
+            at = out + starts[0] + element(row, columns, own_stride, out_stride, ALIGN)
+            old = 0.0 if lr is None else tl.load(at, finishes & own, other=0.0)
+            old_state, old_average = 0.0, 0.0
+            if state is not None:
+                old_state = tl.load(state + starts[1] + row, finishes, other=0.0)
+            if squares is not None:
+                in_state = element(row, columns, own_width, 1, ALIGN)
+                old_state = tl.load(squares + starts[1] + in_state, finishes & own, other=0.0).to(tl.float32)
+            if averages is not None:
+                old_average = tl.load(averages + starts[2] + in_state, finishes & own, other=0.0).to(tl.float32)
+            found = row, own_width, own_stride, own, starts
+            loaded += ((key, ends, finishes, values, old, old_state, old_average, found),)  # type: ignore[assignment]
             key = following
 
         for i in tl.static_range(STEPS):
-            key, ends, finishes, values, old, old_state = loaded[i]
+            key, ends, finishes, values, old, old_state, old_average, found = loaded[i]
+            row, own_width, own_stride, own, starts = found
             total += values
             if edge_sums is not None:
                 tl.store(first_sum, total, ends & ~finishes & inside)
             result = total
             if state is not None:
-                squares = tl.sum(tl.where(inside, total * total, 0.0), STRIPE_AXIS, keep_dims=True)
-                squares = old_state + tl.sum(squares, 2, keep_dims=True) / width
-                tl.store(state + key, squares, finishes)
-                result *= 1.0 / (tl.sqrt(squares) + tl.cast(eps, tl.float32))
+                new_state = tl.sum(tl.where(inside, total * total, 0.0), STRIPE_AXIS, keep_dims=True)
+                new_state = old_state + tl.sum(new_state, 2, keep_dims=True) / own_width
+                tl.store(state + starts[1] + row, new_state, finishes)
+                result *= 1.0 / (tl.sqrt(new_state) + tl.cast(eps, tl.float32))
+            if squares is not None:
+                in_state = element(row, columns, own_width, 1, ALIGN)
+                if averages is None:
+                    new_state = old_state + total * total
+                else:
+                    new_state = old_state + (total * total - old_state) * betas[1]
+                    result = old_average + (total - old_average) * betas[0]
+                    tl.store(averages + starts[2] + in_state, result, finishes & own, eviction_policy="evict_first")
+                    result *= correction
+                tl.store(squares + starts[1] + in_state, new_state, finishes & own, eviction_policy="evict_first")
+                result /= tl.sqrt(new_state) + tl.cast(eps, tl.float32)
+            if decay is not None:
+                result += old.to(tl.float32) * decay
             if lr is not None:
                 result = old.to(tl.float32) - rate * result
-            at = out + element(key, columns, out_row_stride, out_stride, ALIGN)
-            tl.store(at, result, finishes & inside, eviction_policy="evict_first")
+            if seed is not None:
+                result = round_at_random(result, out.dtype.element_ty, noise, key, columns)
+            at = out + starts[0] + element(row, columns, own_stride, out_stride, ALIGN)
+            tl.store(at, result, finishes & own, eviction_policy="evict_first")
             total = tl.where(ends, 0.0, total)
 
     if edge_sums is not None:
-        present, last_key = first < entries, tl.load(keys + last)
+        present, last_key = first < entries if used is None else part < slices, tl.load(keys + last)
         tl.store(first_sum, 0.0, present & (first_key == last_key) & inside)
         tl.store(edge_sums + element(2 * part + 1, columns, width, 1, ALIGN), total, present & inside)
         tl.store(edge_keys + 2 * part, first_key, present)
@@ -172,10 +231,18 @@ def sort_lookups(gradients: RowGradients) -> _Entries:
     return _Entries(gradients.grad_output, keys, order, lookups.owners, lookups.factors, frequencies, gradients.winners)
 
 
-def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None) -> None:
-    (lr, state, eps), width = update or (None, None, 0.0), out.shape[1]
-    tiling = plans.walk_tiling(
-        entries.source, out, whole_rows=state is not None, with_winners=entries.winners is not None
+def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None, slots: Slots | None = None) -> None:
+    step = optimizers.as_arguments(update, out)
+    if slots is None:
+        width, align, out_strides = out.shape[1], plans.alignment(entries.source, out), out.stride()
+    else:
+        width, align, out_strides = slots.width, slots.align, (slots.width, 1)
+    tiling = plans.walk_tiling_for(
+        width,
+        entries.source.itemsize,
+        align,
+        whole_rows=step["state"] is not None,
+        loads_more=entries.winners is not None or step["squares"] is not None,
     )
     for most_slices in plans.levels(count):
         length = plans.slice_length(count, most_slices)
@@ -197,16 +264,16 @@ def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None
             edge_sums=None if edges is None else edges.source,
             edge_keys=None if edges is None else edges.keys,
             out=out,
-            lr=lr,
-            state=state,
             entries=count,
             length=length,
             width=width,
-            row_stride=entries.source.stride(0),
+            row_stride=entries.source.stride(0) if slots is None or entries.owners is None else slots.unit,
             stride=entries.source.stride(1),
-            out_row_stride=out.stride(0),
-            out_stride=out.stride(1),
-            eps=eps,
+            out_row_stride=out_strides[0],
+            out_stride=out_strides[1],
+            **step,
+            slots=None if slots is None else slots.as_argument(),
+            used=None if slots is None or entries.owners is None else slots.used,
             ALIGN=tiling.align,
             STRIPES=tiling.stripes,
             ROWS=tiling.rows,

@@ -32,6 +32,12 @@ def element(rows, columns, row_stride, stride, ALIGN: tl.constexpr):
 
 
 @triton.jit
+def load_aligned(at, present, ALIGN: tl.constexpr):
+    """A multiple of `ALIGN`, which is 1, 2 or 4. Two shifts show the compiler that, for less than a division."""
+    return tl.load(at, present, other=0) >> ALIGN // 2 << ALIGN // 2
+
+
+@triton.jit
 def search(ascending, count, wanted):
     """The last place that holds no more than each wanted value, or else 0. In range even if the order is wrong."""
     found = tl.zeros(wanted.shape, tl.int32)

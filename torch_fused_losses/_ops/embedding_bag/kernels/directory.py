@@ -1,0 +1,63 @@
+"""How a kernel that serves one table serves a collection: where it finds a bag's table, and a key's row.
+
+The tables lie anywhere in memory, so each is reached by its distance from the first. Their rows are numbered by keys,
+which are cut into slots of `2 ** shift`. A table has one slot or several, and shares none.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .tiles import load_aligned
+
+
+class Features(NamedTuple):
+    """All but the last have a number for each feature."""
+
+    rows: Tensor
+    widths: Tensor
+    columns: Tensor  # where it begins in a row of the result
+    slots: Tensor  # its table's first
+    means: Tensor  # 1 if it is pooled by the mean
+    number: int
+
+
+class Slots(NamedTuple):
+    """For the passes that go by keys."""
+
+    starts: Tensor  # of each slot, in elements. Those of the optimizer's states follow those of the tables
+    widths: Tensor | None  # of each slot, if they differ
+    number: int
+    shift: int
+    width: int  # the largest
+    align: int  # divides each width, each start, and `unit`
+    unit: int  # a lookup's owner is where its columns of the upstream gradient begin, in so many elements
+    used: Tensor  # how many ids come before the padding
+
+    def as_argument(self) -> tuple[Tensor, Tensor | None, int, int]:
+        return self.starts, self.widths, self.number, self.shift
+
+
+@triton.jit
+def feature_of(features, bag, bags):
+    """And the bag's place in the batch."""
+    batch, bag = bags // features[5], tl.minimum(bag, bags - 1)
+    return bag // batch, bag % batch
+
+
+@triton.jit
+def find_row(slots, key, present, width, ALIGN: tl.constexpr):
+    """A key's slot, its row in that slot, and the row's width."""
+    _, widths, _, shift = slots
+    slot = key >> shift
+    if widths is not None:
+        width = load_aligned(widths + slot, present, ALIGN).to(tl.int32)
+    return slot, key - (slot << shift), width
+
+
+@triton.jit
+def start_of(slots, slot, present, LIST: tl.constexpr, ALIGN: tl.constexpr):
+    """In the tables for a `LIST` of 0, and else in that state of the optimizer."""
+    return load_aligned(slots[0] + LIST * slots[2] + slot, present, ALIGN)
