@@ -4,7 +4,7 @@ The tables lie anywhere in memory, so each is reached by its distance from the f
 which are cut into slots of `2 ** shift`. A table has one slot or several, and shares none.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -36,8 +36,12 @@ class Slots(NamedTuple):
     unit: int  # a lookup's owner is where its columns of the upstream gradient begin, in so many elements
     used: Tensor  # how many ids come before the padding
 
-    def as_argument(self) -> tuple[Tensor, Tensor | None, int, int]:
-        return self.starts, self.widths, self.number, self.shift
+
+def slot_arguments(slots: Slots | None) -> dict[str, Any]:
+    """Triton 3.6 cannot compare a tuple with None if it holds a None, so the widths go apart."""
+    if slots is None:
+        return {"slots": None, "widths": None}
+    return {"slots": (slots.starts, slots.number, slots.shift), "widths": slots.widths}
 
 
 @triton.jit
@@ -48,9 +52,9 @@ def feature_of(features, bag, bags):
 
 
 @triton.jit
-def find_row(slots, key, present, width, ALIGN: tl.constexpr):
+def find_row(slots, widths, key, present, width, ALIGN: tl.constexpr):
     """A key's slot, its row in that slot, and the row's width."""
-    _, widths, _, shift = slots
+    shift = slots[2]
     slot = key >> shift
     if widths is not None:
         width = load_aligned(widths + slot, present, ALIGN).to(tl.int32)
@@ -60,4 +64,4 @@ def find_row(slots, key, present, width, ALIGN: tl.constexpr):
 @triton.jit
 def start_of(slots, slot, present, LIST: tl.constexpr, ALIGN: tl.constexpr):
     """In the tables for a `LIST` of 0, and else in that state of the optimizer."""
-    return load_aligned(slots[0] + LIST * slots[2] + slot, present, ALIGN)
+    return load_aligned(slots[0] + LIST * slots[1] + slot, present, ALIGN)

@@ -11,7 +11,7 @@ from ...common.kernels.plans import cdiv
 from .. import spec as _bags
 from ..spec import Bags, Lookups, RowGradients, key_dtype
 from . import plans
-from .directory import Features, Slots, feature_of, find_row, start_of
+from .directory import Features, Slots, feature_of, find_row, slot_arguments, start_of
 from .tiles import aligned, element, place, search
 
 NO_ROW = tl.constexpr(_bags.NO_ROW)
@@ -137,6 +137,7 @@ def lookup_dots(
     row_stride,
     stride,
     slots,
+    widths,
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -147,7 +148,7 @@ def lookup_dots(
     bag = tl.load(owners + position, present, other=0)[:, None]
     key, own_width = row, width
     if slots is not None:
-        slot, row, own_width = find_row(slots, key, key != NO_ROW, width, ALIGN)
+        slot, row, own_width = find_row(slots, widths, key, key != NO_ROW, width, ALIGN)
         table, row_stride = table + start_of(slots, slot, key != NO_ROW, 0, ALIGN), own_width
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, width, COLUMNS):
@@ -183,7 +184,7 @@ def weight_gradients(
         grad_output_stride=grad_output.stride(1),
         row_stride=table.stride(0),
         stride=table.stride(1) if slots is None else 1,
-        slots=None if slots is None else slots.as_argument(),
+        **slot_arguments(slots),
         ALIGN=tiling.align,
         ROWS=tiling.rows,
         COLUMNS=tiling.columns,

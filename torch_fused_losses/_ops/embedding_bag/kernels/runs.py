@@ -16,7 +16,7 @@ from ...._runtime.lengths import length_of, new_rows
 from ...common.kernels.plans import cdiv
 from ..spec import RowGradients, Update
 from . import optimizers, plans
-from .directory import Slots, find_row, start_of
+from .directory import Slots, find_row, slot_arguments, start_of
 from .lookups import NO_ROW
 from .optimizers import bias_correction, round_at_random, step_noise
 from .tiles import STRIPE_AXIS, aligned, element, place, search
@@ -72,6 +72,7 @@ def sum_runs(
     decay,
     seed,
     slots,
+    widths,
     used,
     ALIGN: tl.constexpr,
     STRIPES: tl.constexpr,
@@ -118,7 +119,7 @@ def sum_runs(
                 finishes = ends & (key != first_key)
             row, own_width, own_stride, own, starts = key, width, out_row_stride, inside, (0, 0, 0)
             if slots is not None:
-                slot, row, own_width = find_row(slots, key, counted, width, ALIGN)
+                slot, row, own_width = find_row(slots, widths, key, counted, width, ALIGN)
                 own_stride, own = own_width, columns < aligned(own_width, ALIGN)
                 starts = (
                     start_of(slots, slot, finishes, 0, ALIGN),
@@ -272,7 +273,7 @@ def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None
             out_row_stride=out_strides[0],
             out_stride=out_strides[1],
             **step,
-            slots=None if slots is None else slots.as_argument(),
+            **slot_arguments(slots),
             used=None if slots is None or entries.owners is None else slots.used,
             ALIGN=tiling.align,
             STRIPES=tiling.stripes,
