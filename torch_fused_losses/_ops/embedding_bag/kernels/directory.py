@@ -52,16 +52,16 @@ def feature_of(features, bag, bags):
 
 
 @triton.jit
-def find_row(slots, widths, key, present, width, ALIGN: tl.constexpr):
-    """A key's slot, its row in that slot, and the row's width."""
+def find_row(slots, widths, key, width, ALIGN: tl.constexpr):
+    """A key's slot, its row in that slot, and the row's width. A load that needs no mask can start sooner."""
     shift = slots[2]
-    slot = key >> shift
+    slot = tl.maximum(key >> shift, 0)
     if widths is not None:
-        width = load_aligned(widths + slot, present, ALIGN).to(tl.int32)
+        width = load_aligned(widths + slot, ALIGN).to(tl.int32)
     return slot, key - (slot << shift), width
 
 
 @triton.jit
-def start_of(slots, slot, present, LIST: tl.constexpr, ALIGN: tl.constexpr):
+def start_of(slots, slot, LIST: tl.constexpr, ALIGN: tl.constexpr):
     """In the tables for a `LIST` of 0, and else in that state of the optimizer."""
-    return load_aligned(slots[0] + LIST * slots[1] + slot, present, ALIGN)
+    return load_aligned(slots[0] + LIST * slots[1] + slot, ALIGN)

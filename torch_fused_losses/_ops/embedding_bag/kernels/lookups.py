@@ -148,8 +148,8 @@ def lookup_dots(
     bag = tl.load(owners + position, present, other=0)[:, None]
     key, own_width = row, width
     if slots is not None:
-        slot, row, own_width = find_row(slots, widths, key, key != NO_ROW, width, ALIGN)
-        table, row_stride = table + start_of(slots, slot, key != NO_ROW, 0, ALIGN), own_width
+        slot, row, own_width = find_row(slots, widths, key, width, ALIGN)
+        table, row_stride = table + start_of(slots, slot, 0, ALIGN), own_width
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in range(0, width, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)[None, :]

@@ -126,9 +126,10 @@ def bag_end(offsets, marks, lookups, bag, present):
 def own_table(first_table, features, starts, feature, columns, ALIGN: tl.constexpr):
     """A feature's table and its layout, which of these columns it has, and whether it has any."""
     rows, widths, _, slots, _, _ = features
-    width = load_aligned(widths + feature, True, ALIGN).to(tl.int32)
-    table = first_table + load_aligned(starts + tl.load(slots + feature), True, ALIGN)
-    return table, (tl.load(rows + feature), width, 1, -1), columns < width, tl.min(columns) < width
+    width = load_aligned(widths + feature, ALIGN).to(tl.int32)
+    table = first_table + load_aligned(starts + tl.load(slots + feature), ALIGN)
+    # A debug build would check a 32-bit stride for overflow at each lookup, behind a barrier that holds up the loads.
+    return table, (tl.load(rows + feature), width.to(tl.uint32).to(tl.int64), 1, -1), columns < width, tl.min(columns) < width
 
 
 @triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
@@ -258,7 +259,7 @@ def pool_bags(
     else:
         tl.device_assert(ordered, "torch_fused_losses: lengths must not be negative, or sum to more than len(values)")
         tl.device_assert(first != BAD_INDEX, "torch_fused_losses: an id is not a row of its feature's table")
-        at = element(sample, columns, out_width, 1, ALIGN) + load_aligned(features[2] + feature, True, ALIGN)
+        at = element(sample, columns, out_width, 1, ALIGN) + load_aligned(features[2] + feature, ALIGN)
         count = tl.where(tl.load(features[4] + feature) != 0, count, 1)
     if MAX:
         # As in PyTorch, a NaN wins if it comes first. An empty bag reads zeros here.

@@ -119,14 +119,12 @@ def sum_runs(
                 finishes = ends & (key != first_key)
             row, own_width, own_stride, own, starts = key, width, out_row_stride, inside, (0, 0, 0)
             if slots is not None:
-                slot, row, own_width = find_row(slots, widths, key, counted, width, ALIGN)
+                slot, row, own_width = find_row(slots, widths, key, width, ALIGN)
                 own_stride, own = own_width, columns < aligned(own_width, ALIGN)
                 starts = (
-                    start_of(slots, slot, finishes, 0, ALIGN),
-                    0
-                    if state is None and squares is None
-                    else start_of(slots, slot, finishes, 1, ALIGN if state is None else 1),
-                    0 if averages is None else start_of(slots, slot, finishes, 2, ALIGN),
+                    start_of(slots, slot, 0, ALIGN),
+                    0 if state is None and squares is None else start_of(slots, slot, 1, ALIGN if state is None else 1),
+                    0 if averages is None else start_of(slots, slot, 2, ALIGN),
                 )
             values = read_entry(
                 source,

@@ -32,9 +32,9 @@ def element(rows, columns, row_stride, stride, ALIGN: tl.constexpr):
 
 
 @triton.jit
-def load_aligned(at, present, ALIGN: tl.constexpr):
+def load_aligned(at, ALIGN: tl.constexpr):
     """A multiple of `ALIGN`, which is 1, 2 or 4. Two shifts show the compiler that, for less than a division."""
-    return tl.load(at, present, other=0) >> ALIGN // 2 << ALIGN // 2
+    return tl.load(at) >> ALIGN // 2 << ALIGN // 2
 
 
 @triton.jit
