@@ -1,5 +1,8 @@
 """Probabilities of zero, masked tokens, and what a call leaves alone."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from distilling import BETAS, arguments, assert_matches, formula
@@ -169,3 +172,19 @@ def test_a_replay_follows_the_precision_of_a_float32_teacher(kernel_device, allo
     *_, replayed = (tfl.linear_divergence(**made) for _ in range(CALLS_BEFORE_RECORDING + 2))
     allow_tf32()
     assert not torch.equal(tfl.linear_divergence(**made), replayed)
+
+
+CHANGED_TEACHER_SCRIPT = """
+import torch, torch_fused_losses as tfl
+x, w, teacher_x, teacher_w = torch.randn(4, 8, 16, device="cuda")
+values = tfl.linear_divergence(x, w.requires_grad_(), teacher_x, teacher_w, reduction="none")
+teacher_w.data += 1
+values.sum().backward()
+print(w.grad.sum().item())
+"""
+
+
+@pytest.mark.gpu
+def test_a_teacher_changed_behind_autograd_trips_a_device_assert():
+    finished = subprocess.run([sys.executable, "-c", CHANGED_TEACHER_SCRIPT], capture_output=True, text=True)
+    assert finished.returncode != 0 and "update the teacher after backward" in finished.stdout + finished.stderr
