@@ -41,13 +41,21 @@ def _has_its_memory(tensor: Tensor) -> bool:
     return (tensor.storage_offset() + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether it is contiguous, and has none of the faults that the gate looks for. Nearly every tensor is."""
-    if not has_storage(tensor) or is_zero_tensor(tensor) or tensor.is_neg() or not tensor.is_contiguous():
-        return False
-    itemsize = tensor.itemsize
-    end = tensor.storage_offset() * itemsize + tensor.nbytes
-    return end <= tensor.untyped_storage().nbytes() and tensor.data_ptr() % itemsize == 0
+def _are_plain(args: Sequence[Any], positions: Sequence[int]) -> bool:
+    """Whether these tensors are contiguous, and have none of the faults that the gate looks for. Nearly all are."""
+    device = args[0].device
+    for position in positions:
+        if (tensor := args[position]) is not None and (
+            not has_storage(tensor)
+            or is_zero_tensor(tensor)
+            or tensor.is_neg()
+            or not tensor.is_contiguous()
+            or tensor.data_ptr() % (itemsize := tensor.itemsize)
+            or tensor.storage_offset() * itemsize + tensor.nbytes > tensor.untyped_storage().nbytes()
+            or (position and tensor.device != device)
+        ):
+            return False
+    return True
 
 
 class Gate:
@@ -60,15 +68,17 @@ class Gate:
             for position, leaf in enumerate(leaves)
             if leaf.kind is Tensor
         ]
+        self._positions = [parameter.position for parameter in self._parameters]
         self.written = [parameter for parameter in self._parameters if parameter.is_written]
 
-    def admit(self, args: Sequence[Any]) -> list[Any]:
+    def admit(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments as dense memory on one device. After the op, `write_back` must see them."""
+        if not self.written and _are_plain(args, self._positions):
+            return args
         admitted, device = list(args), args[0].device
         for parameter in self._parameters:
-            tensor = args[parameter.position]
-            if tensor is not None and not (tensor.device == device and _is_plain(tensor)):
-                admitted[parameter.position] = self._dense(parameter, tensor, device)
+            if not _are_plain(args, [parameter.position]):
+                admitted[parameter.position] = self._dense(parameter, args[parameter.position], device)
         if self.written:
             self._separate(admitted)
         return admitted

@@ -94,7 +94,8 @@ class _Layout:
         fields = [leaves.pop(0) if each is None else each.putting_together(leaves, source) for each in self._fields]
         if self._make is list:
             return f"[{', '.join(fields)}]"
-        return f"({absent}{source.name(self._make)}{as_tuple(fields)})"
+        # A `NamedTuple`'s own constructor is written in Python, and takes twice as long.
+        return f"({absent}{source.name(tuple.__new__)}({source.name(self._make)}, {as_tuple(fields)}))"
 
 
 class Spec(Generic[Group]):
