@@ -19,9 +19,10 @@ from ..common.loss import Loss
 from ..common.spec import Wanted
 from .spec import MOST_CHUNKS, REST_BYTES, Head, Sampled, SavedLogits, WeightFactors
 
-# Each chunk reads the weight twice, and reads and writes its gradient. It pays for that from this many tokens on, and
-# for its launches from this many multiplications on.
-_SHORTEST_CHUNK, _FEWEST_MULTIPLICATIONS = 256, 2**35
+# Each chunk reads the weight twice, and reads and writes any gradient of it. It pays for that from this many tokens on,
+# without and with that gradient. The plan stretches the second count to three tiles.
+_SHORTEST_CHUNK = (256, 342)
+_FEWEST_MULTIPLICATIONS = 2**35  # with which a chunk pays for its launches
 
 
 class Schedule(NamedTuple):
@@ -86,7 +87,8 @@ def _against_gradients_in_forward(
     (tokens, hidden), itemsize = head.input.shape, head.input.itemsize
     chunk = workspace_bytes // (loss.classes * itemsize) if loss.classes else sys.maxsize
     is_long = chunk >= (3072 if wanted.grad_weight else 1024) // itemsize
-    pays = is_long | ((chunk >= _SHORTEST_CHUNK) & (chunk * loss.classes * hidden >= _FEWEST_MULTIPLICATIONS))
+    shortest = _SHORTEST_CHUNK[wanted.grad_weight]
+    pays = is_long | ((chunk >= shortest) & (chunk * loss.classes * hidden >= _FEWEST_MULTIPLICATIONS))
     if not (statically_known_true(pays) if is_exporting() else pays):  # a guard would narrow an export
         return "the workspace holds too few tokens for a chunk to pay"
     is_coarse = (tokens > MOST_CHUNKS * chunk) & (2 * loss.classes * hidden > workspace_bytes)

@@ -19,6 +19,7 @@ ENOUGH_TOKENS, _ENOUGH_BYTES = 2048, 600 * _MIB
 _SMALL_WEIGHT = 16 * _MIB  # its float32 sum stays in the cache
 _LARGE_LOGITS = 96 * _MIB  # from here on, a second chunk costs no time worth having
 _CHUNK_COST = 130  # adding to the weight's gradient, and the launches, in tokens of one matmul
+_AS_GOOD = 1.04  # a card at its power limit gains little from the last few idle multiprocessors
 _SHORTEST_FLOAT32_CHUNK = 1536  # adding to a float32 sum more often would wait for memory
 CLASS_UNIT = 256  # a whole number of tiles in each of the three matmuls
 LIKELY_TOKENS = [2**power for power in range(7, 18)]  # the counts whose plans a first call precompiles
@@ -121,8 +122,7 @@ def chunk_plan(
         limit = next(limit for limit in (1, FEW_CHUNKS, MOST_CHUNKS, tokens) if cdiv(tokens, longest) <= limit)
         lengths = range(longest, longest // 2 if grad_input else longest - 1, -TILE_ROWS)
         costs = {each: _cost(each, sizes) for each in map(of, lengths[:8]) if cdiv(tokens, each.tokens) <= limit}
-        # A card at its power limit gains little from the last few idle multiprocessors.
-        return next(each for each, cost in costs.items() if cost <= 1.12 * min(costs.values()))
+        return next(each for each, cost in costs.items() if cost <= _AS_GOOD * min(costs.values()))
 
     narrow = plan("narrow", workspace_bytes, MOST_CHUNKS * 2 // 3)
     chunks, weight_bytes = cdiv(tokens, narrow.tokens), classes * hidden * itemsize
