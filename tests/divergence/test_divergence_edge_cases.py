@@ -58,7 +58,9 @@ def test_a_finite_mask_keeps_a_kl_divergence_finite(device, dtype, beta, bias, v
 @each_beta
 @each_dtype
 def test_probabilities_that_underflow(device, dtype, beta):
-    found = assert_matches(arguments(device, dtype, beta=beta, logit_scale=100.0, teacher_logit_scale=100.0))
+    """Nearly every row is certain of one class, so the gradients rest on the few that are not."""
+    made = arguments(device, dtype, beta=beta, logit_scale=100.0, teacher_logit_scale=100.0)
+    found = assert_matches(made, any_size=True)
     assert all(each.isfinite().all() for each in found.values())
 
 

@@ -13,7 +13,7 @@ from ..spec import Norm, Pair, Sum, Tables
 from .logits import Logits
 from .terms import add_partials, compare_logits
 
-_RUNS, _STEPS = 16, 8  # of one program
+_RUNS, _STEPS = 8, 16  # of one program
 # Nearer than this to zero or one, the Jensen-Shannon divergence is so small that the quick logarithm's error shows.
 _LEAST_QUICK_SHARE = 2**-6
 

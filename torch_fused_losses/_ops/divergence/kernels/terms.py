@@ -123,7 +123,7 @@ def compare_logits(
             if inverse_temperature is not None:
                 factor *= inverse
             if KIND != "forward":
-                mean_pull = tl.load(sums + PULL * field + token) / tl.load(sums + MASS * field + token)
+                mean_pull = tl.div_rn(tl.load(sums + PULL * field + token), tl.load(sums + MASS * field + token))
         loss, pull, mass, entropy = 0.0, 0.0, 0.0, 0.0
         for step in range(start, stop, RUNS):
             run = (step + tl.arange(0, RUNS))[:, None]
