@@ -1,6 +1,6 @@
 """Each way to take one step of a case: forward, and backward if the case has one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -264,25 +264,29 @@ def copying(source: Tensor) -> Step:
     return lambda: (torch.neg(source, out=out),)
 
 
+def bare_matmuls(heads: Sequence[tuple[Tensor, Tensor]]) -> Step:
+    """For each pair of hidden states and a weight: the logits, and the gradients that the two require."""
+    matmuls = []
+    for live, given in heads:
+        weight = F.pad(given.detach(), (0, 0, 0, -len(given) % 128))
+        buffer, grad_weight = live.new_empty(min(len(live), FLOOR_TOKENS), len(weight)), torch.empty_like(weight)
+        for hidden in live.detach().split(FLOOR_TOKENS):
+            logits = buffer[: len(hidden)]
+            matmuls.append((hidden, weight.T, logits))
+            if live.requires_grad:
+                matmuls.append((logits, weight, torch.empty_like(hidden)))
+            if given.requires_grad:
+                matmuls.append((logits.T, hidden, grad_weight))
+    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in matmuls)
+
+
 def floor(case: Case, inputs: Inputs) -> tuple[Step, float]:
     """A step that does only what no method can avoid, and the factor on its time."""
     if case.hidden is None:
         return copying(inputs.operands[0].detach()), 1.5
 
-    live = inputs.operands[0].detach()[inputs.target.view(case.tokens, -1)[:, 0] >= 0]
-    weight = F.pad(inputs.operands[1].detach(), (0, 0, 0, -case.classes % 128))
-    if case.precision == "autocast":
-        live, weight = live.bfloat16(), weight.bfloat16()
-    buffer, grad_weight = live.new_empty(min(len(live), FLOOR_TOKENS), len(weight)), torch.empty_like(weight)
-    matmuls = []
-    for hidden in live.split(FLOOR_TOKENS):
-        logits = buffer[: len(hidden)]
-        matmuls.append((hidden, weight.T, logits))
-        if inputs.operands[0].requires_grad:
-            matmuls.append((logits, weight, torch.empty_like(hidden)))
-        if inputs.operands[1].requires_grad:
-            matmuls.append((logits.T, hidden, grad_weight))
-    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in matmuls), 1.0
+    live, weight = inputs.operands[0][inputs.target.view(case.tokens, -1)[:, 0] >= 0], inputs.operands[1]
+    return bare_matmuls([(live.bfloat16(), weight.bfloat16()) if case.precision == "autocast" else (live, weight)]), 1.0
 
 
 def exact(case: Case, inputs: Inputs) -> tuple[Tensor, ...]:

@@ -12,8 +12,8 @@ from torch import Tensor
 
 import torch_fused_losses as tfl
 
-from .contenders import FLOOR_TOKENS, LossFunction, Step
-from .measure import peak_mib, progress, race, relative_error, skipped, summary
+from .contenders import LossFunction, Step, bare_matmuls
+from .measure import judge, preparing, progress, race, summary
 
 LIGER_CHUNKS = (1024, 2048)  # its default, and about our workspace
 
@@ -163,17 +163,8 @@ def exact(case: DivergenceCase, inputs: Inputs) -> tuple[Tensor, ...]:
 
 def floor(inputs: Inputs) -> Step:
     """The teacher's matmul and the student's three, over the tokens that are kept."""
-    weight, teacher_weight = (
-        F.pad(each.detach(), (0, 0, 0, -len(each) % 128)) for each in (inputs.weight, inputs.teacher_weight)
-    )
-    input, teacher_input = inputs.input.detach()[inputs.mask], inputs.teacher_input[inputs.mask]
-    buffer, grad_weight = input.new_empty(min(len(input), FLOOR_TOKENS), len(weight)), torch.empty_like(weight)
-    matmuls = []
-    for hidden, teachers in zip(input.split(FLOOR_TOKENS), teacher_input.split(FLOOR_TOKENS), strict=True):
-        logits = buffer[: len(hidden)]
-        matmuls += [(teachers, teacher_weight.T, logits), (hidden, weight.T, logits)]
-        matmuls += [(logits, weight, torch.empty_like(hidden)), (logits.T, hidden, grad_weight)]
-    return lambda: tuple(torch.mm(left, right, out=out) for left, right, out in matmuls)
+    heads = (inputs.teacher_input, inputs.teacher_weight), (inputs.input, inputs.weight)
+    return bare_matmuls([(hidden[inputs.mask], weight) for hidden, weight in heads])
 
 
 def measure(case: DivergenceCase, names: Sequence[str], rounds: int) -> dict[str, Any]:
@@ -184,17 +175,10 @@ def measure(case: DivergenceCase, names: Sequence[str], rounds: int) -> dict[str
     steps: dict[str, Step] = {"floor": floor(inputs)}
     results: dict[str, dict[str, Any]] = {}
     for name, label, make in (each for each in entrants(case) if each[0] in names):
-        progress(f"preparing {label}")
-        try:
-            step = partial(step_of, make(), inputs)
-            loss_error, *others = (relative_error(*pair) for pair in zip(step(), wanted, strict=True))
-            results[label] = {"loss_error": loss_error, "gradient_error": max(others), "peak_mib": peak_mib(step)}
-            results[label] |= {"family": name, "bound_mib": case.bound_mib if name.startswith("ours") else None}
+        with preparing(label, results):
+            step, bound_mib = partial(step_of, make(), inputs), case.bound_mib if name.startswith("ours") else None
+            results[label] = judge(step, wanted) | {"family": name, "bound_mib": bound_mib}
             steps[label] = step
-        except Exception as error:  # a peer may run out of memory, or not take this shape
-            if name.startswith("ours"):
-                raise
-            results[label] = skipped(error)
     del wanted
     progress("timing")
     return summary(case, results, race(steps, rounds), 1.0)

@@ -12,7 +12,7 @@ import torch_fused_losses as tfl
 
 from .cases import Case
 from .contenders import Inputs, as_step, exact, floor, make_inputs
-from .measure import peak_mib, race, relative_error, summary
+from .measure import judge, race, summary
 
 CONTENDERS: dict[str, Callable[[Linear], Linear]] = {
     "ours": lambda head: tfl.fuse(head, head=head, always=True),
@@ -36,6 +36,5 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     for name in (name for name in names if name in CONTENDERS):
         twin = copy.deepcopy(head, {id(head.weight): head.weight})
         steps[name] = step = as_step(_loss_of(CONTENDERS[name](twin)), case, inputs)
-        errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
-        results[name] = {"loss_error": errors[0], "gradient_error": max(errors[1:]), "peak_mib": peak_mib(step)}
+        results[name] = judge(step, wanted)
     return summary(case, results, race(steps, rounds, burst_ms=20, close=()), 1.0)

@@ -11,7 +11,7 @@ import torch
 from . import bags, contenders, scores
 from .cases import Case, sized
 from .contenders import Step
-from .measure import peak_mib, progress, race, relative_error, summary
+from .measure import judge, progress, race, summary
 
 BAG = bags.BagCase(256, 64, 128, 4)
 ID_COUNTS = range(256, 2304)  # so many that a count is not met again within a burst
@@ -70,9 +70,8 @@ def measure(case: HostCase, names: Sequence[str], rounds: int) -> dict[str, Any]
         for name in (name for name in bags.CONTENDERS if name in names or name == "eager"):
             progress(f"preparing {name}")
             steps[name] = step = CALLS[case](name)
-            errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
+            results[name] = judge(step, wanted)
             for _ in range(WARM_UP):
                 step()
-            results[name] = {"loss_error": errors[0], "gradient_error": max(errors[1:]), "peak_mib": peak_mib(step)}
         times = race(steps, rounds, burst_ms=10, close=list(steps))
     return summary(case, results, times | {"floor": times["eager"]}, 1.0) | {"unit": "us"}

@@ -4,7 +4,8 @@ import math
 import random
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -66,9 +67,23 @@ def relative_error(value: Tensor, wanted: Tensor) -> float:
     return (torch.stack([(a - b).norm() for a, b in pairs]).norm() / wanted.norm()).item()
 
 
-def skipped(error: Exception) -> dict[str, Any]:
-    reason = "not installed" if isinstance(error, ModuleNotFoundError) else type(error).__name__
-    return {"skipped": f"{reason}: {str(error)[:80]}"}
+def judge(step: Step, wanted: Sequence[Tensor]) -> dict[str, Any]:
+    """The errors of one call, and the peak of the next."""
+    loss_error, *others = (relative_error(*pair) for pair in zip(step(), wanted, strict=True))
+    return {"loss_error": loss_error, "gradient_error": max(others, default=None), "peak_mib": peak_mib(step)}
+
+
+@contextmanager
+def preparing(label: str, results: dict[str, dict[str, Any]]) -> Iterator[None]:
+    """A peer may run out of memory, or not take this shape or dtype. Its result then says so."""
+    progress(f"preparing {label}")
+    try:
+        yield
+    except Exception as error:
+        if label.startswith(("ours", "backend")):
+            raise
+        reason = "not installed" if isinstance(error, ModuleNotFoundError) else type(error).__name__
+        results[label] = {"skipped": f"{reason}: {str(error)[:80]}"}
 
 
 def replayed(step: Step) -> Step:
@@ -100,20 +115,13 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     results: dict[str, dict[str, Any]] = {}
     entrants = [(name, setting) for name in names if applies(name, case) for setting in settings(name, case)]
     for name, (label, make, on_curve, bound_mib) in entrants:
-        progress(f"preparing {label}")
         own = inputs
         if name == "liger" and case.hidden is None:  # it overwrites the logits
             own = replace(inputs, operands=(inputs.operands[0].detach().clone().requires_grad_(),))
-        try:
+        with preparing(label, results):
             step = as_step(make(), case, own)
-            errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
-            results[label] = {"loss_error": errors[0], "gradient_error": max(errors[1:], default=None)}
-            results[label] |= {"peak_mib": peak_mib(step), "bound_mib": bound_mib, "family": name, "on_curve": on_curve}
+            results[label] = judge(step, wanted) | {"bound_mib": bound_mib, "family": name, "on_curve": on_curve}
             steps[label] = step
-        except Exception as error:  # a peer may run out of memory, or not take this shape or dtype
-            if name.startswith(("ours", "backend")):
-                raise
-            results[label] = skipped(error)
     del wanted
 
     progress("timing")

@@ -12,7 +12,7 @@ from torch import Tensor
 import torch_fused_losses as tfl
 
 from .contenders import Step, copying
-from .measure import add_replays, peak_mib, progress, race, relative_error, summary
+from .measure import add_replays, judge, preparing, progress, race, summary
 
 SCALE, MARGIN = 0.125, 0.1
 Formula = Callable[..., Tensor]
@@ -214,15 +214,10 @@ def measure(case: ScoreCase, names: Sequence[str], rounds: int) -> dict[str, Any
     steps: dict[str, Step] = {}
     results: dict[str, dict[str, Any]] = {}
     for name in (name for name in names if name in CONTENDERS and (name != "backend" or case.use in REWRITTEN)):
-        progress(f"preparing {name}")
-        step = as_step(CONTENDERS[name](ours, usual), [*by_row, *shared], upstream)
-        try:
-            errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
-        except torch.OutOfMemoryError:
-            results[name] = {"skipped": "out of memory"}
-            continue
-        steps[name] = step
-        results[name] = {"loss_error": errors[0], "gradient_error": max(errors[1:]), "peak_mib": peak_mib(step)}
+        with preparing(name, results):
+            step = as_step(CONTENDERS[name](ours, usual), [*by_row, *shared], upstream)
+            results[name] = judge(step, wanted)
+            steps[name] = step
     del wanted
 
     progress("timing")

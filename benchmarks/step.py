@@ -13,7 +13,7 @@ import torch_fused_losses as tfl
 
 from .cases import Case
 from .contenders import Step
-from .measure import CLOSE, peak_mib, progress, race, relative_error, skipped, summary
+from .measure import CLOSE, judge, peak_mib, preparing, progress, race, summary
 
 SEQUENCE = 2048
 LAYERS = 28
@@ -141,18 +141,11 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     steps = {"floor": make_step("floor", case)}
     results: dict[str, dict[str, Any]] = {}
     for name in (name for name in names if name in BY_USE[case.use]):
-        progress(f"preparing {name}")
-        try:
-            step = make_step(name, case)
-            errors = [relative_error(*pair) for pair in zip(step(), wanted, strict=True)]
-        except Exception as error:
-            if "liger" not in name:
-                raise
-            results[name] = skipped(error)
-            continue
-        # The second call, which for a CUDA graph is the recording: a replay allocates nothing.
-        peak = _peaks.setdefault(name, peak_mib(step)) if name.endswith("replayed") else peak_mib(step)
-        results[name], steps[name] = {"loss_error": errors[0], "gradient_error": errors[1], "peak_mib": peak}, step
+        with preparing(name, results):
+            results[name] = judge(step := make_step(name, case), wanted)
+            if name.endswith("replayed"):  # the peak is that of the recording, since a replay allocates nothing
+                results[name]["peak_mib"] = _peaks.setdefault(name, results[name]["peak_mib"])
+            steps[name] = step
     progress("timing")
     floor_mib, times = peak_mib(steps["floor"]), race(steps, rounds, close=CLOSE if case.use == "step" else ())
     for name in (name for name in steps if name.endswith("replayed")):

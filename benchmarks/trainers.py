@@ -16,7 +16,7 @@ from torch import Tensor
 import torch_fused_losses as tfl
 
 from .contenders import Step
-from .measure import peak_mib, progress, race, relative_error, summary
+from .measure import judge, peak_mib, progress, race, summary
 
 CONTENDERS = ("ours", "trl")
 
@@ -126,9 +126,7 @@ def measure(case: TrainerCase, names: Sequence[str], rounds: int) -> dict[str, A
         results: dict[str, dict[str, Any]] = {}
         for name in (name for name in CONTENDERS if name in names):
             progress(f"preparing {name}")
-            loss_error, gradient_error = (relative_error(*pair) for pair in zip(steps[name](), wanted, strict=True))
-            results[name] = {"loss_error": loss_error, "gradient_error": gradient_error}
-            results[name]["peak_mib"] = peak_mib(steps[name])
+            results[name] = judge(steps[name], wanted)
         progress("timing")
         times = race({name: steps[name] for name in ("floor", *results)}, rounds, close=())
     finally:

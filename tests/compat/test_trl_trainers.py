@@ -9,7 +9,7 @@ import torch
 from trl_runs import TRAINERS, assert_same, build, enabled, ops_that_run, run, scratch, train
 
 import torch_fused_losses as tfl
-from benchmarks import report, trainers
+from benchmarks import measure, report, trainers
 from torch_fused_losses._runtime.runner import runs_kernels
 
 pytest.importorskip("trl")
@@ -107,7 +107,8 @@ def test_the_benchmark_compares_the_same_step(where, case, monkeypatch):
     sizes = dict(sequences=2, prompt=3, completion=5, hidden=16, teacher_hidden=24, classes=301, layers=1)
     if where == "cpu":  # which has no events to time with, and no peaks
         monkeypatch.setattr(trainers, "make_steps", partial(trainers.make_steps, device="cpu"))
-        monkeypatch.setattr(trainers, "peak_mib", lambda step: len(step()))
+        for module in (measure, trainers):
+            monkeypatch.setattr(module, "peak_mib", lambda step: len(step()))
         monkeypatch.setattr(trainers, "race", lambda steps, rounds, close: dict.fromkeys(steps, 1.0))
     with scratch(), ops_that_run() as ops:
         result = trainers.measure(replace(case, **sizes), ["ours", "trl"], 1)
