@@ -3,9 +3,16 @@
 import torch
 from torch import Tensor
 
-from .spec import MIXERS, Update
+from ..._runtime.torch_internals import assert_on_device
+from .spec import MIXERS, STALE, Update
 
 _WORD = 2**32 - 1
+
+
+def count_step(updates: Tensor, seen: Tensor) -> None:
+    """The replay of a CUDA graph runs no Python, so only the device can count."""
+    assert_on_device(updates == seen, f"torch_fused_losses: {STALE}")
+    updates.add_(1)
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -14,6 +14,10 @@ MOST_LOOKUPS = 2**30  # the kernels number them in 32 bits
 NO_SEED = -1  # a step rounds to nearest
 # For each kind of optimizer, the names of an `Update`'s `state` and `averages`.
 STATES = {"sgd": (), "rowwise_adagrad": ("adagrad_sum",), "adagrad": ("sum",), "adam": ("exp_avg_sq", "exp_avg")}
+STALE = (
+    "the table has changed since this lookup. With fuse_optimizer, look a table up once for each backward: "
+    "join the lookups into one call, and split its result"
+)
 # Stochastic rounding draws its numbers by hashing, with these multipliers of the hash known as lowbias32.
 MIXERS = 0x21F0AAAD, 0x735A2D97
 

@@ -8,15 +8,11 @@ import torch
 from torch import Tensor
 
 from ..._runtime.op import Op
-from ..._runtime.torch_internals import assert_on_device, is_in_backward
+from ..._runtime.torch_internals import is_in_backward
 from ..._runtime.training_internals import at_end_of_backward, is_replicated_by_ddp, versions_of
 from .pending_lookups import REPEATED, arrive, identity, is_traced, note_if_compiled, note_lookup
-from .spec import STATES, Rule
+from .spec import STALE, STATES, Rule
 
-_STALE = (
-    "the table has changed since this lookup. With fuse_optimizer, look a table up once for each backward: "
-    "join the lookups into one call, and split its result"
-)
 RESIZED = "the table's shape has changed since this lookup: resize it after backward, and call fuse_optimizer again"
 
 
@@ -72,12 +68,10 @@ def await_step(ctx: Any, tables: Sequence[Tensor], states: Sequence[Tensor], upd
     note_lookup(ctx, tables[0], updates, states[0] if states else None)
 
 
-def count_step(updates: Tensor, seen: Tensor) -> None:
-    """For the op that takes the step. The replay of a CUDA graph runs no Python, so only the device can count."""
+def check_single(seen: Tensor) -> None:
+    """For the op that takes the step, in a graph that may have been traced with two lookups of a table."""
     if seen.numel() == 0:
         raise RuntimeError(REPEATED)
-    assert_on_device(updates == seen, f"torch_fused_losses: {_STALE}")
-    updates.add_(1)
 
 
 def take_step(
@@ -93,7 +87,7 @@ def take_step(
         # A compiled function may never run its backward, so the error must wait for that.
         return update(step._replace(seen=step.seen.new_empty(0)))
     if versions_of(tables) != ctx.versions:
-        raise RuntimeError(_STALE)
+        raise RuntimeError(STALE)
     if not backward.repeated:
         return update(step)
     # The other lookup may yet get no gradient. Until that is known, no table changes.

@@ -12,11 +12,12 @@ from torch import Tensor
 from ..._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..._runtime.op import op
 from . import ops
+from .fallback_steps import count_step
 from .ops import bag_sizes, locate, pool
 from .passes import PASSES, Passes
 from .pending_lookups import note_step
 from .spec import BackwardArgs, Bags, FusedTable, GradPooled, LookupArgs, LookupResults, Pooled, Update, UpdateArgs
-from .steps import RESIZED, await_step, before_lookup, check_scalars, check_states, count_step, take_step
+from .steps import RESIZED, await_step, before_lookup, check_scalars, check_single, check_states, take_step
 
 
 def check_optimizer(fused: FusedTable | UpdateArgs) -> None:
@@ -49,6 +50,7 @@ def _update(passes: Passes, args: UpdateArgs) -> Tensor:
     if table.shape[1:] != grad_output.shape[1:]:
         raise RuntimeError(RESIZED)
     check_optimizer(args)
+    check_single(args.seen)
     count_step(args.updates, args.seen)
     gradients = locate(passes, args.upstream, len(table), args.bags, args.rule.changes_idle_rows)
     if args.needs_grad_weights and weights is not None:

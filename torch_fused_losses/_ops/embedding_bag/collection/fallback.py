@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import fallback as one_table
+from ..fallback_steps import count_step
 from ..spec import Bags, Pooled, RowGradients, Update
 from .layout import Layout, layout_of
-from .spec import Found, Jagged, PooledFeatures, Upstream
+from .spec import Counter, Found, Jagged, PooledFeatures, Upstream
 
 
 class _Part(NamedTuple):
@@ -62,8 +63,10 @@ def _check_ids(layout: Layout, jagged: Jagged, offsets: Tensor) -> None:
         one_table.require((ids >= 0) & (ids < rows), ids, message, first=start)
 
 
-def forward(tables: list[Tensor], found: Found, jagged: Jagged, out: PooledFeatures) -> None:
+def forward(tables: list[Tensor], found: Found, jagged: Jagged, out: PooledFeatures, counter: Counter | None) -> None:
     layout, offsets = layout_of(found.layout), out.offsets.copy_(_offsets(jagged))
+    if counter is not None:
+        counter.seen.copy_(counter.updates)
     if offsets.is_cpu:
         _check_ids(layout, jagged, offsets)
     if any(layout.means):
@@ -107,9 +110,16 @@ def weight_gradients(tables: list[Tensor], found: Found, jagged: Jagged, upstrea
 
 
 def update_tables(
-    tables: list[Tensor], states: list[Tensor], found: Found, jagged: Jagged, upstream: Upstream, step: Update
+    tables: list[Tensor],
+    states: list[Tensor],
+    found: Found,
+    jagged: Jagged,
+    upstream: Upstream,
+    step: Update,
+    seen: Tensor,
 ) -> None:
     layout = layout_of(found.layout)
+    count_step(step.number, seen)
     for (table, *_), gradients in _row_gradients(found, jagged, upstream):
         update = Update(step.lr, step.number, step.rule, *states[table :: len(tables)])
         one_table.update_table(gradients, tables[table], update, layout.first_slots[table] << layout.shift)

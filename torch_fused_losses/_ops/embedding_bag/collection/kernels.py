@@ -12,31 +12,41 @@ from ...._runtime.launch import launch
 from ...common.kernels.plans import cdiv, round_up
 from ..kernels import lookups, pooling, runs
 from ..kernels.directory import Features, Slots
-from ..spec import Lookups, Pooled, RowGradients, Update
+from ..spec import STALE, Lookups, Pooled, RowGradients, Update
 from . import spec
 from .layout import layout_of
-from .spec import Found, Jagged, PooledFeatures, Upstream
+from .spec import Counter, Found, Jagged, PooledFeatures, Upstream
 
 PLACE_BIAS = tl.constexpr(spec.PLACE_BIAS)
+STALE_MESSAGE = tl.constexpr(f"torch_fused_losses: {STALE}")
 _MOST_PLACES = 496  # every driver lets a kernel take 4 KiB of arguments
 _PLACES_STEP = 16  # their count is rounded up to this, so that few variants are compiled
 _BLOCK = 2048  # lengths
 
 
-@triton.jit
-def write_starts(starts, places):
+@triton.jit(debug=True)  # for the assert
+def write_starts(starts, places, updates, seen, STEPS: tl.constexpr):
+    """It also keeps the `Counter`, for which PyTorch's ops would cost the host four more launches."""
+    if STEPS:
+        count = tl.load(updates)
+        tl.device_assert(count == tl.load(seen), STALE_MESSAGE)
+        tl.store(updates, count + 1)
+    elif updates is not None:
+        tl.store(seen, tl.load(updates))
     for i in tl.static_range(len(places)):
         tl.store(starts + i, (places[i] - PLACE_BIAS) >> 4)
 
 
-def _starts(like: Tensor, found: Found) -> Tensor:
+def _starts(like: Tensor, found: Found, counter: Counter | None = None, steps: bool = False) -> Tensor:
     """They travel as a kernel's arguments, since a CUDA graph keeps those, and no copy has to come from the host."""
     count = cdiv(found.places.bit_length(), 64)
     places = struct.unpack(f"<{count}q", found.places.to_bytes(8 * count, "little"))
     places += (spec.PLACE_BIAS,) * (round_up(count, _PLACES_STEP) - count)
     starts = like.new_empty(len(places), dtype=torch.int64)
     for first in range(0, len(places), _MOST_PLACES):
-        launch(write_starts, (1,), starts=starts[first:], places=places[first : first + _MOST_PLACES], num_warps=1)
+        updates, seen = counter if counter is not None and first == 0 else (None, None)
+        part = dict(starts=starts[first:], places=places[first : first + _MOST_PLACES], updates=updates, seen=seen)
+        launch(write_starts, (1,), **part, STEPS=steps and first == 0, num_warps=1)
     return starts
 
 
@@ -69,7 +79,7 @@ def _features(found: Found) -> Features:
     return Features(rows, widths, columns, slots, means, len(layout_of(found.layout).tables))
 
 
-def forward(tables: list[Tensor], found: Found, jagged: Jagged, out: PooledFeatures) -> None:
+def forward(tables: list[Tensor], found: Found, jagged: Jagged, out: PooledFeatures, counter: Counter | None) -> None:
     bags = jagged.bags(out.offsets)
     blocks = cdiv(bags.size + 1, _BLOCK)
     totals = out.offsets.new_empty(blocks, dtype=torch.int64)
@@ -77,7 +87,7 @@ def forward(tables: list[Tensor], found: Found, jagged: Jagged, out: PooledFeatu
     launch(sum_lengths, (blocks,), **shared, num_warps=8)
     launch(scan_lengths, (blocks,), **shared, offsets=out.offsets, num_warps=8)
     pooled, width = Pooled(out.values, out.counts, winners=out.counts), layout_of(found.layout).widest
-    pooling.pool(tables[0], bags, pooled, width, found.align, _features(found), _starts(totals, found))
+    pooling.pool(tables[0], bags, pooled, width, found.align, _features(found), _starts(totals, found, counter))
 
 
 def _locate(found: Found, starts: Tensor, jagged: Jagged, upstream: Upstream) -> tuple[Lookups, Slots]:
@@ -115,7 +125,13 @@ def weight_gradients(tables: list[Tensor], found: Found, jagged: Jagged, upstrea
 
 
 def update_tables(
-    tables: list[Tensor], states: list[Tensor], found: Found, jagged: Jagged, upstream: Upstream, step: Update
+    tables: list[Tensor],
+    states: list[Tensor],
+    found: Found,
+    jagged: Jagged,
+    upstream: Upstream,
+    step: Update,
+    seen: Tensor,
 ) -> None:
-    step = Update(step.lr, step.number, step.rule, *states)
-    _sum_rows(found, _starts(tables[0], found), jagged, upstream, tables[0], step)
+    starts = _starts(tables[0], found, Counter(step.number, seen), steps=True)
+    _sum_rows(found, starts, jagged, upstream, tables[0], Update(step.lr, step.number, step.rule, *states))

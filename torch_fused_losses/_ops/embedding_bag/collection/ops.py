@@ -10,14 +10,25 @@ from ...._runtime.op import op
 from ...._runtime.runner import runs_kernels
 from .layout import directory_on, layout_of, layout_text, tables_of
 from .passes import PASSES, Passes
-from .spec import CollectionArgs, Found, Jagged, PooledFeatures, TableGradientArgs, Upstream, WeightGradientArgs
+from .spec import (
+    CollectionArgs,
+    Counter,
+    Found,
+    Jagged,
+    PooledFeatures,
+    TableGradientArgs,
+    Upstream,
+    WeightGradientArgs,
+)
 from .table_lists import TablesOp, check_tables, find_tables, requires_grad, sizes
 
 
-def pool(passes: Passes, tables: list[Tensor], found: Found | None, jagged: Jagged) -> PooledFeatures:
+def pool(
+    passes: Passes, tables: list[Tensor], found: Found | None, jagged: Jagged, counter: Counter | None = None
+) -> PooledFeatures:
     assert found is not None
     out = PooledFeatures.empty(tables[0], layout_of(found.layout).out_width, jagged)
-    passes.forward(tables, found, jagged, out)
+    passes.forward(tables, found, jagged, out, counter)
     return out
 
 

@@ -10,11 +10,13 @@ from torch import Tensor
 from ...._runtime.runner import Implementations
 from ..spec import Update
 from . import fallback
-from .spec import Found, Jagged, PooledFeatures, Upstream
+from .spec import Counter, Found, Jagged, PooledFeatures, Upstream
 
 
 class Passes(Protocol):
-    def forward(self, tables: list[Tensor], found: Found, jagged: Jagged, out: PooledFeatures) -> None:
+    def forward(
+        self, tables: list[Tensor], found: Found, jagged: Jagged, out: PooledFeatures, counter: Counter | None
+    ) -> None:
         """Pool each bag."""
 
     def table_gradients(self, found: Found, jagged: Jagged, upstream: Upstream) -> Tensor:
@@ -24,9 +26,16 @@ class Passes(Protocol):
         """The gradients of the per-sample weights."""
 
     def update_tables(
-        self, tables: list[Tensor], states: list[Tensor], found: Found, jagged: Jagged, upstream: Upstream, step: Update
+        self,
+        tables: list[Tensor],
+        states: list[Tensor],
+        found: Found,
+        jagged: Jagged,
+        upstream: Upstream,
+        step: Update,
+        seen: Tensor,
     ) -> None:
-        """One step of the optimizer on the rows that were looked up. `step` has no states of its own."""
+        """Count one step, as a `Counter` says, and take it on the rows that were looked up. It brings no states."""
 
 
 def _kernels() -> Passes:

@@ -86,6 +86,13 @@ class Optimizer(NamedTuple):
     rule: Rule
 
 
+class Counter(NamedTuple):
+    """A lookup copies the count of `updates` to `seen`. Its step checks that they are still equal, and adds one."""
+
+    updates: Tensor
+    seen: Tensor
+
+
 class LookupArgs(NamedTuple):
     tables: list[Tensor]
     states: list[Tensor]  # every table's `state`, then every table's `averages`

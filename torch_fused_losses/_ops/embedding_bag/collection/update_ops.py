@@ -7,15 +7,16 @@ from torch import Tensor
 from ...._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
 from ..pending_lookups import note_step
 from ..spec import Update
-from ..steps import await_step, before_lookup, check_scalars, count_step, take_step
+from ..steps import await_step, before_lookup, check_scalars, check_single, take_step
 from .ops import check_width, fake_pool, like_weights, pool, weight_gradients
 from .passes import PASSES, Passes
-from .spec import Jagged, LookupArgs, LookupResults, UpdateArgs, Upstream, WeightGradientArgs
+from .spec import Counter, Jagged, LookupArgs, LookupResults, UpdateArgs, Upstream, WeightGradientArgs
 from .table_lists import TablesOp, find_tables, sizes
 
 
 def _look_up(passes: Passes, args: LookupArgs) -> LookupResults:
-    return LookupResults(pool(passes, args.tables, args.found, args.jagged), args.optimizer.updates.clone())
+    counter = Counter(args.optimizer.updates, args.optimizer.updates.new_empty(()))
+    return LookupResults(pool(passes, args.tables, args.found, args.jagged, counter), counter.seen)
 
 
 collection_to_update = TablesOp(
@@ -37,12 +38,13 @@ def _step(passes: Passes, args: UpdateArgs) -> Tensor:
     """Returns the per-sample weights' gradient, which must be taken before the tables change."""
     tables, jagged, upstream, found = args.tables, args.jagged, args.upstream, check_width(args.found, args.upstream)
     check_scalars(tables[0], args.lr, args.updates)
-    count_step(args.updates, args.seen)
+    check_single(args.seen)
     if args.needs_grad_weights:
         grad_weights = passes.weight_gradients(tables, found, jagged, upstream)
     else:
         grad_weights = args.lr.new_empty(0)
-    passes.update_tables(tables, args.states, found, jagged, upstream, Update(args.lr, args.updates, args.rule))
+    step = Update(args.lr, args.updates, args.rule)
+    passes.update_tables(tables, args.states, found, jagged, upstream, step, args.seen)
     return grad_weights
 
 

@@ -129,7 +129,12 @@ def own_table(first_table, features, starts, feature, columns, ALIGN: tl.constex
     width = load_aligned(widths + feature, ALIGN).to(tl.int32)
     table = first_table + load_aligned(starts + tl.load(slots + feature), ALIGN)
     # A debug build would check a 32-bit stride for overflow at each lookup, behind a barrier that holds up the loads.
-    return table, (tl.load(rows + feature), width.to(tl.uint32).to(tl.int64), 1, -1), columns < width, tl.min(columns) < width
+    return (
+        table,
+        (tl.load(rows + feature), width.to(tl.uint32).to(tl.int64), 1, -1),
+        columns < width,
+        tl.min(columns) < width,
+    )
 
 
 @triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
