@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import bags, cases, divergence, heads, host, scores, step, trainers
+from . import bags, cases, divergence, heads, host, scores, step, tables, trainers
 from .bags import BagCase
 from .cases import PRECISIONS, ROWS, STATISTICS_USES, SUPPORT_USES, USES, Case, sized
 from .contenders import CONTENDERS
@@ -19,13 +19,15 @@ from .host import HostCase
 from .measure import measure
 from .report import plot, table
 from .scores import ScoreCase
+from .tables import TablesCase
 from .trainers import TrainerCase
 
-AnyCase = Case | DivergenceCase | BagCase | ScoreCase | HostCase | TrainerCase
+AnyCase = Case | DivergenceCase | BagCase | TablesCase | ScoreCase | HostCase | TrainerCase
 SUITES: dict[str, Sequence[AnyCase]] = {
     **cases.SUITES,
     **divergence.SUITES,
     **bags.SUITES,
+    **tables.SUITES,
     **scores.SUITES,
     **host.SUITES,
     **trainers.SUITES,
@@ -104,6 +106,8 @@ def main(argv: list[str] | None = None) -> None:
         print(f"[{number}/{len(chosen)}] {case.title}", file=sys.stderr, flush=True)
         if isinstance(case, BagCase):
             results.append(bags.measure(case, args.contenders, args.rounds))
+        elif isinstance(case, TablesCase):
+            results.append(tables.measure(case, args.contenders, args.rounds))
         elif isinstance(case, DivergenceCase):
             results.append(divergence.measure(case, args.contenders, args.rounds))
         elif isinstance(case, ScoreCase):

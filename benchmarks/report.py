@@ -53,6 +53,9 @@ def table(result: dict[str, Any]) -> str:
         columns["ms"] = (9, ".3f", lambda row: row["ms"])
         columns["x floor"] = (9, ".3f", lambda row: row["ratio"])
         columns["peak MiB"] = (10, ".0f", lambda row: row["peak_mib"])
+    if "moved_bytes" in result:
+        columns["GB/s"] = (7, ".0f", lambda row: result["moved_bytes"] / row["ms"] / 1e6)
+        columns["of bandwidth"] = (14, ".0%", lambda row: 1 / row["ratio"])
     if any(row.get("bound_mib") for row in rows.values()):
         columns["bound"] = (7, ".0f", lambda row: row.get("bound_mib"))
     columns["loss error"] = (12, ".1e", lambda row: row["loss_error"])

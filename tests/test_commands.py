@@ -12,7 +12,7 @@ from helpers import ROOT, examples_of
 from torch._dynamo.utils import counters
 
 from benchmarks import __main__ as benchmark
-from benchmarks import bags, contenders, host, report, scores, traffic
+from benchmarks import bags, contenders, host, report, scores, tables, traffic
 from benchmarks.settings import settings
 from examples import train_language_model as demo
 from examples import train_recommender
@@ -137,6 +137,18 @@ def test_the_benchmark_times_bags(options):
     result = bags.measure(bags.BagCase(300, 20, 50, 7, "Zipf", **options), ["ours", "eager"], 1)
     assert all(0 < row["gradient_error"] < 1e-4 for row in result["contenders"].values())
     assert report.table(result).splitlines()[3].split()[::6] == ["eager", "1.00"]
+
+
+@pytest.mark.parametrize("optimizer", tables.OPTIMIZERS)
+def test_the_benchmark_times_many_tables(where, monkeypatch, optimizer):
+    if where == "cpu":  # which has no timers, peaks or graphs
+        monkeypatch.setattr(tables, "race", lambda steps, *_, **__: {name: len(step()) for name, step in steps.items()})
+        monkeypatch.setattr(tables, "peak_mib", lambda step: 1.0)
+        monkeypatch.setattr(tables, "replayed", lambda step: step)
+    result = tables.measure(tables.TablesCase(3, 50, (8, 4), 16, 3, optimizer), ["ours", "eager"], 1, where)
+    assert all(0 < result["contenders"][name]["gradient_error"] < 1e-4 for name in ("ours", "eager"))
+    _, titles, *rows = report.table(result).splitlines()
+    assert "of bandwidth" in titles and [row.split()[0] for row in rows] == ["ours", "eager", "ours-replayed"]
 
 
 @pytest.mark.parametrize("use", scores.USES)

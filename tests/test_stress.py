@@ -1,8 +1,10 @@
 """Many random calls, a long training run, and recovery from errors. `make stress` runs these at full size."""
 
+import copy
 import random
 import sys
 
+import many_tables
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,9 +46,9 @@ def dirty_the_allocator(*_):
 
 
 def on_dirty_memory(function):
-    def call(**made):
+    def call(*given, **made):
         dirty_the_allocator()
-        output = function(**made)
+        output = function(*given, **made)
         for field in output if isinstance(output, tuple) else [output]:
             if getattr(field, "requires_grad", False):
                 field.register_hook(dirty_the_allocator)
@@ -88,6 +90,34 @@ def test_random_calls(request, kernel_device, is_full, family, seed):
         check(on_dirty_memory(function), made)
         if kernel_device == "cuda":
             assert_bits_repeat(on_dirty_memory(function), made)
+
+
+@pytest.mark.parametrize("fused", [False, True], ids=["gradients", "optimizer"])
+def test_random_collections(kernel_device, is_full, fused, seed):
+    rng, limits = random.Random(f"collection {fused} {seed}"), FULL if is_full and kernel_device == "cuda" else SMALL
+    torch.manual_seed(seed)
+    widths = [size(rng, limits.hidden // 4) for _ in range(rng.choice([1, 3]))]
+    tables = {f"t{n}": (size(rng, limits.tokens), rng.choice(widths)) for n in range(size(rng, limits.hidden // 30, 2))}
+    features = {f"f{n}": rng.choice([*tables]) for n in range(len(tables) + 1)}
+    mode = rng.choice(["sum", "sum", "mean", {name: rng.choice(["sum", "mean"]) for name in tables}])
+    module = many_tables.collection(kernel_device, tables, features, mode=mode, dtype=rng.choice(DTYPES))
+    options = {"weighted": mode == "sum" and rng.random() < 0.5, "ids": rng.choice([torch.int32, torch.int64])}
+    rule = rng.choice([*many_tables.OPTIMIZERS]), rng.choice([0.0, 0.3])
+    training = many_tables.Training(module, *rule, stochastic_rounding=rng.random() < 0.5) if fused else None
+    print(tables, features, mode, options, rule, file=sys.stderr)
+    for _ in range(FULL_CASES if is_full else 1):
+        longest = size(rng, limits.tokens // 20, 2)
+        lengths = torch.randint(longest + 1, (len(features), size(rng, limits.tokens // 4 // len(features) // longest)))
+        lengths[rng.randrange(len(features))] = 0
+        made = many_tables.batch(module, lengths=lengths, padding=size(rng, limits.tokens), **options)
+        call = on_dirty_memory(module)
+        training.assert_step(made, call) if fused else many_tables.assert_matches(module, made, call)
+    if kernel_device == "cuda":
+        upstream, twins = many_tables.upstream_for(module, made), [module, copy.deepcopy(module)]
+        for twin in twins * (CALLS_BEFORE_RECORDING + 2):
+            on_dirty_memory(twin)(**made).backward(upstream)
+        found = [(twin.state_dict(), [table.grad for table in twin.parameters()]) for twin in twins]
+        torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
 class Bigrams(torch.nn.Module):

@@ -1,13 +1,12 @@
 """Uses of `fuse_optimizer` that would train wrongly raise before a table changes. Similar right uses train."""
 
-import contextlib
 import copy
 import pickle
 import warnings
 
 import pytest
 import torch
-from bag_steps import EPS, assert_steps, batch, fused, look_up
+from bag_steps import EPS, assert_steps, batch, fused, look_up, refused
 from expecttest import assert_expected_inline
 from helpers import Recorder, each_mode, messages_of, traced
 from ranks import on_ranks
@@ -21,19 +20,6 @@ from torch.nn.utils import parametrizations, parametrize, prune
 import torch_fused_losses as tfl
 
 TWICE = "passes through two lookups of one table"
-
-
-@contextlib.contextmanager
-def refused(message, *modules):
-    """The block raises, and leaves each module's parameters and buffers as they were."""
-
-    def tensors():
-        return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
-
-    before = [tensor.detach().clone() for tensor in tensors()]
-    with pytest.raises((RuntimeError, ValueError), match=message):
-        yield
-    torch.testing.assert_close(tensors(), before, rtol=0, atol=0)
 
 
 def compiled_if(function, compiled):

@@ -5,6 +5,7 @@ import torch
 from many_tables import TABLES, Training, assert_matches, batch, collection, upstream_for
 
 from torch_fused_losses._ops.embedding_bag.collection import layout
+from torch_fused_losses._runtime import runner
 from torch_fused_losses._runtime.launch_cache import CALLS_BEFORE_RECORDING, known_calls
 
 MIXED = {"users": "mean", "items": "sum", "words": "mean"}
@@ -148,6 +149,14 @@ def test_a_replay_follows_a_table_that_has_moved(kernel_device):
         module(**made)
     module.embedding_bags["b"].weight.data = kept + 1
     assert_matches(module, made)
+
+
+def test_the_fallback_of_a_device_whose_lengths_the_host_may_not_read(monkeypatch):
+    module = collection("cpu", mode=MIXED)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    monkeypatch.setattr(runner, "warn_of_fallback", lambda reason: None)
+    assert_matches(module, batch(module, padding=3))
+    Training(collection("cpu"), "adam", 0.5).assert_steps(weighted=True, padding=3)
 
 
 def test_backward_can_run_twice_and_changes_no_input(device):

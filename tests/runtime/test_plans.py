@@ -116,7 +116,8 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
         assert (kernel["tensor_memory_columns"] or 0) <= fit.TENSOR_MEMORY_COLUMNS, kernel
         assert kernel["tensor_cores"] == (kernel["kernel"] in matmuls), kernel
         if kernel["kernel"] in streaming and kernel["call"] not in ("odd hidden size", "scores of one", "bags of one"):
-            is_narrow = kernel["call"] in ("weighted bags", "support") and kernel["narrow_vector_loads"]  # 4 x 16 bits
+            has_16_bits = kernel["call"] in ("weighted bags", "16-bit tables", "support")
+            is_narrow = has_16_bits and kernel["narrow_vector_loads"]  # four elements
             reads_bits = (kernel["call"], kernel["kernel"]) == ("hinges", "score_gradients")
             # Without descriptors, TF32 operands are transposed, and odd classes masked, an element at a time.
             transposes = kernel["call"] == "TF32" and capability < 90 and kernel["kernel"].endswith("_gradient")

@@ -23,6 +23,7 @@ from unittest import mock
 
 import bags
 import distilling
+import many_tables
 import torch
 import triton
 from absent_gpu import AbsentDriver, pretend
@@ -189,6 +190,13 @@ def pool_and_update():
     output.backward(torch.ones_like(output))
 
 
+def pool_many(widths, kind=None, dtype=torch.float32, weighted=False, size=5, **options):
+    tables = {f"t{number}": (40000, width) for number, width in enumerate(widths)}
+    module = many_tables.collection("cpu", tables, dtype=dtype)
+    module = module if kind is None else module.fuse_optimizer(kind, 0.1, **options)
+    differentiate(module(**many_tables.batch(module, lengths=[[20] * size] * len(widths), weighted=weighted)))
+
+
 CALLS = {
     "aligned logits": lambda: step(torch.bfloat16, "mean", width=8200),
     "ragged logits": lambda: step(torch.bfloat16, "mean", width=8201),
@@ -219,6 +227,8 @@ CALLS = {
     "weighted bags": lambda: pool(torch.bfloat16, "weighted", sparse=True, max_norm=1.0),
     "maxima of bags": lambda: pool(torch.float32, "max", width=20),
     "bags with an optimizer": pool_and_update,
+    "tables of mixed widths": lambda: pool_many((128, 20), "rowwise_adagrad", weighted=True),
+    "16-bit tables": lambda: pool_many((64, 64), "adam", torch.bfloat16, weight_decay=0.1, stochastic_rounding=True),
     "long masked rows": lambda: attend(300, 20001),
     "short masked rows": lambda: attend(2, 3, 5, 200),
     "split columns": lambda: differentiate(tfl.log_softmax(zeros(3000, 64), 0)),
@@ -298,6 +308,7 @@ BY_TOKENS = {
     "divergence": lambda n: distil(torch.bfloat16, 0.0, n, workspace_bytes=2**22),
     "recomputed divergence": lambda n: distil(torch.bfloat16, 0.5, n, reduction="none", workspace_bytes=2**19),
     "bags": lambda n: pool(torch.float32, "mean", lengths=(20,) * n),
+    "tables": lambda n: pool_many((8, 4), "adagrad", size=n),
     "softmax": lambda n: differentiate(tfl.softmax(zeros(min(n, 300), 20001))),
     "ranking": lambda n: rank(n, 200),
     "sampled": lambda n: differentiate(

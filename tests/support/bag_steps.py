@@ -1,5 +1,8 @@
 """A table with a fused optimizer, and its steps against the float64 formula."""
 
+import contextlib
+
+import pytest
 import torch
 from bags import arguments, exact_results, upstream_for
 
@@ -19,6 +22,19 @@ def batch(module, **options):
 
 def look_up(module, made):
     return module(made["input"], made["offsets"], made.get("per_sample_weights"))
+
+
+@contextlib.contextmanager
+def refused(message, *modules):
+    """The block raises, and leaves each module's parameters and buffers as they were."""
+
+    def tensors():
+        return [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+
+    before = [tensor.detach().clone() for tensor in tensors()]
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        yield
+    torch.testing.assert_close(tensors(), before, rtol=0, atol=0)
 
 
 def assert_steps(module, call=None, steps=2, **options):

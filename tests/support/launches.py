@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import bags
+import many_tables
 import torch
 import triton
 from absent_gpu import AbsentDriver, pretend, stopping_at_allocation
@@ -153,11 +154,17 @@ def _head(hidden, **options):
     return loss(**arguments("cpu", torch.bfloat16, (260,), 600, hidden, bias=True, **options))
 
 
+def _collection():
+    module = many_tables.collection("cpu").fuse_optimizer("adam", 0.1)
+    return module(**many_tables.batch(module, lengths=[[3, 9]] * 4, weighted=True))
+
+
 STEPS = {
     "logits": lambda: loss(**arguments("cpu", torch.bfloat16, softcap=3.0, logit_scale="learned")),
     "descriptors": lambda: _head(32),
     "tuples, in chunks": lambda: _head(7, workspace_bytes=1),
     "bags": lambda: tfl.embedding_bag(**bags.arguments("cpu", lengths=(20, 28), **bags.MODES["weighted"])),
+    "collection": _collection,
     "softmax": lambda: tfl.softmax(torch.zeros(2, 20001, requires_grad=True)),
 }
 

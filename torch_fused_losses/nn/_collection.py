@@ -89,7 +89,7 @@ class EmbeddingBagCollection(FusedOptimizer):
         self.embedding_bags = Tables()
         for name, shape in shapes.items():
             self.embedding_bags._modules[name] = Table(*shape, mode=modes[name], device=device, dtype=dtype)
-        self._names = tuple(shapes)
+        self._names, self._modes = tuple(shapes), tuple([modes[name] for name in shapes])
         self._numbers = features_text([numbers[table] for table in self._features.values()])
         each = [modes[table] for table in self._features.values()]
         self._mode = each[0] if len(set(each)) == 1 else ",".join(each)
@@ -117,6 +117,15 @@ class EmbeddingBagCollection(FusedOptimizer):
         """
         # A function call for each of hundreds of tables would take longer than the kernels. These loops make none.
         holders = self._holders()
+        if changed := [
+            name
+            for name, h, mode in zip(self._names, holders, self._modes, strict=True)
+            if h.mode != mode or h.padding_idx is not None or h.max_norm is not None or h.scale_grad_by_freq
+        ]:
+            raise ValueError(
+                f"embedding_bags[{changed[0]!r}] has another mode than the collection was built with, or padding_idx, "
+                "max_norm or scale_grad_by_freq, which a collection would ignore: assign only its weight"
+            )
         if self._rule is None or not is_trained(self._anchor):
             tables = [h._parameters["weight"] if "weight" in h._parameters else _computed_table(h) for h in holders]
             return look_up(tables, self._numbers, values, lengths, per_sample_weights, self._mode)

@@ -44,8 +44,8 @@ def step_rows(table: Tensor, rows: Tensor, sums: Tensor, counted: Tensor, update
     if state is not None and averages is not None:
         squares = store(state, state[rows].to(sums.dtype).lerp(sums.square(), 1 - rule.beta2))
         sums = store(averages, averages[rows].to(sums.dtype).lerp(sums, 1 - rule.beta1))
-        correction = (1 - rule.beta2 ** number.double()).sqrt() / (1 - rule.beta1 ** number.double())
-        sums = sums / (squares.sqrt() + rule.eps) * correction
+        first, second = (1 - torch.pow(beta, number.double()) for beta in (rule.beta1, rule.beta2))
+        sums = sums / (squares.sqrt() + rule.eps) * (second.sqrt() / first)
     elif state is not None:
         squares = store(state, state[rows] + (sums.square().mean(1) if rule.is_rowwise else sums.square()))
         sums /= squares.sqrt().view(len(rows), -1) + rule.eps

@@ -62,6 +62,13 @@ def find_row(slots, widths, key, width, ALIGN: tl.constexpr):
 
 
 @triton.jit
+def lies_beside(slots, widths, first_key, last_key, columns):
+    """Whether each of a tile's slices stays within one table, which is too narrow to reach these columns."""
+    slot, _, width = find_row(slots, widths, last_key, 0, 1)
+    return tl.min(((first_key >> slots[2] == slot) & (width <= tl.min(columns))).to(tl.int32)) == 1
+
+
+@triton.jit
 def start_of(slots, slot, LIST: tl.constexpr, ALIGN: tl.constexpr):
     """In the tables for a `LIST` of 0, and else in that state of the optimizer."""
     return load_aligned(slots[0] + LIST * slots[1] + slot, ALIGN)

@@ -16,7 +16,7 @@ from ...._runtime.lengths import length_of, new_rows
 from ...common.kernels.plans import cdiv
 from ..spec import RowGradients, Update
 from . import optimizers, plans
-from .directory import Slots, find_row, slot_arguments, start_of
+from .directory import Slots, find_row, lies_beside, slot_arguments, start_of
 from .lookups import NO_ROW
 from .optimizers import bias_correction, round_at_random, step_noise
 from .tiles import STRIPE_AXIS, aligned, element, place, search
@@ -103,6 +103,10 @@ def sum_runs(
         correction = bias_correction(betas, number)
     if seed is not None:
         noise = step_noise(seed, number)
+
+    if widths is not None:
+        if lies_beside(slots, widths, first_key, tl.load(keys + last), columns):
+            length = 0
 
     total = tl.zeros((part + columns).shape, tl.float32)
     for step in range(0, length, STEPS):
