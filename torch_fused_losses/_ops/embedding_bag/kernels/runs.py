@@ -43,7 +43,7 @@ def read_entry(
     return values
 
 
-@triton.jit(do_not_specialize=["entries", "length", "seed"])
+@triton.jit(do_not_specialize=["entries", "length", "seed", "used"])
 def sum_runs(
     source,
     keys,
