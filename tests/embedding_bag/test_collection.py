@@ -129,6 +129,26 @@ def test_keys_have_32_bits_wherever_the_rows_allow(rows, slots, is_narrow):
     assert (found.slots, found.slots << found.shift <= 2**31) == (slots, is_narrow)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(2**25 + 3, 64), (2**31 + 3, 1)], ids=["elements", "rows"])
+def test_the_kernels_count_beyond_32_bits(kernel_device, rows, width):
+    """On the CPU, the pages that are not touched take no memory."""
+    module = collection("meta", {"first": (3, 4), "large": (rows, width)}, dtype=torch.bfloat16)
+    first, large = module.to_empty(device=kernel_device).requires_grad_(False).parameters()
+    first[:], large[:4], large[-4:] = 1, 2, 3
+    values, lengths = torch.tensor([2, rows - 1, 0], device=kernel_device), first.new_ones((2, 1), dtype=torch.int64)
+    output = module.fuse_optimizer("sgd", 0.5)(values, lengths.cumsum(0))
+    output.sum().backward()
+    assert output.tolist() == [[1] * 4 + [5] * width]
+    assert torch.cat([large[:4], large[-4:]]).mean(1).tolist() == [1.5, 2, 2, 2, 3, 3, 3, 2.5]
+
+
+def test_an_upstream_gradient_that_spans_more_than_32_bits(kernel_device):
+    module = collection(kernel_device, {"a": (3, 2), "b": (4, 1)}, dtype=torch.bfloat16)
+    made = batch(module, lengths=[[1, 2], [2, 1]], weighted=True)
+    upstream = torch.empty(2**31 + 4, device=kernel_device, dtype=torch.bfloat16).as_strided((2, 3), (2**31 + 1, 1))
+    assert_matches(module, made, upstream=upstream.copy_(upstream_for(module, made)))
+
+
 def test_results_repeat_and_a_replay_serves_other_counts_of_ids(kernel_device):
     module = collection(kernel_device, {"a": (9, 8), "b": (4, 4)})
     made = batch(module, lengths=[[9, 9], [8, 9]], weighted=True)

@@ -74,7 +74,7 @@ def _check_written(tables: Sequence[Tensor], states: Sequence[Tensor], rule: Rul
         )
 
 
-def _through_the_gate(tensors: list[Tensor], count: int) -> list[Tensor]:
+def _through_the_gate(tensors: list[Tensor], count: int) -> Sequence[Tensor]:
     names = [f"table {number}" if number < count else f"state {number - count}" for number in range(len(tensors))]
     return Gate("embedding_bag_collection", [Leaf.of(name, Tensor, False) for name in names]).admit(tensors)
 
@@ -120,7 +120,8 @@ def find_tables(args: Any, states: Sequence[Tensor] = (), rule: Rule | None = No
         copies = [copy for copy, tensor in zip(dense, given, strict=True) if copy is not tensor]
         if copies and rule is not None:
             raise RuntimeError("fuse_optimizer needs a collection's tables and states to be plain tensors: clone them")
-        given, known = dense, _survey(dense, count, args.features, modes, kind == "rowwise_adagrad")
+        given = [*dense]
+        known = _survey(given, count, args.features, modes, kind == "rowwise_adagrad")
         if not copies:
             if len(_known) >= _MOST_KNOWN:
                 _known.clear()
