@@ -28,7 +28,7 @@ LAYERS = [
     {"_deferred"},
     {"functional", "_chains"},
     {"support", "divergence"},
-    {"vocab_parallel", "ranking", "embedding_bag", "softmax"},
+    {"fp8", "vocab_parallel", "ranking", "embedding_bag", "softmax"},
     {"linear"},
     {"token_stats"},
     {"cross_entropy"},
@@ -113,8 +113,8 @@ compiler.explain(fn, /, *args, **kwargs)
 functional.TokenStats(log_prob, lse, entropy, argmax)
 functional.cross_entropy(input, target, weight=None, *, dim=1, overwrite_input=False, reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
 functional.embedding_bag(input, weight, offsets=None, max_norm=None, norm_type=2, scale_grad_by_freq=False, mode='mean', sparse=False, per_sample_weights=None, include_last_offset=False, padding_idx=None)
-functional.linear_cross_entropy(input, linear_weight, target, *, linear_bias=None, weight=None, workspace_bytes=1073741824, reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None, options=None)
-functional.linear_cross_entropy_with_stats(input, linear_weight, target, *, linear_bias=None, weight=None, entropy=False, argmax=False, workspace_bytes=1073741824, reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
+functional.linear_cross_entropy(input, linear_weight, target, *, linear_bias=None, weight=None, workspace_bytes=1073741824, precision='exact', reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None, options=None)
+functional.linear_cross_entropy_with_stats(input, linear_weight, target, *, linear_bias=None, weight=None, entropy=False, argmax=False, workspace_bytes=1073741824, precision='exact', reduction='mean', label_smoothing=0.0, sample_weight=None, z_loss=0.0, normalizer=None, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
 functional.linear_divergence(input, linear_weight, teacher_input, teacher_weight, *, beta=0.0, mask=None, temperature=1.0, linear_bias=None, logit_scale=1.0, softcap=None, teacher_bias=None, teacher_logit_scale=1.0, teacher_softcap=None, reduction='mean', sample_weight=None, normalizer=None, vocab_size=None, workspace_bytes=1073741824, group=None, vocab_start=None)
 functional.linear_token_stats(input, linear_weight, index, *, linear_bias=None, entropy=False, argmax=False, support=None, workspace_bytes=1073741824, ignore_index=-100, logit_scale=1.0, softcap=None, temperature=1.0, vocab_size=None, group=None, vocab_start=None)
 functional.log_softmax(input, dim=-1, *, dtype=None)
@@ -140,7 +140,7 @@ nn.VocabParallel(*, input_layouts=None)""",
     )
     assert set(tfl.__all__) == {*tfl.functional.__all__, "compat", "explain", "fuse", "nn", "unfuse"}
     assert [_signature(tfl.fuse), _signature(tfl.unfuse)] == [
-        "(model, *, head=None, workspace_bytes=1073741824, always=False)",
+        "(model, *, head=None, workspace_bytes=1073741824, always=False, precision='exact')",
         "(model)",
     ]
     ops = {name for name in torch._C._dispatch_get_all_op_names() if re.match("fused_losses::[^_]", name)}

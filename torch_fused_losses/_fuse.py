@@ -18,6 +18,7 @@ from ._deferred.internals import child_named, has_zero_3_replaced_linear
 from ._deferred.matmul import Matmul, against_deferring
 from ._deferred.settings import ATTRIBUTE, Settings, settings_of
 from ._deferred.tensor import defer
+from ._ops.fp8.choice import checked_precision
 from ._runtime.torch_internals import is_differentiated_by_transform, is_exporting, is_observed
 from .compiler._fused_models import mark_logits
 from .functional._head import WORKSPACE_BYTES, checked_workspace
@@ -152,7 +153,12 @@ def _check_model(model: Any) -> None:
 
 
 def fuse(
-    model: Model, *, head: Module | str | None = None, workspace_bytes: int = WORKSPACE_BYTES, always: bool = False
+    model: Model,
+    *,
+    head: Module | str | None = None,
+    workspace_bytes: int = WORKSPACE_BYTES,
+    always: bool = False,
+    precision: str = "exact",
 ) -> Model:
     """Fuse a model's output layer with whatever loss is taken of its logits, in place and with no compiler.
 
@@ -163,9 +169,11 @@ def fuse(
             `lm_head`, `head` or `output`.
         workspace_bytes: How much memory a call may take besides its gradients. Less is slower.
         always: On a GPU, also fuse calls that are too small to gain.
+        precision: That of `linear_cross_entropy`. Every other use of the logits stays exact, with one warning.
     """
     _check_model(model)
-    settings, found = Settings(checked_workspace(workspace_bytes), always), _find_head(model, head)
+    settings = Settings(checked_workspace(workspace_bytes), always, checked_precision(precision))
+    found = _find_head(model, head)
     if any(map(torch.nn.parameter.is_lazy, found.parameters())):
         raise ValueError("the output layer is lazy, and changes its class in its first call: fuse the model after that")
     if any(isinstance(each, torch.jit.ScriptModule) for each in _output_layers(found)):

@@ -176,7 +176,7 @@ def test_options_reach_inductor():
     [
         ({"mode": "quick"}, "mode=quick"),
         ({"options": {"a": 1}}, "option a"),
-        ({"options": {"fused_losses.workspace": 1}}, "ours are fused_losses.workspace_bytes and"),
+        ({"options": {"fused_losses.workspace": 1}}, "ours are fused_losses.workspace_bytes, fused"),
         ({"options": {"fused_losses.workspace_bytes": 0}}, "workspace_bytes must be positive"),
     ],
 )

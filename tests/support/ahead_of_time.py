@@ -23,6 +23,7 @@ from unittest import mock
 
 import bags
 import distilling
+import eight_bits
 import many_tables
 import torch
 import triton
@@ -44,6 +45,7 @@ from torch_fused_losses.functional._divergence import divergence_with_entropy
 from torch_fused_losses.functional._token_stats import _linear_token_stats
 
 MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient", "centred_logits"}
+MATMULS |= {"fp8_exponentials", "fp8_weight_gradient", "finish_input_gradient"}
 OPAQUE = MATMULS | {"partition_tokens", "gather_tokens", "fold_factors", "scatter_gradient", "bias_gradient"}
 OPAQUE |= {"scale_unless_by_one", "pool_members", "normalise_members", "member_gradients"}
 OLDEST = 80
@@ -241,6 +243,27 @@ CALLS = {
 }
 
 
+def in_8_bits(precision, hidden, tokens=37, **options):
+    eight_bits.forced(precision)(**eight_bits.small("cpu", (tokens,), 1024, hidden, **options)).backward()
+
+
+def _only_8_bit_kernels(call):
+    """The exact kernels that it launches too are compiled for the other calls."""
+
+    def wrap(kernel):
+        is_wanted = ".fp8." in kernel.__module__ or kernel.__name__ == "input_gradient"
+        return kernel if is_wanted else launch.CompileOnly(kernel)
+
+    return launch.launching_through(wrap)(call)
+
+
+# For the chips that have 8-bit tensor cores, by name.
+FP8_CALLS = {
+    "fp8": _only_8_bit_kernels(lambda: in_8_bits("fp8", 1024)),
+    "fp8 gradients": _only_8_bit_kernels(lambda: in_8_bits("fp8_gradients", 2048, **OPTIONS["smoothing"])),
+}
+
+
 def describe(kernel):
     ptx = kernel.asm["ptx"]
     return {
@@ -251,6 +274,8 @@ def describe(kernel):
         "narrow_vector_loads": bool(re.search(r"ld\.global\S*\.v2\.b32", ptx)),
         "threads": re.findall(r"sizePerThread = \[1, 1, 4\], threadsPerWarp = \[(\d+), (\d+)", kernel.asm["ttgir"]),
         "tensor_cores": bool(re.search(r"\bmma\.sync|wgmma\.|tcgen05\.mma", ptx)),
+        "fp8_tensor_cores": bool(re.search(r"(mma\.sync|wgmma\.)\S*\.e4m3|tcgen05\.mma\S*f8", ptx)),
+        "byte_loads": bool(re.search(r"ld\.(global|shared)\S*\.[bu]8", ptx)),
     }
 
 
@@ -258,7 +283,7 @@ def print_kernels(capability, *names):
     compiled = compile_instead_of_running(int(capability))
     for name in names or CALLS:
         compiled.clear()
-        CALLS[name]()
+        (CALLS | FP8_CALLS)[name]()
         for kernel in compiled.values():
             print(json.dumps({"call": name, **describe(kernel)}), flush=True)
 
@@ -302,6 +327,7 @@ BY_TOKENS = {
     "gradients in forward": _head(torch.bfloat16, "mean"),
     "recomputed": _head(torch.float16, "none"),
     "float32": _head(torch.float32, "mean"),
+    "fp8": lambda n: in_8_bits("fp8", 256, n, bias=True, workspace_bytes=2**22),
     "few classes": lambda n: step(torch.bfloat16, "mean", rows=(n,), width=10, hidden=64),
     "statistics": _head(torch.bfloat16, "mean", ids=(3,), entropy=True),
     "support": _head(torch.bfloat16, "mean", ids=(), support=20),

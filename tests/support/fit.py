@@ -19,6 +19,7 @@ TENSOR_MEMORY_COLUMNS = 512
 MOST_THREADS = 1024
 RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each program on it
 MATMULS = {"logit_statistics", "logit_gradients", "input_gradient", "weight_gradient", "centred_logits"}
+MATMULS |= {"fp8_exponentials", "fp8_weight_gradient"}
 
 
 def print_needs(capabilities, pattern, exhaustive):

@@ -29,7 +29,13 @@ def _numpy_dtype(kind, original=interpreter._get_np_dtype):
     return _numpy_dtypes[kind.name]
 
 
+# Each 8-bit type, and the largest value, at which a GPU's conversion stops.
+_FLOAT8 = {"fp8e4nv": (torch.float8_e4m3fn, 448), "fp8e5": (torch.float8_e5m2, 57344)}
+
+
 def _widened(handle):
+    if handle.dtype.scalar.name in _FLOAT8:
+        return torch.from_numpy(handle.data.copy()).view(_FLOAT8[handle.dtype.scalar.name][0]).float().numpy()
     if handle.dtype.scalar != tl.bfloat16:
         return handle.data.astype(np.float32)
     return (handle.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
@@ -43,6 +49,19 @@ def _cast(original):
             rounded = torch.from_numpy(source.data.copy()).bfloat16()
             return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
         return original(self, source, to, *rest)
+
+    return cast
+
+
+def _float8_cast(original):
+    def cast(self, source, to, rounding):
+        if source.dtype.scalar.name in _FLOAT8 and to.scalar == tl.float32:
+            return interpreter.TensorHandle(_widened(source), tl.float32)
+        if to.scalar.name in _FLOAT8:
+            dtype, largest = _FLOAT8[to.scalar.name]
+            rounded = torch.from_numpy(_widened(source)).clamp(-largest, largest).to(dtype)
+            return interpreter.TensorHandle(rounded.view(torch.uint8).numpy(), to.scalar)
+        return original(self, source, to, rounding)
 
     return cast
 
@@ -144,6 +163,7 @@ def use(monkeypatch):
     monkeypatch.setattr(interpreter, "_get_np_dtype", _numpy_dtype)
     builder = interpreter.InterpreterBuilder
     monkeypatch.setattr(builder, "cast_impl", _cast(builder.cast_impl))
+    monkeypatch.setattr(builder, "create_fp_to_fp", _float8_cast(builder.create_fp_to_fp))
     monkeypatch.setattr(builder, "binary_op", _binary_op(builder.binary_op))
     monkeypatch.setattr(builder, "create_dot", _dot)
     monkeypatch.setattr(builder, "create_descriptor_reduce", _descriptor_add, raising=False)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import bags
 import distilling
+import eight_bits
 import torch
 from cases import OPTIONS, arguments, loss
 
@@ -134,6 +135,16 @@ def _matmuls(chip, precision, group, exhaustive):
                 yield f"{layout} head of {hidden}, {name}", partial(call, dtype, hidden, layout)
 
 
+def _fp8_matmuls(chip):
+    """The first size has the narrow tiles of both precisions, and the second the wide ones."""
+    options = {"smoothing": {"weight": True, "label_smoothing": 0.1}, "cap": {"softcap": 5.0}}
+    has_fp8_cores = chip.has_tma or chip.shared_bytes < 128 * 1024
+    for precision, hidden, layout, name in itertools.product(eight_bits.PRECISIONS, (1024, 4096), LAYOUTS, options):
+        if has_fp8_cores and (layout == "aligned" or precision == "fp8_gradients"):
+            call = partial(eight_bits.forced(precision, _head), **options[name])
+            yield f"{precision} {layout} head of {hidden}, {name}", partial(call, torch.bfloat16, hidden, layout)
+
+
 def _logits(dtype, width, transposed=False, **options):
     made = _with_temperature(arguments("cpu", dtype, (16,), width, **options))
     if transposed:
@@ -192,6 +203,8 @@ def calls(chip, group, exhaustive=False):
         torch.set_float32_matmul_precision(matmul_precision)
         call()
 
+    for name, call in _fp8_matmuls(chip):
+        yield name, True, call
     for precision, (dtype, matmul_precision) in PRECISIONS.items():
         for name, call in _matmuls(chip, precision, group, exhaustive):
             yield f"{precision} {name}", True, partial(under, matmul_precision, call)

@@ -22,6 +22,7 @@ from .._chains.divergence import (
 from .._chains.forms import Form
 from .._chains.operations import widens_to_float64
 from .._ops.divergence.ops import repeats_matmuls
+from .._ops.fp8.choice import stay_exact
 from .._runtime.checks import FLOATS
 from ..functional._public_ops import op_options
 from . import report
@@ -103,6 +104,8 @@ def _total(chain: Chain, total: Total, dtype: torch.dtype) -> Tensor | None:
         return None
     student, teacher, trains = chain.logits, chain.teacher, _side(chain).trains
     assert teacher is not None
+    if trains:
+        stay_exact(student.first.settings.precision, f"{OP} has no 8-bit form")
     # As with the cross entropy, each of many small losses would hold a gradient of the weight until backward.
     is_small = trains and student.rows < student.first.hidden.shape[-1]
     by_token = is_small or len(total.dims) < chain.like.dim()

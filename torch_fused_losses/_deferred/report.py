@@ -10,6 +10,7 @@ from types import FrameType
 import torch
 
 from .._chains.findings import Finding, Obstacle
+from .._ops.fp8.choice import stay_exact
 from .settings import Settings
 
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
@@ -40,6 +41,8 @@ def warn_once(settings: Settings, obstacle: Obstacle, location: str) -> None:
 
 def not_fused(settings: Settings, obstacle: Obstacle, trains: bool) -> None:
     """Only training warns, since evaluation that reads the logits is meant to."""
+    if trains:
+        stay_exact(settings.precision, f"the output layer is not fused: {obstacle.reason}")
     if observe := observer.get():
         observe(Finding(_users_line(), "the output layer", None, obstacle.reason, obstacle.remedy, False))
     elif trains and obstacle.costly and not settings.has_warned:

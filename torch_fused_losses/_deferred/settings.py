@@ -23,6 +23,7 @@ class Settings:
 
     workspace_bytes: int
     always: bool
+    precision: str
     has_warned: bool = False
     backwards: int = 0  # it grows whenever a gradient reaches the head
     _later_uses: dict[bool, deque[set[LaterUse]]] = field(default_factory=dict)  # by gradient mode

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._chains.passes import Need, Rows, is_cheap_on_all_tokens, logit_sums, reduced
 from .._ops.common.dtypes import statistics_dtype
 from .._ops.common.loss import NO_ID
+from .._ops.fp8.choice import stay_exact
 from .._runtime.training_internals import saved_tensor_hooks
 from ..functional import linear_cross_entropy, linear_cross_entropy_with_stats, linear_token_stats
 from ..functional._token_stats import TokenStats
@@ -30,6 +31,7 @@ def _token_stats(**arguments: Any) -> dict[str, Tensor]:
 class _Ops:
     def __init__(self, logits: Logits, passes: Passes, pattern: str) -> None:
         self._logits, self._passes, self._pattern = logits, passes, pattern
+        self._precision = logits.first.settings.precision
         self.classes, self.has_cap = logits.classes, logits.scaling.softcap is not None
         self.is_differentiable = torch.is_grad_enabled() and logits.requires_grad
         # A checkpoint's repeat must save what its first run saved, so nothing there may depend on other uses.
@@ -47,6 +49,7 @@ class _Ops:
         hidden, statistics = self._logits.first.hidden, {}
         is_small = len(target) < hidden.shape[-1] and not (hidden.is_cuda and hidden.itemsize == 2)
         by_token = is_small and self.is_differentiable and not target.is_floating_point()
+        options["precision"] = self._precision
         given = options | {"reduction": "none"} if by_token else options
         with self._logits.arguments() as head:
             if extras is None:
@@ -61,6 +64,8 @@ class _Ops:
         return loss, statistics
 
     def stats(self, index: Tensor, extras: dict[str, bool], ids_per_row: int) -> dict[str, Tensor]:
+        if self.is_differentiable:
+            stay_exact(self._precision, "linear_token_stats has no 8-bit form")
         with self._logits.arguments() as head:
             if self.awaits_ids and ids_per_row == 1 and self._passes.open is not None:
                 statistics = {"log_prob": self._passes.open.close(index)}

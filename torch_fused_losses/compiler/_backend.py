@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, GraphModule, Node
 
 from .._chains.findings import Finding, Outcome
+from .._ops.fp8.choice import checked_precision, stay_exact
 from .._runtime.torch_internals import key_compile_cache_on_sources
 from ..functional._head import checked_workspace
 from . import _cross_entropy, _divergence, _embedding_bag, _log_probs, _softmax
@@ -38,6 +39,7 @@ RULES = {
 }
 
 _LOSSES = ("cross_entropy", "nll_loss", "gather", "kl_div")
+_WITHOUT_HEAD = RULES.keys() - _LOSSES
 
 # While this is set, it is told each graph's findings and break, and the graph then runs without Inductor.
 observer: ContextVar[Callable[[list[Finding], str | None], None] | None] = ContextVar("observer", default=None)
@@ -72,7 +74,13 @@ def rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, in
         for node, pattern, outcome in _outcomes(module.graph, context, names):
             reason, remedy, costly = outcome.obstacle or (None, None, False)
             finding = Finding(location(node), pattern, outcome.op, reason, remedy, outcome.dropped_logits)
-            yield finding, logging.WARNING if costly and getattr(value(node), "requires_grad", False) else logging.INFO
+            trains = getattr(value(node), "requires_grad", False)
+            if trains and operation(node) not in _WITHOUT_HEAD and outcome.op != "linear_cross_entropy":
+                why = (
+                    f"{outcome.op} has no 8-bit form" if reason is None else f"the output layer is not fused: {reason}"
+                )
+                stay_exact(context.precision, why)
+            yield finding, logging.WARNING if costly and trains else logging.INFO
         module.graph.lint()
         module.recompile()
     calls: dict[GraphModule, list[Node]] = {}
@@ -103,14 +111,19 @@ def _compile_without_nones(
 
 def _take_options(options: dict[str, Any] | None) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Ours, as fields of a `Context`, and Inductor's."""
-    ours, others = {}, {}
+    ours, others = dict[str, Any](), {}
     for key, given in (options or {}).items():
         if key == "fused_losses.workspace_bytes":
             ours["workspace_bytes"] = checked_workspace(given)
         elif key == "fused_losses.always":
             ours["always"] = bool(given)
+        elif key == "fused_losses.precision":
+            ours["precision"] = checked_precision(given)
         elif key.startswith("fused_losses."):
-            raise ValueError(f"unknown option {key}: ours are fused_losses.workspace_bytes and fused_losses.always")
+            raise ValueError(
+                f"unknown option {key}: ours are fused_losses.workspace_bytes, fused_losses.always and "
+                "fused_losses.precision"
+            )
         else:
             others[key] = given
     return ours, others or None

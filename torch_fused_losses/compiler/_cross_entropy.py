@@ -66,6 +66,7 @@ def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome |
         else:
             labels = operands.by_token(target)
         if operands.weight is not None:
+            options |= {} if context.precision == "exact" else {"precision": context.precision}
             loss = torch.ops.fused_losses.linear_cross_entropy(operands.rows, operands.weight, labels, **options)
         elif chain.source.op == "placeholder":  # Inductor could not write the gradient over an input either
             loss = torch.ops.fused_losses.cross_entropy(operands.rows, labels, dim=-1, **options)

@@ -176,7 +176,9 @@ class _Fusing:
         # As without a compiler, the CPU does not stand back.
         always = settings.always or all(value(node).is_cpu for node in marked)
         context = Context(ending, False, False, differentiates_itself(graph), Hazards(graph))
-        context = context._replace(workspace_bytes=settings.workspace_bytes, always=always, only_fused_heads=True)
+        context = context._replace(
+            workspace_bytes=settings.workspace_bytes, always=always, precision=settings.precision, only_fused_heads=True
+        )
         outcomes = list(rewrite(module, context))
         _report(outcomes, marked, settings)
         for node in marked:

@@ -37,6 +37,7 @@ class Context(NamedTuple):
     hazards: Hazards
     workspace_bytes: int = WORKSPACE_BYTES
     always: bool = False  # also rewrite where no gain is expected
+    precision: str = "exact"
     only_fused_heads: bool = False
 
 
@@ -69,7 +70,7 @@ def verdict_on_matmul(
     chain: Chain, uses: list[tuple[Node, Node]], request: Request, context: Context
 ) -> Obstacle | list[Node]:
     """Why the output layer must stay, given the other `uses` of its logits. Or else the results that become None."""
-    judged = context.cuda_graphs, context.ending is Ending.REGION, context.workspace_bytes
+    judged = context.cuda_graphs, context.ending is Ending.REGION, context.workspace_bytes, context.precision
     no_gain = _against_kernels(chain) if context.always else against_matmul(chain, request, *judged)
     return no_gain or _needs_logits(uses, chain, context) or [node for node, _ in uses]
 

@@ -10,6 +10,7 @@ from .._chains.findings import Obstacle
 from .._chains.operations import SLICES
 from .._ops.common.loss import Loss
 from .._ops.common.transform import LogitTransform
+from .._ops.fp8.choice import why_no_gain
 from .._ops.linear.schedule import choose_schedule
 from .._ops.linear.spec import Head
 from .._runtime.placement import why_no_kernels
@@ -115,7 +116,7 @@ def against_softmax(scores: Tensor, result: Tensor, dim: int, cuda_graphs: bool)
 
 
 def against_matmul(
-    chain: Chain, request: Request, cuda_graphs: bool, recomputed: bool, workspace_bytes: int
+    chain: Chain, request: Request, cuda_graphs: bool, recomputed: bool, workspace_bytes: int, precision: str
 ) -> Obstacle | None:
     """`recomputed` says that backward may run the loss again, as under activation checkpointing."""
     assert chain.matmul is not None
@@ -124,6 +125,10 @@ def against_matmul(
         return obstacle
     tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(matmul.input).shape[-1])
     trains = value(chain.loss).requires_grad
+    if precision != "exact" and trains and matmul.dtype == torch.bfloat16 and not request.has_divergence:
+        has_gain = why_no_gain(precision, logits.device, tokens, hidden, classes, workspace_bytes) is None
+        if has_gain and not recomputed and _takes_fewest_matmuls(chain, matmul, request, workspace_bytes):
+            return None
     # What the op holds in place of the logits: its workspace, and in the fallback a wide sum and copies besides.
     trains_weight = trains and any(value(term.weight).requires_grad for term in matmul.terms)
     weights = 2 * trains_weight * request.gradient_sets + bool(matmul.adapters)

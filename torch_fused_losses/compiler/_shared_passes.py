@@ -45,11 +45,13 @@ class _Ops:
 
     awaits_ids = False  # a graph shows the ids beforehand
 
-    def __init__(self, use: Use, operands: Operands, on_all_tokens: bool, workspace_bytes: int) -> None:
+    def __init__(self, use: Use, operands: Operands, on_all_tokens: bool, context: Context) -> None:
         self.classes, self.has_cap = int(use.chain.classes), "softcap" in operands.options
         self.is_differentiable, self.called = use.is_differentiable, list[str]()
         self._dtype = statistics_dtype(value(use.chain.source))
-        self._head = operands.as_head(use.is_differentiable, on_all_tokens) | {"workspace_bytes": workspace_bytes}
+        self._head = operands.as_head(use.is_differentiable, on_all_tokens)
+        self._head["workspace_bytes"] = context.workspace_bytes
+        self._precision = context.precision if use.is_differentiable else "exact"
 
     def _call(self, op: str, ids: Any, **options: Any) -> Any:
         head = dict(self._head)
@@ -61,6 +63,7 @@ class _Ops:
         return aten.new_full(rows, (aten.sym_size.int(rows, 0), *per_row), id, dtype=torch.int64)
 
     def loss(self, target: Any, extras: dict[str, bool] | None, **options: Any) -> tuple[Any, dict[str, Any]]:
+        options |= {} if self._precision == "exact" else {"precision": self._precision}
         if extras is None:
             return self._call("linear_cross_entropy", target, **options), {}
         results = self._call("linear_cross_entropy_with_stats", target, **extras, **options)
@@ -182,7 +185,7 @@ def _replace(uses: list[Use | Divergence], context: Context) -> Iterator[tuple[U
         op = ""
         for use in sorted(sharing.uses, key=lambda use: use.node):
             with writing_in_place_of(use.chain, tracer) as operands:
-                ops = _Ops(use, operands, sharing.on_all_tokens, context.workspace_bytes)
+                ops = _Ops(use, operands, sharing.on_all_tokens, context)
                 tokens = operands.token_numbers() if sharing.on_all_tokens and use.chain.selection else None
                 result = _shaped(_write(use, operands, Rows(ops, sharing.found, expected, tokens)), use, operands)
             results.append((use, result.node))

@@ -8,6 +8,9 @@ from torch import Tensor
 
 from .._ops.common.loss import checked_loss
 from .._ops.common.objective import token_statistics
+from .._ops.fp8.choice import checked_precision, stay_exact, takes_fp8
+from .._ops.fp8.ops import linear_cross_entropy as fp8_op
+from .._ops.fp8.spec import Fp8Args
 from .._ops.linear.ops import linear_cross_entropy as linear_cross_entropy_op
 from .._ops.linear.schedule import choose_schedule
 from .._ops.linear.spec import LinearArgs
@@ -29,6 +32,7 @@ def linear_cross_entropy(
     linear_bias: Tensor | None = None,
     weight: Tensor | None = None,
     workspace_bytes: int = WORKSPACE_BYTES,
+    precision: str = "exact",
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -53,6 +57,8 @@ def linear_cross_entropy(
         target: Class ids `(...)`, or probabilities `(..., V)`.
         linear_bias: `(V,)`.
         workspace_bytes: How much memory a call may take besides its gradients. Less is slower.
+        precision: "fp8_gradients" multiplies the gradients in 8 bits, and "fp8" the logits too. Both add a few percent
+            of error to the gradients. Where they cannot gain, the call is exact, and one warning says why.
         options: Only None, so that a call of PyTorch's function with its defaults carries over.
     """
     if options is not None:
@@ -63,6 +69,7 @@ def linear_cross_entropy(
         linear_bias=linear_bias,
         weight=weight,
         workspace_bytes=workspace_bytes,
+        precision=precision,
         reduction=reduction,
         label_smoothing=label_smoothing,
         sample_weight=sample_weight,
@@ -78,6 +85,7 @@ def linear_cross_entropy(
     )
     input, linear_weight, target = local_head("target", input, dequantized(linear_weight), target, given)
     if torch.compiler.is_compiling():
+        checked_precision(precision)  # the schema's own error would not list the choices
         return torch.ops.fused_losses.linear_cross_entropy(input, linear_weight, target, **op_options(given))
     return _loss_alone(input, linear_weight, target, **given)
 
@@ -92,6 +100,7 @@ def linear_cross_entropy_with_stats(
     entropy: bool = False,
     argmax: bool = False,
     workspace_bytes: int = WORKSPACE_BYTES,
+    precision: str = "exact",
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     sample_weight: Tensor | None = None,
@@ -117,6 +126,7 @@ def linear_cross_entropy_with_stats(
         entropy=entropy,
         argmax=argmax,
         workspace_bytes=workspace_bytes,
+        precision=precision,
         reduction=reduction,
         label_smoothing=label_smoothing,
         sample_weight=sample_weight,
@@ -132,6 +142,7 @@ def linear_cross_entropy_with_stats(
     )
     input, linear_weight, target = local_head("target", input, dequantized(linear_weight), target, options)
     if torch.compiler.is_compiling():
+        checked_precision(precision)  # the schema's own error would not list the choices
         op = torch.ops.fused_losses.linear_cross_entropy_with_stats
         outputs = op(input, linear_weight, target, **op_options(options))
     else:
@@ -156,6 +167,7 @@ def _run(
     entropy: bool = False,
     argmax: bool = False,
     workspace_bytes: int = WORKSPACE_BYTES,
+    precision: str = "exact",
     **options: Any,
 ) -> _Result:
     head = checked_head(input, linear_weight, linear_bias)
@@ -175,20 +187,17 @@ def _run(
         if input.dim() != 2:
             loss = reshape_rows(loss, head.input.shape[:1])
         schedule = choose_schedule(head, loss, workspace_bytes)
-        out = linear_cross_entropy_op(
-            LinearArgs(
-                head,
-                workspace_bytes,
-                schedule.in_forward,
-                schedule.in_factors,
-                schedule.most_saved,
-                entropy,
-                argmax,
-                loss,
-            )
+        args = LinearArgs(
+            head, workspace_bytes, schedule.in_forward, schedule.in_factors, schedule.most_saved, entropy, argmax, loss
         )
+        if precision != "exact" and takes_fp8(checked_precision(precision), args, schedule):
+            out = fp8_op(Fp8Args(args._replace(in_factors=False), fp8_logits=precision == "fp8"))
+        else:
+            out = linear_cross_entropy_op(args)
         value, rows, best = out.forward.value, out.forward.rows, out.argmax
     else:
+        if precision != "exact":
+            stay_exact(checked_precision(precision), "a sharded head has no 8-bit form")
         request = Request(
             shard, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes, token_shards=token_shards
         )
@@ -213,7 +222,7 @@ def _loss_with_stats(input: Tensor, linear_weight: Tensor, target: Tensor, **opt
 
 
 _HEAD_SCHEMA = "Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, Tensor? weight=None"
-_LAST_SCHEMA = f"int workspace_bytes={WORKSPACE_BYTES}, {options_schema(for_head=True)}"
+_LAST_SCHEMA = f"int workspace_bytes={WORKSPACE_BYTES}, {options_schema(for_head=True, with_precision=True)}"
 public_op("linear_cross_entropy", f"({_HEAD_SCHEMA}, {_LAST_SCHEMA}) -> Tensor", _loss_alone)
 public_op(
     "linear_cross_entropy_with_stats",

@@ -29,14 +29,16 @@ _FIRST = (
     "normalizer_tensor",
     "logit_scale_tensor",
 )
-_LAST = ("temperature", "temperature_tensor", "support")
+_LAST = ("temperature", "temperature_tensor", "support", "precision")
 GROUP_SCHEMA = "str? group_name=None, int group_rank=0, int group_size=1"
 _SEQUENCE_SCHEMA = "int? sequence_dim=None, SymInt? sequence_length=None"
 
 
-def options_schema(*, for_statistics: bool = False, for_head: bool = False) -> str:
+def options_schema(*, for_statistics: bool = False, for_head: bool = False, with_precision: bool = False) -> str:
     """The last arguments of an op on logits or on a head. The class `weight` has a place of its own, further up."""
     declared = {"support": "Tensor? support=None"} if for_statistics else {}
+    if with_precision:
+        declared["precision"] = "str precision='exact'"
     for name, option in OPTIONS.items():
         if name != "weight" and (option.for_statistics or not for_statistics):
             declared[name] = f"{option.schema_type} {name}={option.default!r}"

@@ -92,7 +92,8 @@ class CrossEntropyLoss(torch.nn.Module):
 class LinearHead(torch.nn.Linear):
     """A `torch.nn.Linear` that also computes the loss: `head(x)` gives logits, `head(x, target=y)` the fused loss.
 
-    Both go through `forward`, so hooks such as FSDP's run. Further keywords are `linear_cross_entropy`'s.
+    Both go through `forward`, so hooks such as FSDP's run. Further keywords, such as `precision`, are
+    `linear_cross_entropy`'s.
     """
 
     _adapted = False  # for calls that miss an adapter's hook: of its `forward`, or of one pickled without the hook

@@ -28,7 +28,7 @@ from .spec import (
 )
 
 
-def _forward_buffers(args: LinearArgs) -> tuple[Tensor | None, HeadGradients, WeightFactors | None, SavedLogits | None]:
+def forward_buffers(args: LinearArgs) -> tuple[Tensor | None, HeadGradients, WeightFactors | None, SavedLogits | None]:
     input, wanted, classes = args.head.input, args.in_forward, args.loss.classes
     return (
         argmax_buffer(input, input.shape[0], args.argmax),
@@ -56,10 +56,14 @@ def forward_alone(
     return passes.forward(head, loss, entropy, argmax, spare_bytes, saved_logits=saved, diagnostics=diagnostics)
 
 
-# A gradient that forward takes on is counted there, even if it leaves the matmul to `_multiply_factors`.
-@op("_linear_cross_entropy", PASSES, flops=lambda args: args.head.flops(args.in_forward, with_logits=True))
+def flops(args: LinearArgs) -> int:
+    """A gradient that forward takes on is counted there, even if it leaves the matmul to `_multiply_factors`."""
+    return args.head.flops(args.in_forward, with_logits=True)
+
+
+@op("_linear_cross_entropy", PASSES, flops=flops)
 def linear_cross_entropy(passes: Passes, args: LinearArgs) -> LinearResults:
-    argmax, gradients, factors, saved_logits = _forward_buffers(args)
+    argmax, gradients, factors, saved_logits = forward_buffers(args)
     request = args.head, args.loss, args.entropy, argmax, args.workspace_bytes
     if any(args.in_forward):
         out = Gradients(*gradients)
@@ -69,11 +73,13 @@ def linear_cross_entropy(passes: Passes, args: LinearArgs) -> LinearResults:
     return LinearResults(forward, or_empty(argmax, args.head.input), gradients, factors, saved_logits)
 
 
-@linear_cross_entropy.register_fake
-def _(args: LinearArgs) -> LinearResults:
-    input, (argmax, gradients, factors, saved_logits) = args.head.input, _forward_buffers(args)
+def fake(args: LinearArgs) -> LinearResults:
+    input, (argmax, gradients, factors, saved_logits) = args.head.input, forward_buffers(args)
     forward = Forward.empty(input, input.shape[0], args.loss.reduction)
     return LinearResults(forward, or_empty(argmax, input), gradients, factors, saved_logits)
+
+
+linear_cross_entropy.register_fake(fake)
 
 
 class _SavedHead(NamedTuple):
@@ -96,7 +102,7 @@ class _SavedGradients(NamedTuple):
     weight_rows: int
 
 
-def _setup(ctx: Any, args: LinearArgs, out: LinearResults) -> None:
+def setup(ctx: Any, args: LinearArgs, out: LinearResults) -> None:
     common, weight_rows = SavedLoss(out.forward.divisor, out.forward.rows, args.loss), args.head.linear_weight.shape[0]
     if any(args.in_forward):
         factors = out.factors if args.in_factors else None
@@ -124,7 +130,7 @@ def _finish(saved: _SavedGradients, grad_output: Tensor, wanted: Wanted) -> Head
     return gradients
 
 
-def _differentiate(ctx: Any, grads: LinearResults, needs: Needs) -> GradientsByName:
+def differentiate(ctx: Any, grads: LinearResults, needs: Needs) -> GradientsByName:
     saved, wanted, grad_output = load_saved(ctx), Wanted.of(needs), grads.forward.value
     head, options = HeadGradients(), OptionGradients()
     if isinstance(saved, _SavedGradients):
@@ -137,4 +143,4 @@ def _differentiate(ctx: Any, grads: LinearResults, needs: Needs) -> GradientsByN
     return {**head.by_name(), **saved.common.option_gradients(needs, grad_output, options)}
 
 
-linear_cross_entropy.register_autograd(_setup, _differentiate, differentiable=lambda args, out: [out.forward.value])
+linear_cross_entropy.register_autograd(setup, differentiate, differentiable=lambda args, out: [out.forward.value])

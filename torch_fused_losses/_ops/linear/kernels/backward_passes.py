@@ -24,7 +24,7 @@ class _Source(Protocol):
         """A block of the logits' gradient."""
 
 
-class _Recomputed:
+class Recomputed:
     def __init__(self, head: CompactHead, coefficients: GradCoefficients, out: Gradients) -> None:
         self.head, self.grad_target, self.tiling = head, out.target, head.tilings.logits
         self.coefficients = coefficients
@@ -182,7 +182,7 @@ def backward(
     if saved_logits is not None:
         saved = _Saved(compact, coefficients, saved_logits)
         return by_blocks(compact, saved, workspace_bytes, out, needs_grad_input)
-    recomputed = _Recomputed(compact, coefficients, out)
+    recomputed = Recomputed(compact, coefficients, out)
     gradient = by_blocks(compact, recomputed, workspace_bytes, out, needs_grad_input)
     if out.logit_scale is not None and recomputed.scale_partials is not None:
         out.logit_scale.copy_(recomputed.scale_partials[0].sum())

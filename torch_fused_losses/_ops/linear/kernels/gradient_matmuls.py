@@ -65,7 +65,7 @@ def input_gradient(
                     first_class + start,
                     steps,
                     False,
-                    False,
+                    PRECISION == "fp8",  # 8-bit tensor cores need both operands along the inner dimension
                     COLUMNS,
                     DEPTH,
                     PRECISION,

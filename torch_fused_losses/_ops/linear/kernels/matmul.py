@@ -55,14 +55,18 @@ def halves(tile):
 
 @triton.jit
 def write_tile(matrix, row, column, tile, PIECES: tl.constexpr, ADD: tl.constexpr):
-    """Store a tile, or add it to what is there, in two or four narrower pieces that share one staging buffer.
+    """Store a tile, or add it to what is there, in one, two or four pieces that share one staging buffer.
 
     Adding does not wait for the old values. It is repeatable, because a launch adds to each element once.
     """
     if isinstance(matrix, tl.tensor_descriptor):
-        parts = halves(tile.to(matrix.dtype))
+        tile = tile.to(matrix.dtype)
     else:
-        parts = halves(tile.to(matrix[0].dtype.element_ty))
+        tile = tile.to(matrix[0].dtype.element_ty)
+    if PIECES > 1:
+        parts = halves(tile)
+    else:
+        parts = (tile,)
     if PIECES == 4:
         parts = halves(parts[0]) + halves(parts[1])
     for i in tl.static_range(PIECES):

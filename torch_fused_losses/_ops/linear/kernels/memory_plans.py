@@ -77,14 +77,14 @@ class ChunkPlan(NamedTuple):
     weight_sum: WeightSum
 
 
-def _cost(plan: ChunkPlan, sizes: Sizes) -> float:
+def plan_cost(plan: ChunkPlan, sizes: Sizes, chunk_cost: int = _CHUNK_COST) -> float:
     """Of the input's matmul and of the chunks themselves, in tokens of a matmul whose waves are full."""
     programs, column_tiles = sizes.tilings.input.programs(sizes.chip), cdiv(sizes.hidden, sizes.tilings.input.columns)
 
     def of_chunk(rows: int) -> float:
         splits = range(1, min(32, plan.sum_rows // rows) + 1)
         waves = min(cdiv(rows // TILE_ROWS * column_tiles * each, programs) / each for each in splits)
-        return waves * programs / column_tiles * TILE_ROWS + _CHUNK_COST
+        return waves * programs / column_tiles * TILE_ROWS + chunk_cost
 
     whole, rest = divmod(round_up(sizes.tokens, TILE_ROWS), plan.tokens)
     return whole * of_chunk(plan.tokens) + (rest and of_chunk(rest))
@@ -121,7 +121,7 @@ def chunk_plan(
         # Without room for splits, a shorter chunk may fill the waves of the input's matmul better.
         limit = next(limit for limit in (1, FEW_CHUNKS, MOST_CHUNKS, tokens) if cdiv(tokens, longest) <= limit)
         lengths = range(longest, longest // 2 if grad_input else longest - 1, -TILE_ROWS)
-        costs = {each: _cost(each, sizes) for each in map(of, lengths[:8]) if cdiv(tokens, each.tokens) <= limit}
+        costs = {each: plan_cost(each, sizes) for each in map(of, lengths[:8]) if cdiv(tokens, each.tokens) <= limit}
         return next(each for each, cost in costs.items() if cost <= _AS_GOOD * min(costs.values()))
 
     narrow = plan("narrow", workspace_bytes, MOST_CHUNKS * 2 // 3)

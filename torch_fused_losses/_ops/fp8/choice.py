@@ -1,0 +1,94 @@
+"""Whether a call that asks for 8 bits gets them. If not, the exact op runs, and one notice says why."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..._runtime.placement import why_no_kernels
+from ..linear.schedule import Schedule
+from ..linear.spec import MOST_CHUNKS, LinearArgs
+
+PRECISIONS = "exact", "fp8_gradients", "fp8"
+
+# Below these, the pass over the exponentials or the rounding of the weight would take what the matmuls save.
+_LEAST_HIDDEN = {"fp8_gradients": 1024, "fp8": 768}
+_FEWEST_CLASSES, _SHORTEST_CHUNK, _FEWEST_MULTIPLICATIONS = 8192, 1024, 2**37
+
+_forced: list[None] = []
+
+
+def checked_precision(precision: Any) -> str:
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise ValueError(f"precision must be 'exact', 'fp8_gradients' or 'fp8', got {precision!r}")
+    return precision
+
+
+@contextmanager
+def forcing() -> Iterator[None]:
+    """For tests and studies: 8 bits at any size, emulated where no kernel runs. A call that cannot have them raises."""
+    _forced.append(None)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+@cache
+def notice(precision: str, reason: str) -> None:
+    """Once for each reason."""
+    warnings.warn(f"torch_fused_losses stays exact, in spite of precision={precision!r}: {reason}", stacklevel=2)
+
+
+def stay_exact(precision: str, reason: str) -> None:
+    """For whatever runs in the place of the 8-bit op. An evaluation is always exact, and needs no notice."""
+    if precision != "exact" and torch.is_grad_enabled():
+        if _forced:
+            raise RuntimeError(f"precision={precision!r} is forced, but {reason}")
+        notice(precision, reason)
+
+
+@cache
+def has_fp8_cores(device: torch.device) -> bool:
+    return why_no_kernels(device) is None and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def why_no_gain(
+    precision: str, device: torch.device, tokens: int, hidden: int, classes: int, workspace_bytes: int
+) -> str | None:
+    """It puts no guard on a size, so a graph for any token count has 8 bits."""
+    if _forced:
+        return None
+    if not has_fp8_cores(device):
+        return "the 8-bit kernels need Triton and an NVIDIA GPU with 8-bit tensor cores, from Ada or Hopper on"
+    if statically_known_true(hidden < _LEAST_HIDDEN[precision]):
+        return f"it gains nothing below a hidden size of {_LEAST_HIDDEN[precision]}"
+    if statically_known_true(classes < _FEWEST_CLASSES):
+        return f"it gains nothing below {_FEWEST_CLASSES} classes"
+    if statically_known_true((tokens < _SHORTEST_CHUNK) | (tokens * hidden * classes < _FEWEST_MULTIPLICATIONS)):
+        return "it gains nothing on so few tokens"
+    chunk = workspace_bytes // (2 * classes)
+    if statically_known_true((chunk < _SHORTEST_CHUNK) | (tokens > MOST_CHUNKS * chunk)):
+        return "workspace_bytes holds too small a share of the tokens: raise it"
+    return None
+
+
+def _why_impossible(args: LinearArgs, schedule: Schedule) -> str | None:
+    input = args.head.input
+    if input.dtype != torch.bfloat16:
+        return f"the 8-bit matmuls start from bfloat16 operands, and these are {input.dtype}"
+    if not any(args.in_forward):
+        return f"the 8-bit matmuls run only where forward computes the gradients, and here {schedule.reason}"
+    return "the head is empty" if statically_known_true(input.numel() * args.loss.classes == 0) else None
+
+
+def takes_fp8(precision: str, args: LinearArgs, schedule: Schedule) -> bool:
+    input, (tokens, hidden) = args.head.input, args.head.input.shape
+    reason = why_no_gain(precision, input.device, tokens, hidden, args.loss.classes, args.workspace_bytes)
+    if reason := reason or _why_impossible(args, schedule):
+        stay_exact(precision, reason)
+    return reason is None
