@@ -10,13 +10,12 @@ from torch import Tensor
 from ..spec import MIXERS, Update
 
 FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, MIXERS)
+_OPTIONAL = "lr", "state", "squares", "averages", "betas", "number", "decay", "seed"
 
 
 def as_arguments(update: Update | None, table: Tensor) -> dict[str, Any]:
     """Those of `sum_runs`. What a rule has no use for is None."""
-    arguments: dict[str, Any] = dict.fromkeys(
-        ("lr", "state", "squares", "averages", "betas", "number", "decay", "seed")
-    )
+    arguments: dict[str, Any] = dict.fromkeys(_OPTIONAL)
     if update is None:
         return arguments | {"eps": 0.0}
     rule = update.rule
@@ -56,7 +55,6 @@ def round_at_random(exact, dtype: tl.constexpr, noise, key, columns):
     drawn = mix(tl.add(mix(noise ^ key.to(tl.uint32)), columns.to(tl.uint32), sanitize_overflow=False))
     uniform, rounded = (drawn >> 8).to(tl.float32) * 2.0**-24, exact.to(dtype)
     nearest, bits = rounded.to(tl.float32), rounded.to(tl.int16, bitcast=True)
-    other = (
-        (bits + tl.where(tl.abs(exact) > tl.abs(nearest), 1, -1).to(tl.int16)).to(dtype, bitcast=True).to(tl.float32)
-    )
+    bits += tl.where(tl.abs(exact) > tl.abs(nearest), 1, -1).to(tl.int16)
+    other = bits.to(dtype, bitcast=True).to(tl.float32)
     return tl.where(uniform * tl.abs(other - nearest) < tl.abs(exact - nearest), other, nearest)

@@ -83,7 +83,7 @@ def sum_runs(
     """Write finished sums to the rows of `out` or, given `lr`, take a step against them. The top level has no edges.
 
     `state` has a number for each row, and `squares` and `averages` one for each element. With `slots`, each of these
-    and `out` is the first of a collection's.
+    and `out` is the first of a collection's, and a key leads to its own table and width.
     """
     part, columns, inside = place(width, ALIGN, STRIPES, ROWS, COLUMNS)
     if used is None:
@@ -192,7 +192,8 @@ def sum_runs(
             total = tl.where(ends, 0.0, total)
 
     if edge_sums is not None:
-        present, last_key = first < entries if used is None else part < slices, tl.load(keys + last)
+        present = first < entries if used is None else part < slices  # the next level reads every slice's edges
+        last_key = tl.load(keys + last)
         tl.store(first_sum, 0.0, present & (first_key == last_key) & inside)
         tl.store(edge_sums + element(2 * part + 1, columns, width, 1, ALIGN), total, present & inside)
         tl.store(edge_keys + 2 * part, first_key, present)
