@@ -13,7 +13,7 @@ PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 VERSIONS ?= 2.11.0 2.13.0 2.14.1 2.16.0
 tests_named = $(foreach name,$(1),$(wildcard tests/test_$(name).py tests/*/test_$(name).py))
 SELECTION ?= $(call tests_named,release op gate placement torch_tools compile backend rewrites hazards bag_misuse launches) \
-	tests/deferred tests/compiler/test_divergences.py tests/divergence/test_divergence_graphs.py
+	tests/deferred tests/sharded_bags tests/compiler/test_divergences.py tests/divergence/test_divergence_graphs.py
 QUICK := $(call tests_named,release spec op gate declared_options options logit_options errors schedule \
 	token_edge_cases bags ranking sampled deepspeed nn gains softmax_rewrites patterns escapes)
 

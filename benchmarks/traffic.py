@@ -1,4 +1,4 @@
-"""Print the bytes that a rank sends for a sharded loss. It needs no GPU and no other process.
+"""Print the bytes that a rank sends for a sharded loss and for sharded tables. It needs no GPU and no other process.
 
 The sizes are those of the collectives that a step calls, at a ring's cost.
 """
@@ -7,12 +7,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import torch_fused_losses  # noqa: F401  registers the ops
+import torch_fused_losses as tfl
 
 TOKENS, HIDDEN, CLASSES, RANKS = 16384, 4096, 128256, (8, 64)
+TABLES, ROWS, WIDTH, BATCH, IDS = 26, 200_000, 128, 8192, 8
 ops = torch.ops.fused_losses
 
 
@@ -28,7 +32,10 @@ class Sent(TorchDispatchMode):
         self.ranks, self.sizes = ranks, list[float]()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "_c10d_functional" and op._opname != "wait_tensor":
+        if op._opname == "all_to_all_single":
+            tensor, _, counts, _ = args  # the first count is what rank 0 keeps
+            self.sizes.append(tensor[counts[0] :].nbytes)
+        elif op.namespace == "_c10d_functional" and op._opname != "wait_tensor":
             self.sizes.append(ring_bytes(op._opname, args[0].nbytes, self.ranks))
         return op(*args, **kwargs or {})
 
@@ -69,9 +76,37 @@ def _row(name: str, sizes: list[list[float]]) -> str:
     return f"| {name} | {len(sizes[0])} | " + " | ".join(f"{sum(each) / 2**20:.2f}" for each in sizes) + " |"
 
 
+def _heading() -> list[str]:
+    columns = ["Step", "Collectives", *(f"MiB at {ranks} ranks" for ranks in RANKS)]
+    return ["| " + " | ".join(columns) + " |", "|---" * len(columns) + "|"]
+
+
+def _sent_by_bags(ranks: int, way: str) -> list[float]:
+    """By rank 0, which is dealt the first table."""
+    shapes = {f"t{number}": (ROWS, WIDTH) for number in range(TABLES)}
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    try:
+        mesh, capacity = init_device_mesh("cpu", (ranks,)), TABLES * BATCH * IDS
+        bags = tfl.nn.EmbeddingBagCollection(
+            shapes, mesh=mesh, sharding=dict.fromkeys(shapes, way), capacity=capacity, device="meta"
+        )
+        values, lengths = (
+            torch.empty(shape, dtype=torch.int64, device="meta") for shape in [(capacity,), (TABLES, BATCH)]
+        )
+        with Sent(ranks) as sent:
+            bags(values, lengths).sum().backward()
+        return sent.sizes
+    finally:
+        dist.destroy_process_group()
+
+
+def table_of_bags() -> str:
+    rows = [_row(f"By {way}", [_sent_by_bags(ranks, way) for ranks in RANKS]) for way in ("table", "row")]
+    return "\n".join([*_heading(), *rows])
+
+
 def table() -> str:
-    lines = ["| Step | Collectives | " + " | ".join(f"MiB at {ranks} ranks" for ranks in RANKS) + " |"]
-    lines.append("|---" * (2 + len(RANKS)) + "|")
+    lines = _heading()
     for name, step in STEPS.items():
         sizes = []
         for ranks in RANKS:
@@ -84,4 +119,4 @@ def table() -> str:
 
 
 if __name__ == "__main__":
-    print(table())
+    print(table(), table_of_bags(), sep="\n\n")

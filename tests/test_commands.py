@@ -48,11 +48,22 @@ def test_the_tensor_parallel_example_follows_the_single_process():
     assert float(parallel[-1]) < float(parallel[0]) / 2
 
 
-def test_the_recommender_is_one_graph_and_follows_eager(graphs, any_bag):
-    eager, fused = train_recommender.main(["--steps", "60", "--batch", "256", "--rows", "50"])
-    assert len(graphs.modules) == 1 and graphs.ops() == ["embedding_bag"] * len(train_recommender.FEATURES)
-    assert fused.losses == pytest.approx(eager.losses, abs=1e-3)
-    assert fused.losses[-1] < 0.9 * fused.losses[0]
+def test_the_recommender_is_one_call_and_follows_eager(graphs, any_bag):
+    runs = train_recommender.main(["--steps", "40", "--batch", "128", "--rows", "50"])
+    assert len(graphs.modules) == 2 and graphs.ops()[0] == "_joined_bags" and len(graphs.ops()) == 2
+    eager = runs.pop("eager").losses
+    assert len(runs) == 2 and all(run.losses == pytest.approx(eager, abs=1e-3) for run in runs.values())
+    assert eager[-1] < 0.9 * eager[0]
+
+
+def test_the_sharded_recommender_follows_the_single_process():
+    command = "torch.distributed.run --standalone --nproc-per-node 2 -m examples.train_recommender"
+    arguments = [sys.executable, "-m", *command.split(), "--steps", "20", "--batch", "64", "--rows", "50"]
+    output = subprocess.run(arguments, cwd=ROOT, check=True, timeout=300, text=True, stdout=subprocess.PIPE).stdout
+    eager, sharded = zip(
+        *(map(float, line.split()[-2:]) for line in output.splitlines() if "loss at" in line), strict=True
+    )
+    assert len(eager) == 6 and sharded == pytest.approx(eager, abs=1e-3)
 
 
 @pytest.mark.gpu
@@ -60,12 +71,13 @@ def test_the_recommender_replays_without_a_skip():
     counters.clear()
     model = torch.compile(train_recommender.Recommender(50).cuda(), backend="fused_losses", mode="reduce-overhead")
     batches = list(train_recommender.clicks(50, 256, 4, "cuda"))
-    train_recommender.train(model, batches)
-    assert_two_graph_launches(lambda: model(*batches[0]).backward())
+    train_recommender.train(model, zip(batches))
+    assert_two_graph_launches(lambda: model(batches[0]).backward())
 
 
 def test_the_docs_give_the_bytes_that_ranks_send():
-    assert traffic.table() in (ROOT / "docs/performance/sharding.md").read_text()
+    page = (ROOT / "docs/performance/sharding.md").read_text()
+    assert traffic.table() in page and traffic.table_of_bags() in page
 
 
 def test_the_benchmark_takes_a_shape(capsys):

@@ -24,10 +24,11 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").r
 LAYERS = [
     {"__init__"},
     {"_fuse"},
-    {"compat", "compiler", "nn"},
+    {"compat", "compiler"},
+    {"nn"},
     {"_deferred"},
     {"functional", "_chains"},
-    {"support", "divergence"},
+    {"support", "divergence", "sharded_bags"},
     {"fp8", "vocab_parallel", "ranking", "embedding_bag", "softmax"},
     {"linear"},
     {"token_stats"},
@@ -104,6 +105,12 @@ compat.megatron.vocab_parallel_cross_entropy(vocab_parallel_logits, target, labe
 compat.paddle.ParallelCrossEntropy(mp_group=None, name=None, ignore_index=-100)
   .forward(self, input, label)
 compat.paddle._c_softmax_with_cross_entropy(logits, label, group=None, return_softmax=False, ignore_index=-100)
+compat.torchrec.EmbeddingBagCollection(tables, is_weighted=False, device=None)
+  .embedding_bag_configs(self)
+  .is_weighted(self)
+  .reset_parameters(self)
+  .forward(self, features)
+  .fuse_optimizer(self, kind, lr, eps=None, *, betas=(0.9, 0.999), weight_decay=0.0, stochastic_rounding=False, seed=0)
 compat.transformer_engine.parallel_cross_entropy(inp, target, label_smoothing=0.0, reduce_loss=False, dist_process_group=None, ignore_idx=-100, is_cg_capturable=False, *, overwrite_input=False, return_argmax=False, _input=None)
 compat.trl.disable()
 compat.trl.enable(*, workspace_bytes=1073741824)
@@ -129,7 +136,7 @@ nn.CrossEntropyLoss(weight=None, *, dim=1, overwrite_input=False, reduction='mea
 nn.EmbeddingBag(*args, **kwargs)
   .forward(self, input, offsets=None, per_sample_weights=None)
   .fuse_optimizer(self, kind, lr, eps=None, *, betas=(0.9, 0.999), weight_decay=0.0, stochastic_rounding=False, seed=0)
-nn.EmbeddingBagCollection(tables, *, mode='sum', features=None, device=None, dtype=None)
+nn.EmbeddingBagCollection(tables, *, mode='sum', features=None, mesh=None, sharding=None, capacity=None, device=None, dtype=None)
   .reset_parameters(self)
   .forward(self, values, lengths, per_sample_weights=None)
   .extra_repr(self)
@@ -170,6 +177,7 @@ RUN_ELSEWHERE = {
     "compiler": "test_commands",
     "post-training": "token_stats/test_recipes",
     "sharding": "vocab_parallel/test_dtensor",
+    "sharded-tables": "sharded_bags/test_sharded_training",
     "migration": "compat/test_biggraph",
 }
 
@@ -188,7 +196,7 @@ def test_the_examples_of_each_page_run(page):
 def test_the_imports_that_the_migration_guide_suggests():
     lines, names = re.findall(r"^\+(from .*)", (ROOT / "docs/migration.md").read_text(), re.MULTILINE), {}
     exec("\n".join(lines), names)
-    assert len(lines) == 4 and all(callable(names[line.split()[-1]]) for line in lines)
+    assert len(lines) == 5 and all(callable(names[line.split()[-1]]) for line in lines)
 
 
 def test_no_example_hides_from_the_tests_and_no_link_is_broken():

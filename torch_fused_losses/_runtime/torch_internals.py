@@ -15,6 +15,7 @@ from torch._C._functorch import TransformType, get_interpreter_stack, unwrap_if_
 from torch._C._profiler import _RecordFunctionFast
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
+from torch.distributed.device_mesh import DeviceMesh
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.library import CustomOpDef
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -143,8 +144,21 @@ def start_reduce_scatter(tensor: Tensor, ranks: int, group: str) -> Tensor:
     return torch.ops._c10d_functional.reduce_scatter_tensor(tensor, "sum", ranks, group)
 
 
+def start_all_to_all(tensor: Tensor, sent: list[int], received: list[int], group: str) -> Tensor:
+    """`sent` and `received` count along the first dimension, for each rank."""
+    return torch.ops._c10d_functional.all_to_all_single(tensor, received, sent, group)
+
+
 def wait_for(started: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(started)
+
+
+def mesh_without_group(device_type: str, ranks: Sequence[int]) -> DeviceMesh:
+    """For DTensors that never communicate. The public constructor has all processes make a group for it."""
+    with torch.device("cpu"):
+        mesh = DeviceMesh(device_type, ranks, _init_backend=False)
+    mesh._dim_group_names = []  # Dynamo reads it
+    return mesh
 
 
 def inline_when_compiled(

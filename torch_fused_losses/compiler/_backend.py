@@ -15,6 +15,7 @@ from . import _cross_entropy, _divergence, _embedding_bag, _log_probs, _softmax
 from ._dynamo_internals import differentiates_itself, graph_break_after, inductor, is_erased, reset_cuda_graphs
 from ._fusion import Context, Ending
 from ._hazards import Hazards
+from ._joining import join_bags
 from ._nodes import location, operation, read_in_place_results, regions_of, value
 from ._shared_passes import fuse_together
 from ._uses import ENDS
@@ -66,12 +67,22 @@ def _outcomes(graph: Graph, context: Context, names: Collection[str]) -> Iterato
             yield node, *blocked[node]
 
 
+def _with_bags_joined(outcomes: list[tuple[Node, str, Outcome]], hazards: Hazards) -> list[tuple[Node, str, Outcome]]:
+    """One outcome, at the first of them, stands for the bags of a joined call."""
+    by_node = {node: (pattern, outcome) for node, pattern, outcome in outcomes}
+    for first, *others in join_bags([node for node, _, outcome in outcomes if outcome.op == "embedding_bag"], hazards):
+        by_node[first] = f"{1 + len(others)} x embedding_bag", Outcome("embedding_bag_collection")
+        for node in others:
+            del by_node[node]
+    return [(node, *rest) for node, rest in by_node.items()]
+
+
 def rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, int]]:
     """Yields what became of each loss, and the level at which to log it."""
     names = _LOSSES if context.only_fused_heads else RULES
     if any(operation(node) in ENDS or operation(node) in names for node in module.graph.nodes):
         read_in_place_results(module.graph)
-        for node, pattern, outcome in _outcomes(module.graph, context, names):
+        for node, pattern, outcome in _with_bags_joined([*_outcomes(module.graph, context, names)], context.hazards):
             reason, remedy, costly = outcome.obstacle or (None, None, False)
             finding = Finding(location(node), pattern, outcome.op, reason, remedy, outcome.dropped_logits)
             trains = getattr(value(node), "requires_grad", False)

@@ -27,8 +27,12 @@ _DEFAULTS = dict(
 )
 
 
+def bag_arguments(node: Node) -> dict[str, Any] | None:
+    return arguments(node, " ".join(["input", "weight", *_DEFAULTS]), **_DEFAULTS)
+
+
 def embedding_bag(node: Node, context: Context) -> Outcome | None:
-    given = arguments(node, " ".join(["input", "weight", *_DEFAULTS]), **_DEFAULTS)
+    given = bag_arguments(node)
     if node.target is not F.embedding_bag or given is None:
         return None
     traced = {name: value(argument) for name, argument in given.items()}

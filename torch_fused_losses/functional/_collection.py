@@ -19,21 +19,27 @@ def _checked(
     tables: list[Tensor], features: str, values: Tensor, lengths: Tensor, weights: Tensor | None, mode: str
 ) -> Jagged:
     """The ops check the other tables against the first, and only when those have changed."""
-    check_tensor("values", values, dtypes=INDICES)
-    check_tensor("lengths", lengths, values, INDICES)
     if not tables or not features:
         raise ValueError("a collection needs a table and a feature")
-    check_tensor("the first table", tables[0], values)
+    return checked_lookups(tables[0], features.count(",") + 1, values, lengths, weights, mode)
+
+
+def checked_lookups(
+    table: Tensor, count: int, values: Tensor, lengths: Tensor, weights: Tensor | None, mode: str
+) -> Jagged:
+    """For `count` features."""
+    check_tensor("values", values, dtypes=INDICES)
+    check_tensor("lengths", lengths, values, INDICES)
+    check_tensor("the first table", table, values)
     if values.dim() != 1:
         raise ValueError(f"values must be 1-D, got shape {tuple(values.shape)}")
-    count = features.count(",") + 1
     if lengths.dim() != 2 or lengths.shape[0] != count:
         raise ValueError(
             f"lengths must have shape ({count}, batch), a row for each feature, got {tuple(lengths.shape)}"
         )
     check_counts(values, lengths)
     if weights is not None:
-        check_weights(weights, values, tables[0], "mean" if "mean" in mode else "sum", "values'")
+        check_weights(weights, values, table, "mean" if "mean" in mode else "sum", "values'")
     return Jagged(values, lengths, weights, mode)
 
 

@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
+from .._ops.common.jagged import Batch
 from .._ops.embedding_bag.collection.layout import features_text
 from .._ops.embedding_bag.spec import STATES
 from .._runtime.checks import FLOATS, check_integer
 from ..functional._collection import look_up, look_up_to_update
 from ..functional._embedding_bag import is_trained
 from ._fused_optimizer import SHARDED, UNFROZEN, FusedOptimizer, Table, check_table
+from ._sharded_collection import Shards
 
 
 class Tables(torch.nn.ModuleDict):
@@ -62,7 +65,14 @@ class EmbeddingBagCollection(FusedOptimizer):
         mode: "sum" or "mean", or a mapping from each table's name to one of them.
         features: Maps each feature to its table's name, in the order of a call's `lengths`. By default each table has
             one feature, of its own name.
+        mesh: Shards the tables over the ranks of a 1-D mesh, as DTensors. Each rank calls the module with a batch of
+            its own, all of one size, and the tables' gradients are averaged over the ranks.
+        sharding: Maps a table's name to "table", which gives it to one rank, or "row", which splits it over all. By
+            default only a table that exceeds a rank's share of the memory is split.
+        capacity: With a mesh, the most ids that a rank may pass in a call. The collectives always send that many.
     """
+
+    _shards: Shards | None = None
 
     def __init__(
         self,
@@ -70,6 +80,9 @@ class EmbeddingBagCollection(FusedOptimizer):
         *,
         mode: str | Mapping[str, str] = "sum",
         features: Mapping[str, str] | None = None,
+        mesh: DeviceMesh | None = None,
+        sharding: Mapping[str, str] | None = None,
+        capacity: int | None = None,
         device: Any = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -86,9 +99,16 @@ class EmbeddingBagCollection(FusedOptimizer):
             if not isinstance(table, str) or table not in shapes:
                 raise ValueError(f"features maps {feature!r} to {table!r}, which is not a name in tables")
 
+        if mesh is not None:
+            self._shards = Shards(shapes, modes, [*self._features.values()], mesh, sharding, capacity, device)
+        elif sharding is not None or capacity is not None:
+            raise ValueError("sharding and capacity describe the ranks of a mesh: pass mesh too, or leave them out")
+
         self.embedding_bags = Tables()
         for name, shape in shapes.items():
-            self.embedding_bags._modules[name] = Table(*shape, mode=modes[name], device=device, dtype=dtype)
+            options: Any = {"mode": modes[name], "device": device, "dtype": dtype}
+            holder = Table(*shape, **options) if self._shards is None else self._shards.table(name, shape, **options)
+            self.embedding_bags._modules[name] = holder
         self._names, self._modes = tuple(shapes), tuple([modes[name] for name in shapes])
         self._numbers = features_text([numbers[table] for table in self._features.values()])
         each = [modes[table] for table in self._features.values()]
@@ -126,7 +146,11 @@ class EmbeddingBagCollection(FusedOptimizer):
                 f"embedding_bags[{changed[0]!r}] has another mode than the collection was built with, or padding_idx, "
                 "max_norm or scale_grad_by_freq, which a collection would ignore: assign only its weight"
             )
-        if self._rule is None or not is_trained(self._anchor):
+        is_fused = self._rule is not None and is_trained(self._anchor)
+        if self._shards is not None:
+            fused = (self._optimizer(), self._anchor) if is_fused else None
+            return self._shards.look_up(holders, Batch(values, lengths, per_sample_weights), self._mode, fused)
+        if not is_fused:
             tables = [h._parameters["weight"] if "weight" in h._parameters else _computed_table(h) for h in holders]
             return look_up(tables, self._numbers, values, lengths, per_sample_weights, self._mode)
 

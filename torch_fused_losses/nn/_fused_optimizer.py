@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._ops.common.dtypes import statistics_dtype
@@ -29,16 +30,25 @@ UNFROZEN = "after fuse_optimizer the table has no gradient: call weight.requires
 class Table(torch.nn.EmbeddingBag):
     """Holds a table and its optimizer's state, and knows whether a step could reach the table."""
 
+    mesh: DeviceMesh | None = None  # set where a collection shards it
     _was_sharded = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         # During a call, FSDP's table is a plain parameter like any other. It assigns the shard between calls.
-        if name == "weight" and isinstance(value, DTensor):
+        if name == "weight" and isinstance(value, DTensor) and value.device_mesh != self.mesh:
             self._was_sharded = True
         super().__setattr__(name, value)
 
+    def _local(self, tensor: Tensor) -> Tensor:
+        """This rank's rows of the table or of a state."""
+        return tensor
 
-def check_table(holder: torch.nn.EmbeddingBag) -> None:
+    def _spread(self, rows: Tensor) -> Tensor:
+        """The inverse of `_local`."""
+        return rows
+
+
+def check_table(holder: Table) -> None:
     """A step must reach the memory that the next lookup reads."""
     if is_replica(holder):
         raise RuntimeError(
@@ -51,7 +61,7 @@ def check_table(holder: torch.nn.EmbeddingBag) -> None:
             "fuse_optimizer's steps would be lost: make it a parameter again with prune.remove or "
             "remove_parametrizations, or train it with an optimizer"
         )
-    if isinstance(holder.weight, DTensor):
+    if isinstance(holder._local(holder.weight), DTensor):
         raise RuntimeError(SHARDED)
     if not holder.weight.is_contiguous() and overlaps_itself(holder.weight):
         raise RuntimeError(
@@ -115,10 +125,11 @@ class FusedOptimizer(torch.nn.Module):
 
     def _grown_state(self, holder: Table, name: str, rule: Rule) -> Tensor:
         """The state so far, with zeros for rows that have been appended to the table."""
-        table, state = holder.weight.detach(), holder._buffers.get(name)
+        table, state = holder._local(holder.weight).detach(), holder._buffers.get(name)
         shape, wide = rule.state_shape(table), statistics_dtype(table)
         if state is None:
             return table.new_zeros(shape, dtype=wide)
+        state = holder._local(state)
         if state.dim() != len(shape) or state.shape[1:] != shape[1:] or len(state) > len(table):
             raise ValueError(
                 f"{name} has shape {tuple(state.shape)}, and the table {len(table)} rows: assign it the sums of "
@@ -170,14 +181,14 @@ class FusedOptimizer(torch.nn.Module):
                 raise ValueError(
                     "the meta device cannot hold a learning rate: call fuse_optimizer once the table has data"
                 )
-        table = holders[0].weight.detach()
+        table = holders[0]._local(holders[0].weight).detach()
         if isinstance(lr, Tensor):
             check_tensor("lr", lr, table, (torch.float32, torch.float64))
             check_scalar("lr", lr)
         elif check_number("lr", lr) < 0:
             raise ValueError(f"lr must not be negative, got {lr}")
 
-        states = [{name: self._grown_state(holder, name, rule) for name in STATES[kind]} for holder in holders]
+        states = [{name: h._spread(self._grown_state(h, name, rule)) for name in STATES[kind]} for h in holders]
         has_step = kind in ("adagrad", "adam") or rule.seed != NO_SEED
         step = self._steps_so_far(rule, table) if has_step else None
         _warn_if_tied(holders)

@@ -1,0 +1,138 @@
+"""Bad arguments of a collection on a mesh, and bad batches, which must fail on every rank."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from helpers import messages_of, traced
+from ranks import fake_world, on_ranks
+from sharded_tables import CAPACITY, TABLES, batch_of, collection, mesh_of, whole, whole_tables
+from torch.distributed.device_mesh import init_device_mesh
+
+import torch_fused_losses as tfl
+from torch_fused_losses._ops.sharded_bags import agreement
+
+
+def with_id(values, lengths, id):
+    """As the first of the feature "b0", whose table has 41 rows."""
+    return values.index_fill(0, lengths[:2].sum(), id), lengths
+
+
+def with_length(values, lengths, length):
+    return values, lengths.index_put((torch.tensor(0), torch.tensor(2)), torch.tensor(length))
+
+
+# What rank 1 passes, and what every rank then says.
+IN_THE_DATA = [
+    (lambda v, n: with_id(v, n, 41), "rank 1 is bad: an id is not a row of its table: got 41 in feature 2"),
+    (lambda v, n: with_id(v, n, -1), "got -1 in feature 2"),
+    (lambda v, n: with_id(v, n, 2**32 + 1), "got 4294967297 in feature 2"),  # as an int32 it would be a row
+    (lambda v, n: with_length(v, n, -1), "rank 1 is bad: a length is negative"),
+    (lambda v, n: with_length(v, n, 20), "rank 1 is bad: its lengths sum past the end of values"),
+    (lambda v, n: (v, torch.full_like(n, 2**62)), "sum past the end of values"),
+]
+IN_THE_SHAPES = [
+    (lambda v, n: (v.new_zeros(175), torch.full_like(n, 5)), "rank 1 is bad: it has more ids than capacity"),
+    (lambda v, n: (v.clamp(0, 2), n[:, :3]), "the ranks' batches differ in size"),
+    (lambda v, n: (v, n, torch.ones(len(v))), "in having per_sample_weights"),
+    (lambda v, n: (v.float(), n), "values has dtype|the wrong type or shape"),
+    (lambda v, n: (v, n[1:]), "lengths must have shape|the wrong type or shape"),
+    (lambda v, n: (v, None), "lengths must be a tensor|the wrong type or shape"),
+]
+
+
+def assert_all_fail_and_go_on(group, call, module, faults):
+    batch = batch_of(group.rank())
+    for spoil, message in faults:
+        with pytest.raises(RuntimeError, match=message) as caught:
+            call(*(spoil(*batch) if group.rank() == 1 else batch)).sum().backward()
+        assert caught.type is RuntimeError, caught.value  # and not the compiler's, which would leave the others waiting
+    for name, table in whole_tables().items():
+        assert torch.equal(whole(module.embedding_bags[name].weight, group), table)
+    torch.testing.assert_close(call(*batch), collection(None)(*batch))
+
+
+@on_ranks(2, 4)
+def test_a_bad_batch_fails_on_every_rank(group):
+    module = collection(group).fuse_optimizer("adam", 0.1)
+    assert_all_fail_and_go_on(group, module, module, IN_THE_DATA + IN_THE_SHAPES)
+
+
+@on_ranks(2)
+def test_a_bad_batch_fails_on_every_rank_when_compiled(group):
+    module = collection(group).requires_grad_(False)
+    assert_all_fail_and_go_on(group, traced(module, True), module, [*IN_THE_DATA, IN_THE_SHAPES[-2]])
+
+
+@on_ranks(2)
+def test_ranks_that_are_set_up_differently_fail(group):
+    is_odd, batch = group.rank() == 1, batch_of(group.rank())
+    for module in (
+        collection(group, capacity=CAPACITY + is_odd),
+        collection(group, "row" if is_odd else "table"),
+        collection(group, mode="mean" if is_odd else "sum"),
+        collection(group, dtype=torch.float16 if is_odd else torch.bfloat16),
+        collection(group).requires_grad_(is_odd),
+    ):
+        with pytest.raises(RuntimeError, match="the ranks differ in their tables"):
+            module(*batch)
+
+
+@on_ranks(2)
+def test_padding_does_not_count_against_capacity(group):
+    values, lengths = batch_of(group.rank())
+    padded = torch.cat([values, values.new_full((CAPACITY,), -1)])
+    exact = max(int(batch_of(rank)[1].sum()) for rank in range(2))
+    torch.testing.assert_close(collection(group, capacity=exact)(padded, lengths), collection(None)(values, lengths))
+
+
+def test_the_checks_that_a_gpu_makes():
+    sound = torch.tensor([[0, 5, 77, 0, 0], [0, 5, 77, 3, 9]])
+    assert agreement._assert_on_device(sound)
+    changes = [*((0, fault) for fault in range(1, 6)), (1, 4), (2, 78)]
+    spoilt = [sound.index_put((torch.tensor(1), torch.tensor(field)), torch.tensor(to)) for field, to in changes]
+    assert_expected_inline(
+        messages_of([lambda each=each: agreement._assert_on_device(each) for each in spoilt], RuntimeError),
+        """\
+RuntimeError: torch_fused_losses: a rank's batch is bad: its arguments have the wrong type or shape
+RuntimeError: torch_fused_losses: a rank's batch is bad: a length is negative
+RuntimeError: torch_fused_losses: a rank's batch is bad: its lengths sum past the end of values
+RuntimeError: torch_fused_losses: a rank's batch is bad: it has more ids than capacity
+RuntimeError: torch_fused_losses: a rank's batch is bad: an id is not a row of its table
+RuntimeError: torch_fused_losses: the ranks' batches differ in size: drop the last batch, or pad it with empty bags
+RuntimeError: torch_fused_losses: the ranks differ in their tables, features, sharding, capacity or dtype, in having per_sample_weights, or in what needs a gradient""",
+    )
+
+
+def test_bad_arguments():
+    with fake_world(0, 4) as group:
+        mesh = mesh_of(group)
+        options = [
+            {"capacity": 8},
+            {"mesh": group, "capacity": 8},
+            {"mesh": init_device_mesh("cpu", (2, 2)), "capacity": 8},
+            {"mesh": mesh},
+            {"mesh": mesh, "capacity": 0},
+            {"mesh": mesh, "capacity": 2**28 + 1},
+            {"mesh": mesh, "capacity": 8.0},
+            {"mesh": mesh, "capacity": 8, "sharding": {"e": "row"}},
+            {"mesh": mesh, "capacity": 8, "sharding": {"a": "column"}},
+            {"mesh": mesh, "capacity": 8, "device": "cuda"},
+        ]
+        calls = [lambda each=each: tfl.nn.EmbeddingBagCollection(TABLES, **each) for each in options]
+        replaced = collection(group)
+        replaced.embedding_bags["b"].weight = torch.nn.Parameter(torch.ones(41, 3))
+        assert_expected_inline(
+            messages_of([*calls, lambda: replaced(*batch_of(0))], Exception),
+            """\
+ValueError: sharding and capacity describe the ranks of a mesh: pass mesh too, or leave them out
+TypeError: mesh must be a DeviceMesh, got ProcessGroup
+ValueError: mesh must be 1-D, over all the ranks that bring a batch, got 2 dimensions
+ValueError: a mesh needs capacity, the most ids that a rank may pass in a call
+ValueError: capacity must be from 1 to 268435456 on this mesh, got 0
+ValueError: capacity must be from 1 to 268435456 on this mesh, got 268435457
+TypeError: capacity must be an int, got float
+ValueError: sharding must map names in tables to 'table' or 'row', got {'e': 'row'}
+ValueError: sharding must map names in tables to 'table' or 'row', got {'a': 'column'}
+ValueError: device is cuda, and the mesh's is cpu: leave device out
+RuntimeError: a table of a sharded collection, or its optimizer's state, has been replaced by one that is laid out otherwise: load checkpoints without assign=True, and keep the collection out of DistributedDataParallel and fully_shard""",
+        )
