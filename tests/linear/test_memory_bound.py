@@ -81,6 +81,22 @@ def test_logits_that_would_fit_are_still_not_all_held(kernel_device, peak_mib, s
     assert above_gradients < 2 * tokens * classes / MIB
 
 
+# Sizes, the workspace in MiB, and how many times the hidden states' size may be added.
+SHARDS = {
+    "the logits' gradient takes their place": ((8192, 2048, 8000), 256, 0),
+    "it would leave no room for the sums": ((16384, 2048, 500), 64, 1),
+    "the logits fill the workspace": ((8192, 2048, 8000), 140, 2),
+    "nothing is held": ((8192, 2048, 8000), 64, 1),
+}
+
+
+@pytest.mark.parametrize("name", SHARDS)
+def test_a_shard(kernel_device, kernel_rank, peak_mib, name):
+    sizes, workspace_mib, copies = SHARDS[name]
+    excess = excess_mib(peak_mib, kernel_device, sizes, workspace_mib, group=kernel_rank)
+    assert excess <= copies * 2 * sizes[0] * sizes[1] / MIB
+
+
 def support_excess_mib(peak_mib, device, tokens, hidden, classes, size, workspace_mib):
     """Above the gradients, the workspace, 32 MiB, and 256 bytes a token and 80 an id."""
     x, w = (torch.zeros(n, hidden, dtype=torch.bfloat16, device=device, requires_grad=True) for n in (tokens, classes))

@@ -122,6 +122,11 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Unless the graph is retained, autograd lets go of them now, and not when this backward function returns."""
+    ctx.maybe_clear_saved_tensors()
+
+
 def is_traced_for_a_compiler(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor)
 

@@ -133,7 +133,9 @@ def _for_shard(hidden: Tensor, tokens: int, classes: int, workspace_bytes: int) 
     least = torch.sym_max(1, tokens * hidden.shape[1] * hidden.itemsize)
     spare_bytes = torch.sym_max(workspace_bytes - saved_bytes, least)
     columns, _ = SavedLogits.columns(hidden, classes)
-    fits_twice = statically_known_true(tokens * columns * hidden.itemsize <= spare_bytes)
+    # The logits' gradient lies first beside the logits, and then beside the float32 sums of the input's.
+    grad_bytes, sum_bytes = tokens * columns * hidden.itemsize, tokens * hidden.shape[1] * 4
+    fits_twice = statically_known_true((grad_bytes <= spare_bytes) & (grad_bytes + sum_bytes <= workspace_bytes))
     return Schedule(
         "the shard's logits fit in the workspace", spare_bytes, saves_logits=True, holds_grad_logits=fits_twice
     )

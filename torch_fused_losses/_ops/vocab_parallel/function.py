@@ -22,6 +22,7 @@ from ..._runtime.autograd import (
     save_for_backward,
 )
 from ..._runtime.spec import Results, Spec, spec_of
+from ..._runtime.torch_internals import release_saved_tensors
 from ..common.autograd import SavedLoss
 from ..common.loss import Loss
 from ..common.objective import token_statistics
@@ -167,11 +168,18 @@ def _begin_backward(saved: _Saved, grads: Sharded, needs_grad_scale: bool) -> St
     return begun._replace(coefficients=begun.coefficients._replace(ids=ids))
 
 
+def _with_grad_logits(saved: _Saved, coefficients: GradCoefficients, loss: Loss) -> _Saved:
+    """Where the schedule holds the logits' gradient, that takes the place of the saved logits."""
+    head, schedule, logits = saved.head, saved.schedule, saved.saved_logits
+    if head is None or schedule is None or logits is None or not schedule.holds_grad_logits:
+        return saved
+    gradient = grad_saved_logits(GradSavedLogitsArgs(head, logits, coefficients, loss))
+    return saved._replace(saved_logits=SavedLogits(gradient, None))
+
+
 def _head_backward(saved: _Saved, wanted: Wanted, coefficients: GradCoefficients, loss: Loss) -> BackwardResults:
     head, schedule, saved_logits, request = saved.head, saved.schedule, saved.saved_logits, saved.request
     assert head is not None and schedule is not None
-    if saved_logits is not None and schedule.holds_grad_logits:
-        saved_logits = SavedLogits(grad_saved_logits(GradSavedLogitsArgs(head, saved_logits, coefficients, loss)), None)
 
     def run(part: Wanted) -> BackwardResults:
         if not any(part):
@@ -196,6 +204,8 @@ def _differentiate(ctx: Any, grads: Sharded, needs: Needs) -> GradientsByName:
     begun = _begin_backward(saved, grads, wanted.grad_scale)
     gradients: GradientsByName
     if saved.logits is None:
+        release_saved_tensors(ctx)
+        saved = _with_grad_logits(saved, begun.coefficients, local)
         head, (grad_target, grad_scale) = _head_backward(saved, wanted, begun.coefficients, local)
         gradients = head.by_name()
     else:
