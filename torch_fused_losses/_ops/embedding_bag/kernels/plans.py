@@ -18,6 +18,7 @@ _MOST_STRIPES = 2
 _SHORTEST_SLICE = 16
 # For the lookups, then for the two sums that each slice leaves to the next level.
 _MOST_SLICES = (16384, 512, 32, 1)
+_MOST_SLICES_OF_A_COLLECTION = (32768, 2048, 128, 8, 1)
 _FEW_LOOKUPS = 2**16
 
 
@@ -48,11 +49,11 @@ def alignment(*matrices: Tensor) -> int:
 
 
 def walk_tiling_for(
-    width: int, itemsize: int, align: int, whole_rows: bool = False, loads_more: bool = False
+    width: int, itemsize: int, align: int, whole_rows: bool = False, loads_more: bool = False, spans: int = 1
 ) -> Tiling:
-    """`loads_more` says that each step also loads winners, or a state of each element."""
-    span = covering_power_of_two(width, 16, 2**20 if whole_rows else _SPAN_BYTES // itemsize)
-    stripes = min(_MOST_STRIPES, cdiv(span, _LINE))
+    """`loads_more` says that each step also loads winners, or a state of each element. A tile covers `spans` spans."""
+    span = covering_power_of_two(width, 16, 2**20 if whole_rows else spans * _SPAN_BYTES // itemsize)
+    stripes = min(spans * _MOST_STRIPES, cdiv(span, _LINE))
     columns, warp, steps = span // stripes, 32 * align, _LOADS // stripes // (2 if loads_more else 1)
     return Tiling(align, stripes, cdiv(warp, columns), columns, steps, min(16, cdiv(columns, warp)))
 
@@ -76,9 +77,11 @@ def clear_tiling(gradient: Tensor) -> Tiling:
     return Tiling(alignment(gradient), 1, 128, covering_power_of_two(gradient.shape[1], 16, _LINE), 1, 4)
 
 
-def levels(lookups: int) -> tuple[int, ...]:
+def levels(lookups: int, is_collection: bool = False) -> tuple[int, ...]:
     """The most slices of each level. With few lookups, a launch costs more than it saves."""
-    return (_MOST_SLICES[0], *_MOST_SLICES[2:]) if statically_known_true(lookups <= _FEW_LOOKUPS) else _MOST_SLICES
+    if statically_known_true(lookups <= _FEW_LOOKUPS):
+        return _MOST_SLICES[0], *_MOST_SLICES[2:]
+    return _MOST_SLICES_OF_A_COLLECTION if is_collection else _MOST_SLICES
 
 
 def slice_length(entries: int, most_slices: int) -> int:

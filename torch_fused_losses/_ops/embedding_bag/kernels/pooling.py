@@ -295,7 +295,8 @@ def pool(
 ) -> None:
     """With `features`, `table` is the first of a collection, whose slots have these `starts` and at most this width."""
     is_max, pieces = bags.pooling == "max", cdiv(bags.lookups, plans.PIECE)
-    tiling = plans.walk_tiling_for(width, table.itemsize, align, loads_more=is_max)
+    # A collection's bag must first find its table, which a wider tile does less often.
+    tiling = plans.walk_tiling_for(width, table.itemsize, align, loads_more=is_max, spans=1 if features is None else 2)
     shared = dict(
         table=table,
         ids=bags.ids,

@@ -248,7 +248,7 @@ def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None
         whole_rows=step["state"] is not None,
         loads_more=entries.winners is not None or step["squares"] is not None,
     )
-    for most_slices in plans.levels(count):
+    for most_slices in plans.levels(count, is_collection=slots is not None):
         length = plans.slice_length(count, most_slices)
         slices, edges = 1, None
         if most_slices > 1:
