@@ -24,6 +24,7 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
     for name in (*in_8_bits, "rescale_exponentials", "round_rows"):
         assert first_call[name]["vector_loads"] and not first_call[name]["byte_loads"], name
     for kernel in kernels:
+        assert not kernel["shares_a_conversion"], kernel
         assert kernel["shared_bytes"] <= SHARED_KIB[capability] * 1024, kernel
         assert (kernel["tensor_memory_columns"] or 0) <= fit.TENSOR_MEMORY_COLUMNS, kernel
 

@@ -264,6 +264,13 @@ FP8_CALLS = {
 }
 
 
+def _shares_a_conversion(ptx):
+    """Whether a pair of 8-bit values is packed into a word and read elsewhere too, which ptxas 12.8 miscompiles."""
+    packed = set(re.findall(r"mov\.b32\s+%r\d+, \{(%rs\d+), %rs\d+\}", ptx))
+    converted = re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.f32\s+(%rs\d+)", ptx)
+    return any(len(re.findall(rf"{name}\b", ptx)) > 2 for name in converted if name in packed)
+
+
 def describe(kernel):
     ptx = kernel.asm["ptx"]
     return {
@@ -275,6 +282,7 @@ def describe(kernel):
         "threads": re.findall(r"sizePerThread = \[1, 1, 4\], threadsPerWarp = \[(\d+), (\d+)", kernel.asm["ttgir"]),
         "tensor_cores": bool(re.search(r"\bmma\.sync|wgmma\.|tcgen05\.mma", ptx)),
         "fp8_tensor_cores": bool(re.search(r"(mma\.sync|wgmma\.)\S*\.e4m3|tcgen05\.mma\S*f8", ptx)),
+        "shares_a_conversion": _shares_a_conversion(ptx),
         "byte_loads": bool(re.search(r"ld\.(global|shared)\S*\.[bu]8", ptx)),
     }
 

@@ -14,6 +14,7 @@ from triton.runtime import interpreter
 
 from torch_fused_losses._ops.common.kernels import transform
 from torch_fused_losses._ops.divergence.kernels import terms
+from torch_fused_losses._ops.fp8.kernels import tiles
 from torch_fused_losses._runtime import chips, launch_cache, runner
 
 # Few multiprocessors, so that small inputs already make programs loop over tiles.
@@ -91,6 +92,13 @@ def _descriptor_add(self, kind, descriptor, value, indices):
 
 def _tanh(x, exact):
     return tl.tensor(interpreter.TensorHandle(np.tanh(x.handle.data), tl.float32), x.type)
+
+
+def _as_words(quarters, is_e5m2):
+    dtype, largest = _FLOAT8["fp8e5" if is_e5m2 else "fp8e4nv"]
+    values = torch.from_numpy(np.stack([each.handle.data for each in quarters], -1))
+    words = values.clamp(-largest, largest).to(dtype).view(torch.int32)[..., 0].numpy()
+    return tl.tensor(interpreter.TensorHandle(words, tl.int32), tl.block_type(tl.int32, list(words.shape)))
 
 
 def _patch_tensor(original):
@@ -175,6 +183,7 @@ def use(monkeypatch):
     )
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(transform, "tanh", _tanh)
+    monkeypatch.setattr(tiles, "as_words", _as_words)
     monkeypatch.setattr(terms, "quick_log", lambda x: tl.log(x))
     # An interpreted kernel cannot be traced, so compiled graphs call the ops.
     monkeypatch.setattr(runner, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))

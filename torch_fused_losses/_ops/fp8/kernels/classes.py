@@ -45,13 +45,9 @@ class Fp8Classes:
         self.bf16 = bf16_classes(loss, scales)
         self.scale = scales.index_fill_(0, self.bf16, LEAST_NORMAL).amax()
 
-        self.for_logits = self.for_input = None
-        if args.fp8_logits:
-            self.for_logits = padded_matrix(scales, self.padded, weight.width, torch.float8_e4m3fn)
-        if args.linear.in_forward.grad_input:
-            self.for_input = scales.new_empty((weight.width, self.padded), dtype=torch.float8_e4m3fn)
-        divisors = scales.copy_(self.scale).index_fill_(0, self.bf16, torch.inf)
-        weight.round(of_weight.inverse_units, divisors, self.for_logits, self.for_input)
+        rounding = of_weight.inverse_units, scales.copy_(self.scale).index_fill_(0, self.bf16, torch.inf), self.padded
+        self.for_logits = weight.rounded(*rounding) if args.fp8_logits else None
+        self.for_input = weight.rounded(*rounding, transposed=True) if args.linear.in_forward.grad_input else None
 
         if offsets is None:
             offsets = torch.zeros_like(scales)

@@ -82,9 +82,8 @@ class _Pass:
         head, fp8, tiling = self.head, self.fp8, self.tilings.logits
         left, right, token_scales, token_offsets = head.hidden, head.linear_weight, None, None
         if fp8.for_logits is not None:
-            left, right = padded_matrix(left, self.chunk, head.width, torch.float8_e4m3fn), fp8.for_logits
             token_scales, token_offsets = hidden.measure(self.of_weight.units, self.of_weight.centres)
-            hidden.round(self.of_weight.units, token_scales, left, None)
+            left, right = hidden.rounded(self.of_weight.units, token_scales, self.chunk), fp8.for_logits
         stored = left.new_empty((self.chunk, fp8.padded), dtype=torch.float8_e5m2)
         launch(
             fp8_exponentials,
@@ -239,8 +238,7 @@ class _Pass:
         self, first: int, hidden: Operand, table: Tensor, by_class: Tensor, scales: Any, class_sums: Any, out: Tensor
     ) -> None:
         head, tiling, soft_label = self.head, self.tilings.weight, self.fp8.soft_label
-        transposed = by_class.new_empty((head.width, self.chunk), dtype=torch.float8_e4m3fn)
-        hidden.round(self.of_input.inverse_units, table[Token.DIVISOR], None, transposed)
+        transposed = hidden.rounded(self.of_input.inverse_units, table[Token.DIVISOR], self.chunk, transposed=True)
         launch(
             fp8_weight_gradient,
             head.one_wave(tiling),
@@ -274,10 +272,8 @@ class _Pass:
 
         divisor = head.count if averages(self.loss) else head.one
         self.bf16.add_gradients(first, GradCoefficients(self.objective.forward.rows, head.one, divisor))
-        maxima = partials[Partial.MAX]
-        table = self._weigh_tokens(
-            first, hidden, maxima, partials[Partial.SUM_EXP] if slope_sums is None else slope_sums
-        )
+        maxima, sums = partials[Partial.MAX], partials[Partial.SUM_EXP] if slope_sums is None else slope_sums
+        table = self._weigh_tokens(first, hidden, maxima, sums)
         by_class, scales, class_sums = self._rescale(first, stored, maxima, table)
         if self.fp8.for_input is not None:
             self._input_gradient(first, stored, self.fp8.for_input, table)

@@ -14,9 +14,10 @@ from ...._runtime.launch import launch
 from ...common.kernels.plans import cdiv
 from ...common.kernels.tiles import argmax_key
 from ...common.spec import TILE_ROWS
+from ...linear.kernels.head import padded_matrix
 from ...linear.kernels.matmul import TILE, live_rows
 from .. import recipe
-from .tiles import as_byte, power_of_two, quarter_rows, store_transposed
+from .tiles import power_of_two, quarter_rows, store_transposed
 
 _ROW_TOP, _LEAST_PEAK = tl.constexpr(recipe.ROW_TOP), tl.constexpr(recipe.LEAST_PEAK)
 _SUMMED_PARTS = 32
@@ -67,6 +68,15 @@ def measure_rows(
         tl.store(dots + rows, tl.sum(products, 1), rows < height)
 
 
+@triton.jit
+def scaled_quarter(source, centre, unit, divisors, top, columns, QUARTER: tl.constexpr):
+    matrix, row_stride, stride, live_count, width = source
+    rows = quarter_rows(top, QUARTER)
+    factor = tl.div_rn(1.0, tl.load(divisors + rows, rows < live_count, other=float("inf")))[:, None]
+    values = (load_rows(matrix, row_stride, stride, rows, columns, live_count, width) - centre) * unit
+    return tl.where(factor == 0.0, 0.0, values * factor)
+
+
 @triton.jit(do_not_specialize=["first"])
 def round_rows(
     matrix,
@@ -75,14 +85,13 @@ def round_rows(
     units,
     divisors,
     out,
-    transposed,
     first,
     height,
     row_stride,
     stride,
     width,
     out_stride,
-    transposed_stride,
+    TRANSPOSED: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
     """Write whole tiles of `(matrix - centres) * units / divisors`. Grid: (row tiles * column blocks,).
@@ -94,18 +103,14 @@ def round_rows(
     columns = tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     if count is None or top < live_count:
         centre, unit = by_column(centres, columns, width), by_column(units, columns, width)
-        words = tl.zeros((TILE // 4, COLUMNS), tl.int32)
-        for quarter in tl.static_range(4):
-            rows = quarter_rows(top, quarter)
-            factor = tl.div_rn(1.0, tl.load(divisors + rows, rows < live_count, other=float("inf")))[:, None]
-            values = (load_rows(matrix, row_stride, stride, rows, columns, live_count, width) - centre) * unit
-            values = tl.where(factor == 0.0, 0.0, values * factor).to(tl.float8e4nv)
-            if out is not None:
-                at = out + rows.to(tl.int64)[:, None] * out_stride + columns[None, :]
-                tl.store(at, values, (columns < width)[None, :])
-            words |= as_byte(values, quarter)
-        if transposed is not None:
-            store_transposed(transposed, transposed_stride, top, columns, words, (columns < width)[:, None])
+        source, inside = (matrix, row_stride, stride, live_count, width), columns < width
+        quarters = [scaled_quarter(source, centre, unit, divisors, top, columns, each) for each in (0, 1, 2, 3)]
+        if TRANSPOSED:
+            store_transposed(out, out_stride, top, columns, quarters, inside[:, None], False)
+        else:
+            for quarter in tl.static_range(4):
+                at = out + quarter_rows(top, quarter).to(tl.int64)[:, None] * out_stride + columns[None, :]
+                tl.store(at, quarters[quarter], inside[None, :])
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -155,24 +160,25 @@ class Operand:
         )
         return scales, dots
 
-    def round(self, units: Tensor, divisors: Tensor, out: Tensor | None, transposed: Tensor | None) -> None:
-        """Each result has whole tiles of the matrix's rows."""
-        rows = len(out) if out is not None else 0 if transposed is None else transposed.shape[1]
-        if rows:
-            launch(
-                round_rows,
-                (rows // TILE_ROWS * cdiv(self.width, 128),),
-                **self._matrix,
-                centres=self.centres,
-                units=units,
-                divisors=divisors,
-                out=out,
-                transposed=None if transposed is None else transposed.view(torch.int32),
-                out_stride=0 if out is None else out.stride(0),
-                transposed_stride=rows // 4,
-                COLUMNS=128,
-                num_warps=8,
-            )
+    def rounded(self, units: Tensor, divisors: Tensor, rows: int, transposed: bool = False) -> Tensor:
+        """With so many `rows`, which are whole tiles."""
+        shape = (self.width, rows) if transposed else (rows, self.width)
+        result = padded_matrix(self.centres, *shape, torch.float8_e4m3fn)
+        out = result.view(torch.int32) if transposed else result
+        launch(
+            round_rows,
+            (rows // TILE_ROWS * cdiv(self.width, 128),),
+            **self._matrix,
+            centres=self.centres,
+            units=units,
+            divisors=divisors,
+            out=out,
+            out_stride=out.stride(0),
+            TRANSPOSED=transposed,
+            COLUMNS=128,
+            num_warps=8,
+        )
+        return result
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         parts = self._floats(_SUMMED_PARTS, self.width)

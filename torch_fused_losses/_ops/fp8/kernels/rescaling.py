@@ -20,7 +20,7 @@ from ...common.kernels.tiles import by_class, exp, shift_for
 from ...common.kernels.transform import times_scale, times_slope
 from ...linear.kernels.matmul import TILE, live_rows
 from ...linear.kernels.targets_apart import NO_KEY
-from .tiles import LEAST_NORMAL, LOG2_E, as_byte, lift, power_of_two, quarter_rows, store_transposed
+from .tiles import LEAST_NORMAL, LOG2_E, lift, power_of_two, quarter_rows, store_transposed
 
 
 class Token(IntEnum):
@@ -130,7 +130,7 @@ def load_quarter(stored, weights, table, top, columns, capacity, stride, QUARTER
     rows = quarter_rows(top, QUARTER)[:, None]
     at = stored + rows.to(tl.int64) * stride + columns[None, :]
     factor, magnitude = tl.load(table + FACTOR * capacity + rows), tl.load(table + MAGNITUDE * capacity + rows)
-    return at, tl.load(at), tl.load(weights + rows), factor, magnitude
+    return at, tl.load(at).to(tl.float32) * tl.load(weights + rows), factor, magnitude
 
 
 @triton.jit(do_not_specialize=["first"])
@@ -162,17 +162,14 @@ def rescale_exponentials(
     for top in range(start, end, TILE):
         # All the loads go first, since none may pass a store. Triton's own pipelining would read them byte by byte.
         quarters = [load_quarter(stored, weights, table, top, columns, capacity, stride, each) for each in (0, 1, 2, 3)]
-        words = tl.zeros((TILE // 4, TILE), tl.int32)
         for quarter in tl.static_range(4):
-            at, tile, weight, factor, magnitude = quarters[quarter]
-            values = tile.to(tl.float32) * weight
+            at, values, factor, _ = quarters[quarter]
             if IN_PLACE:
                 tl.store(at, values)
             if class_sums is not None:
                 totals += values * factor
-            if transposed is not None:
-                words |= as_byte((values * (magnitude * inverse_scale)).to(tl.float8e5), quarter)
         if transposed is not None:
-            store_transposed(transposed, capacity // 4, top, columns, words, None)
+            by_class = [each[1] * (each[3] * inverse_scale) for each in quarters]
+            store_transposed(transposed, capacity // 4, top, columns, by_class, None, True)
     if class_sums is not None:
         tl.store(class_sums + tl.program_id(1).to(tl.int64) * stride + columns, tl.sum(totals, 0))

@@ -9,6 +9,8 @@ from .. import recipe
 LEAST_NORMAL = tl.constexpr(recipe.LEAST_NORMAL)
 LOG2_E = tl.constexpr(1.4426950408889634)
 _TOP_EXPONENT, _WIDEST_GAP = tl.constexpr(recipe.TOP_EXPONENT), tl.constexpr(recipe.WIDEST_GAP)
+_PACKING = "{ .reg .b16 low, high; CONVERT low, $2, $1; CONVERT high, $4, $3; mov.b32 $0, {low, high}; }"
+_E4M3, _E5M2 = (tl.constexpr(_PACKING.replace("CONVERT", f"cvt.rn.satfinite.{x}x2.f32")) for x in ("e4m3", "e5m2"))
 
 
 @triton.jit
@@ -35,13 +37,16 @@ def quarter_rows(top, QUARTER: tl.constexpr):
 
 
 @triton.jit
-def as_byte(values, QUARTER: tl.constexpr):
-    """8-bit values in their place in a word, whose other bytes are the three neighbouring rows'."""
-    return values.to(tl.uint8, bitcast=True).to(tl.int32) << (8 * QUARTER)
+def as_words(quarters, IS_E5M2: tl.constexpr):
+    """Four float32 tiles as the four bytes of each word, the first lowest.
+
+    Packing them with shifts would use each converted pair twice, which the ptxas of CUDA 12.8 can miscompile.
+    """
+    return tl.inline_asm_elementwise(_E5M2 if IS_E5M2 else _E4M3, "=r,f,f,f,f", quarters, tl.int32, True, 1)
 
 
 @triton.jit
-def store_transposed(out, stride, top, columns, words, mask):
-    """Words pass through shared memory faster than bytes. `out` and its `stride` count words."""
+def store_transposed(out, stride, top, columns, quarters, mask, IS_E5M2: tl.constexpr):
+    """Round the `quarter_rows` of a tile, and transpose them as words. `out` and its `stride` count words."""
     at = out + columns.to(tl.int64)[:, None] * stride + (top // 4 + tl.arange(0, TILE // 4))[None, :]
-    tl.store(at, words.T, mask)
+    tl.store(at, as_words(quarters, IS_E5M2).T, mask)
