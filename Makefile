@@ -42,7 +42,7 @@ stress: $(READY)
 # Without the caching allocator, a stray access cannot land in memory that PyTorch happens to own.
 sanitize: $(READY)
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest \
-		-k '(kernels or weight_sums or saved_logits) and ((divergence and each_schedule) or (test_support and shapes) or test_collection.py or 16_bit_tables or random_shapes or random_calls or few_tokens or widths or chunks or blocks or each_tiling or overwrite_input or apart or borrow or do_not_all_fit or three_matmuls or max_norm or long_rows or any_dim)'
+		-k '(kernels or weight_sums or saved_logits or fp8_recipe) and ((divergence and each_schedule) or (test_support and shapes) or test_collection.py or 16_bit_tables or random_shapes or random_calls or odd_sizes or wide_tiles or few_tokens or widths or chunks or blocks or each_tiling or overwrite_input or apart or borrow or do_not_all_fit or three_matmuls or max_norm or long_rows or any_dim)'
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import bags, cases, divergence, heads, host, scores, step, tables, trainers
+from . import bags, cases, divergence, fp8, heads, host, scores, step, tables, trainers
 from .bags import BagCase
 from .cases import PRECISIONS, ROWS, STATISTICS_USES, SUPPORT_USES, USES, Case, sized
 from .contenders import CONTENDERS
@@ -25,6 +25,7 @@ from .trainers import TrainerCase
 AnyCase = Case | DivergenceCase | BagCase | TablesCase | ScoreCase | HostCase | TrainerCase
 SUITES: dict[str, Sequence[AnyCase]] = {
     **cases.SUITES,
+    **fp8.SUITES,
     **divergence.SUITES,
     **bags.SUITES,
     **tables.SUITES,
@@ -32,7 +33,7 @@ SUITES: dict[str, Sequence[AnyCase]] = {
     **host.SUITES,
     **trainers.SUITES,
 }
-MEASURES = {"step": step.measure, "uncompiled": step.measure, "fuse": heads.measure}
+MEASURES = {"step": step.measure, "uncompiled": step.measure, "fuse": heads.measure, "fp8": fp8.measure}
 
 
 def shape(text: str) -> list[int]:
@@ -53,7 +54,7 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[AnyCa
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--suite", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--match", default="", help="only the cases whose title contains this")
-    contenders = list(CONTENDERS | step.CONTENDERS | step.UNCOMPILED)
+    contenders = list(CONTENDERS | fp8.CONTENDERS | step.CONTENDERS | step.UNCOMPILED)
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
     parser.add_argument("--rounds", type=int, default=5, help="rounds of timings behind each median")
     parser.add_argument("--out", type=Path, default=Path("benchmark-results"), help="folder for the JSON and the plot")
@@ -61,7 +62,9 @@ def parse(argv: list[str] | None = None) -> tuple[argparse.Namespace, list[AnyCa
     parser.add_argument("--curve", nargs="+", type=int, metavar="MIB", help="workspaces that race beside the default")
     own = parser.add_argument_group("your own shape, instead of the suites")
     own.add_argument("--shape", type=shape, help="TOKENSxHIDDENxVOCABULARY, or TOKENSxVOCABULARY for logits")
-    own.add_argument("--use", choices=["mean", "sharded", *USES, *STATISTICS_USES, *SUPPORT_USES], default="mean")
+    own.add_argument(
+        "--use", choices=["mean", "sharded", "fp8", *USES, *STATISTICS_USES, *SUPPORT_USES], default="mean"
+    )
     own.add_argument("--ignored", type=float, default=0.0, help="share of the targets that are ignored")
     own.add_argument("--softcap", type=float)
     own.add_argument("--dtype", choices=["bfloat16", "float16", "float32", *PRECISIONS], default="bfloat16")

@@ -18,7 +18,9 @@ from .settings import settings
 
 # Below this floor the host's speed can decide a plain call, so CUDA-graph replays are timed as well.
 HOST_BOUND_MS = 1.5
+CLOSE: tuple[str, ...]
 CLOSE = ("floor", "ours", "ours-compiled", "ours-logits", "backend", "compile", "compile-logits", "loop", "megatron")
+CLOSE += ("ours-fp8_gradients", "ours-fp8")
 
 
 def progress(message: str) -> None:

@@ -79,8 +79,17 @@ def _liger(model: Any, layers: bool, head: bool = True) -> Forward:
     return mock.patch.object(modeling_qwen3, "apply_rotary_pos_emb", rotary)(_loss_of(model))
 
 
+def _fused(precision: str, compiled: bool) -> Callable[[Any], Forward]:
+    if not compiled:
+        return lambda model: _loss_of(tfl.fuse(_twin(model), precision=precision))
+    options: dict[str, Any] = {"fused_losses.precision": precision}
+    return lambda model: _loss_of(torch.compile(_by_layer(model), backend=DROP, options=options))
+
+
 CONTENDERS: dict[str, Callable[[Any], Forward]] = {
-    "ours": lambda model: _loss_of(torch.compile(_by_layer(model), backend=DROP)),
+    "ours": _fused("exact", compiled=True),
+    "ours-fp8_gradients": _fused("fp8_gradients", compiled=True),
+    "ours-fp8": _fused("fp8", compiled=True),
     "ours-logits": lambda model: _loss_of(torch.compile(_by_layer(model), backend="fused_losses")),
     "eager": lambda model: _loss_of(_by_layer(model)),
     "compile": lambda model: _compiled_loss(_by_layer(model)),
@@ -93,7 +102,9 @@ CONTENDERS: dict[str, Callable[[Any], Forward]] = {
 }
 
 UNCOMPILED: dict[str, Callable[[Any], Forward]] = {
-    "ours": lambda model: _loss_of(tfl.fuse(_twin(model))),
+    "ours": _fused("exact", compiled=False),
+    "ours-fp8_gradients": _fused("fp8_gradients", compiled=False),
+    "ours-fp8": _fused("fp8", compiled=False),
     "eager": _loss_of,
     "liger": lambda model: _liger(_twin(model), layers=False),
     "liger-tuned": lambda model: functools.partial(UNCOMPILED["liger"](model), chunk_mem_const=LONG_CHUNKS),

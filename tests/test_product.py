@@ -141,7 +141,8 @@ nn.EmbeddingBagCollection(tables, *, mode='sum', features=None, mesh=None, shard
   .forward(self, values, lengths, per_sample_weights=None)
   .extra_repr(self)
   .fuse_optimizer(self, kind, lr, eps=None, *, betas=(0.9, 0.999), weight_decay=0.0, stochastic_rounding=False, seed=0)
-nn.LinearHead(in_features, out_features, bias=True, device=None, dtype=None)
+nn.LinearHead(in_features, out_features, bias=True, device=None, dtype=None, *, precision='exact')
+  .extra_repr(self)
   .forward(self, input, *, target=None, **loss_options)
 nn.VocabParallel(*, input_layouts=None)""",
     )

@@ -4,11 +4,12 @@ import copy
 import random
 import sys
 
+import eight_bits
 import many_tables
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import DTYPES, EVERY_SCHEDULE, arguments, loss
+from cases import DTYPES, EVERY_SCHEDULE, OPTIONS, arguments, loss
 from draws import FAMILIES, FULL, SMALL, size
 from layouts import SAME_VALUES, laid_out
 from reference import results
@@ -90,6 +91,21 @@ def test_random_calls(request, kernel_device, is_full, family, seed):
         check(on_dirty_memory(function), made)
         if kernel_device == "cuda":
             assert_bits_repeat(on_dirty_memory(function), made)
+
+
+def test_random_8_bit_calls(kernel_device, any_chunk_pays, is_full, seed):
+    rng, limits = random.Random(f"fp8 {seed}"), FULL if is_full and kernel_device == "cuda" else SMALL
+    torch.manual_seed(seed)
+    width, hidden = size(rng, limits.width, 64), size(rng, limits.hidden, 16)
+    precision, options = rng.choice(eight_bits.PRECISIONS), OPTIONS[rng.choice(eight_bits.WITH_FP8)]
+    function = on_dirty_memory(eight_bits.forced(precision))
+    for _ in range(FULL_CASES if is_full else 1):
+        tokens = size(rng, min(limits.tokens, 4 * limits.elements // width), 32)
+        chunks = {"bias": seed % 2, "workspace_bytes": max(2**20, tokens * width // rng.choice([1, 2]))}
+        made = eight_bits.small(kernel_device, (tokens,), width, hidden, **options, **chunks)
+        eight_bits.assert_follows_the_recipe(precision, made, 0.08, function)
+        if kernel_device == "cuda":
+            assert_bits_repeat(function, made)
 
 
 @pytest.mark.parametrize("fused", [False, True], ids=["gradients", "optimizer"])

@@ -62,7 +62,6 @@ def test_each_reason(monkeypatch):
     monkeypatch.setattr(choice, "has_fp8_cores", lambda _: True)
     reasons = [
         _reason(),
-        _reason((16384, 768, 65536)),
         _reason((16384, 768, 65536), precision="fp8"),
         _reason((16384, 576, 65536), precision="fp8"),
         _reason((16384, 4096, 4096)),
@@ -77,7 +76,6 @@ def test_each_reason(monkeypatch):
         "\n".join(reasons),
         """\
 8 bits
-it gains nothing below a hidden size of 1024
 8 bits
 it gains nothing below a hidden size of 768
 it gains nothing below 8192 classes
@@ -116,6 +114,7 @@ def test_an_unknown_precision_lists_the_choices(precision):
         lambda: tfl.linear_cross_entropy(**made),
         lambda: tfl.linear_cross_entropy_with_stats(**made),
         lambda: torch.compile(tfl.linear_cross_entropy, backend="eager")(**made),
+        lambda: tfl.nn.LinearHead(2, 3, precision=precision),
         lambda: tfl.fuse(Model(), precision=precision),
         lambda: torch.compile(torch.sin, backend=KEEP, options={"fused_losses.precision": precision})(torch.ones(1)),
     ]
@@ -150,9 +149,9 @@ def test_the_op_passes_opcheck_and_counts_its_flops(where):
 
 
 class Model(torch.nn.Module):
-    def __init__(self, kind=torch.nn.Linear):
+    def __init__(self):
         super().__init__()
-        self.head = kind(24, 301, bias=False, dtype=torch.bfloat16)
+        self.head = torch.nn.Linear(24, 301, bias=False, dtype=torch.bfloat16)
 
     def forward(self, x, y, use="loss"):
         logits = self.head(x).float()
@@ -199,13 +198,15 @@ def test_another_pattern_stays_exact_with_one_notice(graphs, way):
     assert reasons == ["linear_token_stats has no 8-bit form"]
 
 
-def test_a_head_and_its_export():
-    class Trained(Model):
-        def forward(self, x, y):
-            return self.head(x, target=y, precision="fp8")
-
-    model, (x, y) = Trained(tfl.nn.LinearHead), _batch()
+def test_a_head_has_a_precision_that_a_call_may_replace():
+    head, (x, y) = tfl.nn.LinearHead(24, 301, bias=False, dtype=torch.bfloat16, precision="fp8"), _batch()
     with choice.forcing():
-        exported = torch.export.export(model, (x, y)).module()
-        values = [model(x, y), exported(x, y), tfl.linear_cross_entropy(x, model.head.weight, y, precision="fp8")]
-    assert values[0] == values[1] == values[2] != tfl.linear_cross_entropy(x, model.head.weight, y)
+        exported = torch.export.export(head, (x,), {"target": y}).module()
+        values = [
+            head(x, target=y),
+            exported(x, target=y),
+            tfl.linear_cross_entropy(x, head.weight, y, precision="fp8"),
+        ]
+        exact = head(x, target=y, precision="exact")
+    assert values[0] == values[1] == values[2] != exact == tfl.linear_cross_entropy(x, head.weight, y)
+    assert repr(head).endswith("precision='fp8')")

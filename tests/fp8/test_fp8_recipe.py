@@ -4,7 +4,7 @@ import pytest
 import reference
 import torch
 from cases import OPTIONS
-from eight_bits import PRECISIONS, assert_follows_the_recipe, changed, emulated, forced, small
+from eight_bits import PRECISIONS, WITH_FP8, assert_follows_the_recipe, changed, emulated, forced, small
 from reference import relative_error, results
 
 import torch_fused_losses as tfl
@@ -12,9 +12,6 @@ from torch_fused_losses._runtime import chips
 
 pytestmark = pytest.mark.usefixtures("any_chunk_pays")
 each_precision = pytest.mark.parametrize("precision", PRECISIONS)
-
-WITHOUT_FP8 = {"none", "learned scale", "probabilities", "weighted probabilities", "everything"}
-WITH_FP8 = [name for name in OPTIONS if name not in WITHOUT_FP8]
 
 
 @pytest.fixture

@@ -4,13 +4,15 @@ from unittest import mock
 
 import reference
 import torch
-from cases import arguments, loss
+from cases import OPTIONS, arguments, loss
 from reference import relative_error, results
 
 from torch_fused_losses._ops.fp8.choice import forcing
 from torch_fused_losses._runtime import runner
 
 PRECISIONS = "fp8_gradients", "fp8"
+_ALWAYS_EXACT = {"none", "learned scale", "probabilities", "weighted probabilities", "everything"}
+WITH_FP8 = [name for name in OPTIONS if name not in _ALWAYS_EXACT]
 # Of each gradient against float64, on so few tokens and classes that little of the rounding averages out.
 ALLOWED = {"fp8_gradients": 0.04, "fp8": 0.05}
 
@@ -54,12 +56,12 @@ def unseen_row_errors(ours, exact, target):
     return ((ours.double() - exact).norm(dim=1) / exact.norm(dim=1))[is_unseen]
 
 
-def assert_follows_the_recipe(precision, made, allowed=None):
+def assert_follows_the_recipe(precision, made, allowed=None, function=None):
     """The kernels are far closer to the emulation than either is to float64. Returns our results and float64's."""
     with torch.no_grad():
         upstream = torch.randn_like(reference.loss(**made))
-    exact, ours = results(reference.loss, made, upstream, torch.float64), results(forced(precision), made, upstream)
-    emulation = results(emulated(precision), made, upstream)
+    exact = results(reference.loss, made, upstream, torch.float64)
+    ours, emulation = (results(each, made, upstream) for each in (function or forced(precision), emulated(precision)))
     for name, value in ours.items():
         assert value.dtype == (torch.float32 if name == "output" else made[name].dtype), name
         is_exact = precision == "fp8_gradients" and not name.startswith(("input", "linear"))

@@ -126,7 +126,7 @@ def against_matmul(
     tokens, classes, hidden = _tokens(chain), _size(chain.classes), _size(value(matmul.input).shape[-1])
     trains = value(chain.loss).requires_grad
     if precision != "exact" and trains and matmul.dtype == torch.bfloat16 and not request.has_divergence:
-        has_gain = why_no_gain(precision, logits.device, tokens, hidden, classes, workspace_bytes) is None
+        has_gain = why_no_gain(logits.device, tokens, hidden, classes, workspace_bytes) is None
         if has_gain and not recomputed and _takes_fewest_matmuls(chain, matmul, request, workspace_bytes):
             return None
     # What the op holds in place of the logits: its workspace, and in the fallback a wide sum and copies besides.

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from .._ops.fp8.choice import checked_precision
 from ..functional import cross_entropy, linear_cross_entropy
 from ..functional._shards import Group
 from ._adapters import ADAPTED, guard_if_adapter, is_guarded
@@ -92,12 +93,29 @@ class CrossEntropyLoss(torch.nn.Module):
 class LinearHead(torch.nn.Linear):
     """A `torch.nn.Linear` that also computes the loss: `head(x)` gives logits, `head(x, target=y)` the fused loss.
 
-    Both go through `forward`, so hooks such as FSDP's run. Further keywords, such as `precision`, are
-    `linear_cross_entropy`'s.
+    Both go through `forward`, so hooks such as FSDP's run. Further keywords are `linear_cross_entropy`'s.
+    A `precision` passed to the call replaces the module's own.
     """
 
+    precision = "exact"  # also of a head that was pickled before the option existed
     _adapted = False  # for calls that miss an adapter's hook: of its `forward`, or of one pickled without the hook
     _input_layout: Placement | None = None  # set by `VocabParallel`
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        precision: str = "exact",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.precision = checked_precision(precision)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + ("" if self.precision == "exact" else f", precision={self.precision!r}")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result, target = super().__call__(*args, **kwargs), kwargs.get("target")
@@ -126,6 +144,7 @@ class LinearHead(torch.nn.Linear):
         if target is not None:
             if self._adapted:
                 raise RuntimeError(ADAPTED)
+            loss_options.setdefault("precision", self.precision)
             return linear_cross_entropy(input, weight, target, linear_bias=self.bias, **loss_options)
         if loss_options:
             raise TypeError(

@@ -16,8 +16,7 @@ from ..linear.spec import MOST_CHUNKS, LinearArgs
 PRECISIONS = "exact", "fp8_gradients", "fp8"
 
 # Below these, the pass over the exponentials or the rounding of the weight would take what the matmuls save.
-_LEAST_HIDDEN = {"fp8_gradients": 1024, "fp8": 768}
-_FEWEST_CLASSES, _SHORTEST_CHUNK, _FEWEST_MULTIPLICATIONS = 8192, 1024, 2**37
+_LEAST_HIDDEN, _FEWEST_CLASSES, _SHORTEST_CHUNK, _FEWEST_MULTIPLICATIONS = 768, 8192, 1024, 2**37
 
 _forced: list[None] = []
 
@@ -57,16 +56,14 @@ def has_fp8_cores(device: torch.device) -> bool:
     return why_no_kernels(device) is None and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def why_no_gain(
-    precision: str, device: torch.device, tokens: int, hidden: int, classes: int, workspace_bytes: int
-) -> str | None:
+def why_no_gain(device: torch.device, tokens: int, hidden: int, classes: int, workspace_bytes: int) -> str | None:
     """It puts no guard on a size, so a graph for any token count has 8 bits."""
     if _forced:
         return None
     if not has_fp8_cores(device):
         return "the 8-bit kernels need Triton and an NVIDIA GPU with 8-bit tensor cores, from Ada or Hopper on"
-    if statically_known_true(hidden < _LEAST_HIDDEN[precision]):
-        return f"it gains nothing below a hidden size of {_LEAST_HIDDEN[precision]}"
+    if statically_known_true(hidden < _LEAST_HIDDEN):
+        return f"it gains nothing below a hidden size of {_LEAST_HIDDEN}"
     if statically_known_true(classes < _FEWEST_CLASSES):
         return f"it gains nothing below {_FEWEST_CLASSES} classes"
     if statically_known_true((tokens < _SHORTEST_CHUNK) | (tokens * hidden * classes < _FEWEST_MULTIPLICATIONS)):
@@ -88,7 +85,7 @@ def _why_impossible(args: LinearArgs, schedule: Schedule) -> str | None:
 
 def takes_fp8(precision: str, args: LinearArgs, schedule: Schedule) -> bool:
     input, (tokens, hidden) = args.head.input, args.head.input.shape
-    reason = why_no_gain(precision, input.device, tokens, hidden, args.loss.classes, args.workspace_bytes)
+    reason = why_no_gain(input.device, tokens, hidden, args.loss.classes, args.workspace_bytes)
     if reason := reason or _why_impossible(args, schedule):
         stay_exact(precision, reason)
     return reason is None
