@@ -94,7 +94,9 @@ class AbsentTable(ShardedTable):
         return DTensor.from_local(columns, self.mesh, [self.placement], shape=shape, stride=(rows.shape[1], 1))
 
     def _local(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor) or (nothing := tensor.to_local()).numel():
+        # torch 2.11 gives an empty shard's gradient other strides, and gathers it unless a product mends them.
+        product = tensor * 1 if tensor.requires_grad else tensor
+        if not isinstance(product, DTensor) or (nothing := product.to_local()).numel():
             raise RuntimeError(_REPLACED)
         return nothing.reshape(0, *tensor.shape[1:])
 
