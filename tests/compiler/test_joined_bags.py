@@ -183,9 +183,10 @@ def test_two_rounds_of_bags_are_two_calls(graphs):
     assert graphs.ops() == ["_joined_bags"] * 2
 
 
-def test_one_graph_serves_other_counts_and_batch_sizes(where, graphs):
+@pytest.mark.parametrize("bags", [sums_and_means, weighted], ids=lambda bags: bags.__name__)
+def test_one_graph_serves_other_counts_and_batch_sizes(where, graphs, bags):
     def program(**made):
-        return [torch.cat(sums_and_means(**made), 1)]
+        return [torch.cat(bags(**made), 1)]
 
     compiled = torch.compile(program, backend=KEEP, fullgraph=True, dynamic=True)
     for batch, counts in ((5, (9, 6, 14)), (8, (30, 2, 2)), (3, (4, 50, 7))):

@@ -1,5 +1,6 @@
 """Several calls of `F.embedding_bag` as one of a collection. Only the backends call it."""
 
+import math
 from typing import Any
 
 import torch
@@ -30,7 +31,7 @@ def _note_shapes(ctx: Any, inputs: tuple[list[Tensor]], output: Any) -> None:
 
 
 def _split(ctx: Any, gradient: Tensor, _: Any) -> list[Tensor]:
-    parts = gradient.split([shape.numel() for shape in ctx.shapes])
+    parts = gradient.split([math.prod(shape) for shape in ctx.shapes])
     return [part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True)]
 
 
