@@ -94,6 +94,31 @@ def test_what_is_joined(where, graphs, program):
     assert graphs.ops() == ["_joined_bags"]
 
 
+SIDE_BY_SIDE = {
+    "cat": (lambda a, b, x: torch.cat([x, a, b], dim=-1), True),
+    "stack": (lambda a, b, x: torch.stack((a, b, x), 1).mul_(2), True),
+    "in another order": (lambda a, b, x: torch.cat([b, a], 1), False),
+    "apart": (lambda a, b, x: torch.cat([a, x, b], 1), False),
+    "twice": (lambda a, b, x: torch.cat([a, b, a], 1), False),
+    "only one": (lambda a, b, x: torch.cat([a, x], 1) + b.sum(), False),
+    "with another use": (lambda a, b, x: torch.cat([a, b], 1) * b.sum(), False),
+    "along the batch": (lambda a, b, x: torch.cat([a, b]), False),
+    "stacked last": (lambda a, b, x: torch.stack([a, b], -1), False),
+}
+
+
+@pytest.mark.parametrize("name", SIDE_BY_SIDE)
+def test_results_that_only_go_side_by_side_are_not_split(graphs, name):
+    use, stays_whole = SIDE_BY_SIDE[name]
+
+    def program(**made):
+        return [use(bag(made, 0), bag(made, 2), made["w"][0][:5])]
+
+    assert_same_meaning(program, arguments())
+    (joined,) = (node for node in graphs.nodes() if node.target is torch.ops.fused_losses._joined_bags)
+    assert (len(joined.users) == 1) == stays_whole
+
+
 def test_the_kernels_in_16_bits(kernel_device, graphs):
     assert_same_meaning(sums_and_means, arguments(kernel_device, torch.bfloat16))
     assert graphs.ops() == ["_joined_bags"]
@@ -219,12 +244,12 @@ embedding_bag becomes embedding_bag.""",
 @pytest.mark.gpu
 def test_the_launches_do_not_grow_with_the_tables():
     def launches(count):
+        torch.compiler.reset()
         tables = [torch.randn(50, 8, device="cuda") for _ in range(count)]
         ids = [torch.randint(50, (20 + n,), device="cuda") for n in range(count)]
         offsets = [torch.arange(0, 20, 4, device="cuda") for _ in range(count)]
-        compiled = torch.compile(
-            lambda: [F.embedding_bag(*bag) for bag in zip(ids, tables, offsets, strict=True)], backend=KEEP
-        )
+        bags = [*zip(ids, tables, offsets, strict=True)]
+        compiled = torch.compile(lambda: torch.cat([F.embedding_bag(*bag) for bag in bags], 1), backend=KEEP)
         compiled()
         with torch.profiler.profile() as profile:
             compiled()

@@ -1,12 +1,15 @@
 """Bad arguments of a collection on a mesh, and bad batches, which must fail on every rank."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
 from helpers import messages_of, traced
 from ranks import fake_world, on_ranks
 from sharded_tables import CAPACITY, TABLES, batch_of, collection, mesh_of, whole, whole_tables
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import torch_fused_losses as tfl
 from torch_fused_losses._ops.sharded_bags import agreement
@@ -110,6 +113,7 @@ def test_bad_arguments():
             {"capacity": 8},
             {"mesh": group, "capacity": 8},
             {"mesh": init_device_mesh("cpu", (2, 2)), "capacity": 8},
+            {"mesh": DeviceMesh("cpu", [1, 0, 2, 3]), "capacity": 8},
             {"mesh": mesh},
             {"mesh": mesh, "capacity": 0},
             {"mesh": mesh, "capacity": 2**28 + 1},
@@ -127,6 +131,7 @@ def test_bad_arguments():
 ValueError: sharding and capacity describe the ranks of a mesh: pass mesh too, or leave them out
 TypeError: mesh must be a DeviceMesh, got ProcessGroup
 ValueError: mesh must be 1-D, over all the ranks that bring a batch, got 2 dimensions
+ValueError: mesh must list its ranks in ascending order, as its group does, got [1, 0, 2, 3]
 ValueError: a mesh needs capacity, the most ids that a rank may pass in a call
 ValueError: capacity must be from 1 to 268435456 on this mesh, got 0
 ValueError: capacity must be from 1 to 268435456 on this mesh, got 268435457
@@ -136,3 +141,29 @@ ValueError: sharding must map names in tables to 'table' or 'row', got {'a': 'co
 ValueError: device is cuda, and the mesh's is cpu: leave device out
 RuntimeError: a table of a sharded collection, or its optimizer's state, has been replaced by one that is laid out otherwise: load checkpoints without assign=True, and keep the collection out of DistributedDataParallel and fully_shard""",
         )
+
+
+BAD_ID_SCRIPT = """
+import sys, torch, torch.distributed as dist, torch_fused_losses as tfl
+from torch.distributed.device_mesh import DeviceMesh
+rank, device = int(sys.argv[2]), sys.argv[3]
+dist.init_process_group("gloo", store=dist.FileStore(sys.argv[1], 2), rank=rank, world_size=2)
+bags = tfl.nn.EmbeddingBagCollection({"t": (4, 2)}, mesh=DeviceMesh.from_group(dist.group.WORLD, device), capacity=1)
+print(bags(torch.tensor([4 * rank], device=device), torch.tensor([[1]], device=device)).sum().item())
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["cuda"])
+def test_a_bad_id_on_one_gpu_rank_ends_both(tmp_path, where):
+    commands = ([sys.executable, "-c", BAD_ID_SCRIPT, tmp_path / "store", str(rank), where] for rank in range(2))
+    processes = [
+        subprocess.Popen(each, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) for each in commands
+    ]
+    try:
+        outputs = [process.communicate(timeout=120)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert all(process.returncode for process in processes)
+    assert all("an id is not a row of its table" in output for output in outputs)

@@ -18,7 +18,7 @@ from ..functional import _joined_bags  # noqa: F401  registers the op
 from ._dynamo_internals import changes_gradient_mode, known_number, switches_autocast
 from ._embedding_bag import bag_arguments
 from ._hazards import Hazards
-from ._nodes import COPIES_AND_VIEWS, between, operation, value
+from ._nodes import COPIES_AND_VIEWS, arguments, between, operation, value
 
 # None of these draws random numbers, whose order a move would change.
 _MOVABLE = (COPIES_AND_VIEWS | METADATA | SUMS | DIFFERENCES | PRODUCTS | QUOTIENTS) | set(
@@ -104,6 +104,28 @@ class _Group:
         self.first_use = min([self.first_use, *bag.node.users])
         return True
 
+    def _concatenation(self) -> tuple[Node, list[Any]] | None:
+        """A `cat` or `stack` that only puts the results side by side, as the joined call has them, and its tensors."""
+        nodes, user = [bag.node for bag in self.bags], self.first_use
+        given = arguments(user, "tensors dim", dim=0) if user.target in (torch.cat, torch.stack) else None
+        if given is None or given["dim"] not in (1, 1 - value(user).dim()) or any(len(n.users) > 1 for n in nodes):
+            return None
+        tensors = list(given["tensors"])
+        places = [place for place, tensor in enumerate(tensors) if tensor in nodes]
+        return (user, tensors) if tensors[places[0] : places[-1] + 1] == nodes else None
+
+    def _replace_run(self, whole: Node, user: Node, tensors: list[Any]) -> None:
+        """Inductor would launch a copy for each result, in forward and in backward."""
+        first, count = tensors.index(self.bags[0].node), len(tensors)
+        tensors[first : first + len(self.bags)] = [whole]
+        if user.target is torch.cat:
+            user.args, user.kwargs = (tensors, 1), {}
+        else:
+            with user.graph.inserting_before(user):
+                flat = user.graph.call_function(torch.cat, (tensors, 1))
+            flat.meta = dict(user.meta)
+            user.target, user.args, user.kwargs = torch.unflatten, (flat, 1, (count, -1)), {}
+
     def join(self) -> None:
         # No later than the last bag, since autocast or the gradient mode may change after it.
         place = min(self.first_use, self.bags[-1].node)
@@ -117,15 +139,21 @@ class _Group:
         features = [tables.index(bag.given["weight"]) for bag in self.bags]
         modes = ",".join(bag.given["mode"] for bag in self.bags)
         has_end = bool(self.bags[0].given["include_last_offset"])
+        concatenation = self._concatenation()
         with place.graph.inserting_before(place):
             joined = place.graph.call_function(
-                torch.ops.fused_losses._joined_bags, (tables, features, modes, *lists, has_end)
+                torch.ops.fused_losses._joined_bags, (tables, features, modes, *lists, has_end, concatenation is None)
             )
         joined.meta = self.bags[0].node.meta | {"example_value": [value(bag.node) for bag in self.bags]}
         # Each bag's node keeps its users and its traced value.
         for number, bag in reversed([*enumerate(self.bags)]):
             joined.append(bag.node)
             bag.node.target, bag.node.args, bag.node.kwargs = operator.getitem, (joined, number), {}
+        if concatenation is not None:
+            whole, *others = (bag.node for bag in self.bags)
+            self._replace_run(whole, *concatenation)
+            for node in others:
+                node.graph.erase_node(node)
 
 
 def join_bags(rewritten: Sequence[Node], hazards: Hazards) -> Iterator[list[Node]]:

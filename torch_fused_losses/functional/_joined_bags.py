@@ -58,8 +58,12 @@ def _joined_bags(
     offsets: list[Tensor],
     per_sample_weights: list[Tensor],
     include_last_offset: bool,
+    split: bool,
 ) -> list[Tensor]:
-    """The lists after `tables` have an entry for each call. The last two are empty if the calls have no such thing."""
+    """Each call's result, or without `split` one tensor that has them side by side.
+
+    The lists after `tables` have an entry for each call. The last two are empty if the calls have no such thing.
+    """
     values, sizes = _concatenate(inputs)
     weights = _concatenate(per_sample_weights)[0] if per_sample_weights else None
     if not offsets:
@@ -70,6 +74,8 @@ def _joined_bags(
         if include_last_offset:  # each input may end in ids that belong to no bag
             values, weights = pick_runs(values, weights, starts_of(sizes), lengths.sum(1), values.shape[0])
     pooled = torch.ops.fused_losses.embedding_bag_collection(tables, features, values, lengths, weights, modes)
+    if not split:
+        return [pooled]
     # The program may view each result, or change it in place. Inductor fuses these copies into their readers.
     parts = pooled.split([tables[table].shape[1] for table in features], 1)
     return [part.clone(memory_format=torch.contiguous_format) for part in parts]
@@ -78,6 +84,6 @@ def _joined_bags(
 public_op(
     "_joined_bags",
     "(Tensor[] tables, int[] features, str modes, Tensor[] inputs, Tensor[] offsets, Tensor[] per_sample_weights, "
-    "bool include_last_offset) -> Tensor[]",
+    "bool include_last_offset, bool split) -> Tensor[]",
     _joined_bags,
 )

@@ -67,9 +67,9 @@ class ShardedTable(Table):
         """Takes this rank's rows of a tensor that is whole, as in the checkpoint of a collection with no mesh."""
         own = {}
         for name, current in (self._parameters | self._buffers).items():
-            given = state_dict.get(prefix + name)
-            if type(given) in (Tensor, torch.nn.Parameter) and current is not None and given.shape == current.shape:  # type: ignore[union-attr]
-                own[prefix + name] = self._spread(given.detach()[self.held.start : self.held.stop].clone())  # type: ignore[union-attr]
+            given: Any = state_dict.get(prefix + name)
+            if type(given) in (Tensor, torch.nn.Parameter) and current is not None and given.shape == current.shape:
+                own[prefix + name] = self._spread(given.detach()[self.held.start : self.held.stop].clone())
         super()._load_from_state_dict(state_dict | own, prefix, *rest)
 
 
@@ -108,6 +108,9 @@ def _check_arguments(names: Mapping[str, Any], mesh: Any, sharding: Any, capacit
         raise ValueError(f"mesh must be 1-D, over all the ranks that bring a batch, got {mesh.ndim} dimensions")
     if mesh.get_coordinate() is None:
         raise ValueError("this process is not a member of mesh: build the collection only on the mesh's ranks")
+    if mesh.mesh.tolist() != dist.get_process_group_ranks(mesh.get_group()):
+        # The collectives go by the group's order, and a checkpoint by the mesh's.
+        raise ValueError(f"mesh must list its ranks in ascending order, as its group does, got {mesh.mesh.tolist()}")
     if device is not None and torch.device(device).type not in (mesh.device_type, "meta"):
         raise ValueError(f"device is {device}, and the mesh's is {mesh.device_type}: leave device out")
     if capacity is None:
@@ -140,6 +143,7 @@ class Shards:
         self.owners = owners = choose_owners(shapes, features, sharding, ranks)
         by_feature = [(*shapes[table], modes[table] == "mean", owners[table]) for table in features]
         self.layout = lay_out(by_feature, rank, ranks, int(capacity))
+        self.checksum = zlib.crc32(repr((shapes, modes, features, owners, int(capacity))).encode())
 
         # A rank with nothing to pool looks up empty bags, so that it counts the optimizer's steps as the others do.
         held = [name for name in shapes if owners[name] in (BY_ROW, rank)] or features[:1]
@@ -177,12 +181,12 @@ class Shards:
 
     def _gather(self, given: Batch, table: Tensor, mode: str, is_trained: bool) -> Batch:
         (values, lengths, weights), complaint = self._own_batch(given, table, mode)
-        own = Batch(
-            to_capacity(values, self.layout), lengths, None if weights is None else to_capacity(weights, self.layout)
-        )
-        settings = 2 * (len(FLOATS) * self.layout.checksum + FLOATS.index(table.dtype)) + int(is_trained)
-        of_weights = 0 if weights is None else 1 + 2 * FLOATS.index(weights.dtype) + int(own.weights.requires_grad)  # type: ignore[union-attr]
-        is_sound = agree(own, values.shape[0], 16 * settings + of_weights, complaint, self.layout, self.group)
+        weights = None if weights is None else to_capacity(weights, self.layout)
+        own = Batch(to_capacity(values, self.layout), lengths, weights)
+        # Below the checksum, a hexadecimal digit each says what travels, and whether its gradient does.
+        of_weights = 0 if weights is None else 1 + 2 * FLOATS.index(weights.dtype) + int(weights.requires_grad)
+        settings = 256 * self.checksum + 16 * (2 * FLOATS.index(table.dtype) + int(is_trained)) + of_weights
+        is_sound = agree(own, values.shape[0], settings, complaint, self.layout, self.group)
         return gather_batches(own, is_sound, self.layout, self.group)
 
     def look_up(

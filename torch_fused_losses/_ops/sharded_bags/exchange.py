@@ -3,7 +3,7 @@
     ids, lengths --to all--> keep what is held here --pool--> (ranks x batch, own columns) --a part to each--> result
 
 Every buffer's shape follows from the batch size and `capacity`, so the host never waits. Each collective is an
-all-to-all: its sums are then ours, in float32 and in rank order, and gloo serves it for GPU tensors too.
+all-to-all: partial sums are then added here, in float32 and in the same order at every call.
 """
 
 from typing import Any

@@ -1,6 +1,5 @@
 """Which rank holds which rows, and so which features it pools. Every rank works this out alike, with no collective."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,7 +25,6 @@ class Layout(NamedTuple):
     shared_columns: int  # every rank has a partial sum of these
     columns: tuple[int, ...]  # how many each rank pools, with the shared ones
     arrivals: tuple[int, ...]  # each feature's first column among the shared ones followed by each rank's own
-    checksum: int  # of what all ranks must agree on
 
 
 def choose_owners(
@@ -82,5 +80,4 @@ def lay_out(features: Sequence[tuple[int, int, bool, int]], rank: int, ranks: in
         shared_columns=sum(widths[feature] for feature in shared),
         columns=tuple(sum(widths[feature] for feature in (*shared, *part)) for part in own),
         arrivals=tuple(arrivals[feature] for feature in range(len(features))),
-        checksum=zlib.crc32(repr((rows, widths, means, owners, capacity)).encode()),
     )
