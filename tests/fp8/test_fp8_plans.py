@@ -29,6 +29,13 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
         assert (kernel["tensor_memory_columns"] or 0) <= fit.TENSOR_MEMORY_COLUMNS, kernel
 
 
+def test_the_likeliest_classes_get_short_sums():
+    plans = pytest.importorskip("torch_fused_losses._ops.fp8.kernels.plans")
+    blocks = plans.class_blocks(100096, 256, plans.ChunkPlan(1024, 1024, "targets apart"))
+    assert [block.stop for block in blocks] == [2048, 8192, 32768, 65536, 98304, 100096]
+    assert [block.start for block in blocks] == [0, *(block.stop for block in blocks[:-1])]
+
+
 def excess_mib(peak_mib, device, precision, sizes, workspace_mib, frozen=False, **options):
     """Above the exact op's bound, and a byte for each entry of each 8-bit layout of the weight."""
     (tokens, hidden, classes), make = sizes, torch.randn if device == "cuda" else torch.empty

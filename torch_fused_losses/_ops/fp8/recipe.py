@@ -28,7 +28,7 @@ LEAST_NORMAL = 2.0**-126
 TOP_EXPONENT = 15
 WIDEST_GAP = 1024.0  # in powers of two. Beyond it, float32 knows too little of a gap's fraction
 
-_SAMPLES = 512
+_SAMPLES, _REFINING_SAMPLES = 512, 4096
 _STEP = 2654435761  # a prime, so that the samples do not fall on one place in each sequence
 _OUTLIER_SCALE = 256 / ROW_TOP  # that of a row with a value 256 units from its column's centre
 
@@ -60,6 +60,10 @@ def describe_columns(head: Head, classes: int, order: Tensor, count: Tensor) -> 
     # A column that looks constant may have a value that the sample missed.
     spreads = spreads.maximum(spreads.mean(1, keepdim=True) / 16)
     units = power_of_two(spreads.masked_fill_(spreads < LEAST_PEAK, 1)).bfloat16()
+    # An error of the weight's centre is the same for every token, and the 8-bit sums would lose a share of it each.
+    steps = torch.arange(0, _REFINING_SAMPLES * _STEP, _STEP, device=order.device)
+    gaps, reach = head.linear_weight.index_select(0, steps % classes).sub_(centres[1]), 2 * units[1]
+    centres[1] += gaps.nan_to_num_(0, 0, 0).clamp_(-reach, reach).mean(0)
     of_input, of_weight = map(Columns, centres, units, units.reciprocal())
     return of_input, of_weight
 

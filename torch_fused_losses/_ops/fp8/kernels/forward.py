@@ -179,10 +179,9 @@ class _Pass:
     def _input_gradient(self, first: int, by_token: Tensor, weight: Tensor, table: Tensor) -> None:
         head, tiling, plan = self.head, self.tilings.input, self.plan
         sums, split_count = padded_matrix(table, plan.sum_rows, head.width), head.count.new_empty(())
-        launches = cdiv(self.fp8.padded, plans.LONGEST_SUM * (plan.sum_rows // plan.tokens))  # its splits share a sum
-        widest = cdiv(self.spans, launches) * self.span
-        for first_class in range(0, self.fp8.padded, widest):
-            block = by_token[:, first_class : first_class + widest]
+        blocks = plans.class_blocks(self.fp8.padded, self.span, plan)
+        for classes in blocks:
+            block = by_token[:, classes.start : classes.stop]
             launch(
                 input_gradient,
                 head.one_wave(tiling),
@@ -195,9 +194,9 @@ class _Pass:
                 capacity=self.chunk,
                 sum_row=0,
                 sum_capacity=plan.sum_rows,
-                first_class=first_class,
+                first_class=classes.start,
                 block_classes=block.shape[1],
-                widest_block=widest,
+                widest_block=max(map(len, blocks)),
                 width=head.width,
                 **self._tiled(tiling),
             )

@@ -1,8 +1,10 @@
 """The launch plans and the chunks of the 8-bit head: pure functions of shape and chip."""
 
 import functools
+from itertools import pairwise
 
 from ...._runtime.chips import Chip
+from ...common.kernels.plans import round_up
 from ...common.spec import TILE_ROWS
 from ...linear.kernels.memory_plans import ChunkPlan, Sizes, even_chunk, plan_cost
 from ...linear.kernels.plans import MatmulTiling, Tilings, matmul_tilings, split_capacity
@@ -27,6 +29,19 @@ def fp8_tilings(chip: Chip, hidden: int, fp8_logits: bool) -> Tilings:
     _, input, weight = map(_twice_as_deep, matmul_tilings(chip, 2, hidden, "exponentials of a short chunk"))
     # A long chunk's hidden states exceed the L2 cache, so a wave covers fewer of their columns.
     return Tilings(_twice_as_deep(logits) if fp8_logits else logits, input, weight._replace(group=16))
+
+
+def class_blocks(classes: int, span: int, plan: ChunkPlan) -> list[range]:
+    """Those over which the input's gradient is summed in one launch each. A launch's splits share its classes.
+
+    A sum that has grown large loses its small terms. Tokenizers put the likeliest classes first, so the first
+    blocks are short.
+    """
+    longest, edges = LONGEST_SUM * (plan.sum_rows // plan.tokens), [0]
+    while edges[-1] < classes:
+        length = min(max(3 * edges[-1], longest // 16), longest)
+        edges.append(min(classes, edges[-1] + round_up(length, span)))
+    return [range(*each) for each in pairwise(edges)]
 
 
 @functools.lru_cache(1024)
