@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_fused_losses as tfl
-from torch_fused_losses._ops.fp8.choice import notice
+from torch_fused_losses._ops.fp8.choice import noticed
 from torch_fused_losses.functional._head import WORKSPACE_BYTES
 
 from .cases import LINEAR, Case, sized
@@ -83,7 +83,7 @@ def measure(case: Case, names: Sequence[str], rounds: int) -> dict[str, Any]:
     for name in (name for name in names if name in CONTENDERS):
         for label, make in settings(name, case).items():
             with preparing(label, results), warnings.catch_warnings(record=True) as notices:
-                notice.cache_clear()
+                noticed.clear()
                 warnings.simplefilter("always")
                 results[label] = judge(step := as_step(make(), case, inputs), wanted) | {"family": name}
                 if reasons := [str(each.message) for each in notices if "stays exact" in str(each.message)]:

@@ -67,7 +67,7 @@ def _deferring(kind: Any) -> Any:
             if torch.compiler.is_compiling():
                 result = super().__call__(*args, **kwargs)
                 if not is_exporting():
-                    mark_logits(self, result)
+                    mark_logits(self, result, settings.key)
                 return result
             with _DeferringLinear(self, settings) as mode:
                 result = super().__call__(*args, **kwargs)
@@ -169,7 +169,8 @@ def fuse(
             `lm_head`, `head` or `output`.
         workspace_bytes: How much memory a call may take besides its gradients. Less is slower.
         always: On a GPU, also fuse calls that are too small to gain.
-        precision: That of `linear_cross_entropy`. Every other use of the logits stays exact, with one warning.
+        precision: That of `linear_cross_entropy`, and of the statistics that share its pass. Any other use of the
+            logits stays exact, with one warning if it trains.
     """
     _check_model(model)
     settings = Settings(checked_workspace(workspace_bytes), always, checked_precision(precision))

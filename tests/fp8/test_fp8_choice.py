@@ -14,7 +14,9 @@ from rewriting import KEEP
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fused_losses as tfl
+from torch_fused_losses._deferred import matmul
 from torch_fused_losses._ops.fp8 import choice
+from torch_fused_losses.compiler import _fused_models
 
 CHOICES = "precision must be 'exact', 'fp8_gradients' or 'fp8'"
 
@@ -22,7 +24,7 @@ CHOICES = "precision must be 'exact', 'fp8_gradients' or 'fp8'"
 @contextlib.contextmanager
 def notices():
     """Fills a list with the reasons given."""
-    choice.notice.cache_clear()
+    choice.noticed.clear()
     reasons = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -92,6 +94,10 @@ def test_an_evaluation_is_exact_and_silent():
     made = small("cpu")
     with torch.no_grad(), notices() as reasons:
         assert forced("fp8")(**made) == loss(**made)
+    assert not reasons
+    frozen = made | {name: made[name].detach() for name in ("input", "linear_weight")}
+    with notices() as reasons:
+        assert loss(**frozen, precision="fp8") == loss(**made)
     assert not reasons
 
 
@@ -210,3 +216,105 @@ def test_a_head_has_a_precision_that_a_call_may_replace():
         exact = head(x, target=y, precision="exact")
     assert values[0] == values[1] == values[2] != exact == tfl.linear_cross_entropy(x, head.weight, y)
     assert repr(head).endswith("precision='fp8')")
+
+
+def _direct(model, x, y, precision):
+    return _grad(model, tfl.linear_cross_entropy(x, model.head.weight, y, precision=precision))
+
+
+def test_a_compiled_model_follows_each_fuse_and_so_does_its_twin():
+    (x, y), models = _batch(), [Model(), Model()]
+    with choice.forcing():
+        for model, precision in zip([*models, *models], ["fp8", "exact", "fp8_gradients", "fp8"], strict=True):
+            value = WAYS["fuse, compiled"](model, precision)(x, y)
+            assert torch.equal(_grad(model, value), _direct(model, x, y, precision)), precision
+
+
+@pytest.mark.parametrize("use", ["loss", "loss and accuracy"])
+@pytest.mark.parametrize("precisions", [("fp8", "exact"), ("exact", "fp8")])
+def test_each_head_of_a_graph_has_its_own(precisions, use):
+    (x, y), models = _batch(), [tfl.fuse(Model(), precision=each) for each in precisions]
+    with choice.forcing():
+        torch.compile(lambda: models[0](x, y, use) + models[1](x, y, use), backend="aot_eager")().backward()
+        for model, precision in zip(models, precisions, strict=True):
+            assert torch.equal(model.head.weight.grad, _direct(model, x, y, precision))
+
+
+def test_a_count_that_depends_on_data_may_be_zero(where):
+    model, (x, y) = Model().to(where), _batch(where)
+
+    def step(keep):
+        return tfl.linear_cross_entropy(x[keep], model.head.weight, y[keep], reduction="sum", precision="fp8")
+
+    with choice.forcing():
+        value = torch.compile(step, backend="aot_eager", fullgraph=True)(y < 0)
+    assert value == 0 and not _grad(model, value).any()
+
+
+def test_a_narrow_head_stays_exact_in_a_graph_for_any_size(monkeypatch):
+    monkeypatch.setattr(choice, "has_fp8_cores", lambda _: True)
+    with notices() as reasons:
+        torch.compile(tfl.linear_cross_entropy, backend="eager", dynamic=True)(**small("cpu"), precision="fp8")
+    assert reasons == ["it gains nothing below a hidden size of 768"]
+
+
+@pytest.mark.parametrize("way", ["fuse", "fuse, compiled"])
+def test_small_batches_of_many_sizes_draw_one_notice(monkeypatch, way):
+    for module in (matmul, _fused_models):
+        monkeypatch.setattr(module, "is_too_small", lambda *_: True)
+    model, (x, y) = WAYS[way](Model(), "fp8"), _batch()
+    with notices() as reasons:
+        for tokens in (7, 40, 60):
+            model(x[:tokens], y[:tokens])
+    assert len(reasons) == 1 and "PyTorch's own loss is as fast" in reasons[0]
+
+
+@pytest.mark.filterwarnings("ignore:this fused model computes")
+def test_logits_that_are_read_draw_a_notice_only_before_their_loss():
+    head, (x, y) = tfl.fuse(Model(), precision="fp8").head, _batch()
+    with choice.forcing():  # under which a notice is an error
+        F.cross_entropy(logits := head(x), y)
+        logits.std()
+    with notices() as reasons:
+        logits = head(x)
+        with torch.no_grad():
+            logits.std()
+    assert reasons == ["the output layer is not fused: `std` needs them"]
+
+
+def test_a_compiled_loss_that_is_not_recognised_draws_a_notice():
+    head, (x, _) = tfl.fuse(Model(), precision="fp8").head, _batch()
+    with notices() as reasons:
+        torch.compile(lambda: head(x).square().mean(), backend="eager")()
+    assert len(reasons) == 1 and "the output layer is not fused" in reasons[0]
+
+
+@pytest.mark.parametrize("function", [tfl.linear_cross_entropy, tfl.linear_cross_entropy_with_stats, None])
+def test_a_backend_says_that_a_fused_loss_keeps_its_own(graphs, function):
+    model, batch = Model(), _batch()
+    step = tfl.fuse(model) if function is None else lambda x, y: function(x, model.head.weight, y)
+    with notices() as reasons:
+        WAYS["backend"](step, "fp8")(*batch)
+    assert reasons == ["a loss that is fused already keeps the precision of its own call, or of `fuse`"]
+
+
+def test_fuse_gives_its_precision_to_a_head_that_takes_the_target():
+    model, (x, y) = Model(), _batch()
+    model.head = tfl.nn.LinearHead(24, 301, bias=False, dtype=torch.bfloat16)
+    step = torch.compile(lambda: model.head(x, target=y), backend="aot_eager", fullgraph=True)
+    with choice.forcing():
+        for change, precision in ((lambda model: tfl.fuse(model, precision="fp8"), "fp8"), (tfl.unfuse, "exact")):
+            change(model)
+            for value in (model.head(x, target=y), step()):
+                assert torch.equal(_grad(model, value), _direct(model, x, y, precision))
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_head_that_trains_on_its_logits_says_that_they_are_exact(compiles):
+    head, (x, _) = tfl.nn.LinearHead(24, 301, dtype=torch.bfloat16, precision="fp8"), _batch()
+    call = torch.compile(head, backend="eager", fullgraph=True) if compiles else head
+    with torch.no_grad(), choice.forcing():
+        call(x)
+    with notices() as reasons:
+        assert torch.equal(call(x), F.linear(x, head.weight, head.bias))
+    assert reasons == ["a LinearHead's own precision applies only to calls with a target"]

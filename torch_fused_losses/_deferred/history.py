@@ -102,7 +102,7 @@ class Node:
             if self.chain is not None:
                 waiting = self._waiting_relatives()
                 trains = trains_another or any(node.operands for node in waiting)
-                report.not_fused(self.chain.logits.first.settings, obstacle, trains)
+                report.not_fused(self.chain.logits.first.settings, obstacle, trains, self.family.bypassed)
                 while waiting:
                     waiting.pop()._replay()
         assert self.real is not None

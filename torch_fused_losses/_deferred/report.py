@@ -39,9 +39,9 @@ def warn_once(settings: Settings, obstacle: Obstacle, location: str) -> None:
         warnings.warn_explicit(message, UserWarning, file, int(line) if line.isdecimal() else 0)
 
 
-def not_fused(settings: Settings, obstacle: Obstacle, trains: bool) -> None:
+def not_fused(settings: Settings, obstacle: Obstacle, trains: bool, has_fused_loss: bool = False) -> None:
     """Only training warns, since evaluation that reads the logits is meant to."""
-    if trains:
+    if trains and not has_fused_loss:
         stay_exact(settings.precision, f"the output layer is not fused: {obstacle.reason}")
     if observe := observer.get():
         observe(Finding(_users_line(), "the output layer", None, obstacle.reason, obstacle.remedy, False))

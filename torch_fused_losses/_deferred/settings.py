@@ -28,6 +28,9 @@ class Settings:
     backwards: int = 0  # it grows whenever a gradient reaches the head
     _later_uses: dict[bool, deque[set[LaterUse]]] = field(default_factory=dict)  # by gradient mode
 
+    def __post_init__(self) -> None:
+        self.key = f"{self.workspace_bytes} {self.always} {self.precision}"  # what a compiled graph depends on
+
     def expect(self, grad_mode: bool, this_time: set[LaterUse]) -> frozenset[LaterUse]:
         """What has lately followed the first use of the logits. `this_time` is remembered as it fills."""
         recent = self._later_uses.setdefault(grad_mode, deque(maxlen=_REMEMBERED_CALLS))

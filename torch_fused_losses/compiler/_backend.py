@@ -77,9 +77,20 @@ def _with_bags_joined(outcomes: list[tuple[Node, str, Outcome]], hazards: Hazard
     return [(node, *rest) for node, rest in by_node.items()]
 
 
+def _notice_own_calls(graph: Graph, precision: str) -> None:
+    """A backend's precision is for what it rewrites. The program's calls, and those that `fuse` wrote, have theirs."""
+    for node in graph.nodes:
+        if str(node.target).startswith("fused_losses.linear_") and node.kwargs.get("precision", "exact") == "exact":
+            results = value(node) if isinstance(value(node), (tuple, list)) else [value(node)]
+            if any(each.requires_grad for each in results):
+                stay_exact(precision, "a loss that is fused already keeps the precision of its own call, or of `fuse`")
+
+
 def rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, int]]:
     """Yields what became of each loss, and the level at which to log it."""
     names = _LOSSES if context.only_fused_heads else RULES
+    if context.precision != "exact" and not context.only_fused_heads:
+        _notice_own_calls(module.graph, context.precision)
     if any(operation(node) in ENDS or operation(node) in names for node in module.graph.nodes):
         read_in_place_results(module.graph)
         for node, pattern, outcome in _with_bags_joined([*_outcomes(module.graph, context, names)], context.hazards):

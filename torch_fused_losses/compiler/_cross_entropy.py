@@ -9,7 +9,7 @@ from .._chains.findings import Obstacle, Outcome
 from .._chains.signatures import LOSS_DEFAULTS, LOSS_PARAMETERS
 from ._chain import Chain, follow
 from ._dynamo_internals import is_plain_tensor, known_number
-from ._fusion import Context, fuse
+from ._fusion import Context, fuse, precision_of
 from ._gains import Request
 from ._nodes import arguments, value
 from ._operands import Operands, aten
@@ -66,7 +66,8 @@ def _rewrite(chain: Chain, given: dict[str, Any], context: Context) -> Outcome |
         else:
             labels = operands.by_token(target)
         if operands.weight is not None:
-            options |= {} if context.precision == "exact" else {"precision": context.precision}
+            if (precision := precision_of(chain, context)) != "exact":
+                options["precision"] = precision
             loss = torch.ops.fused_losses.linear_cross_entropy(operands.rows, operands.weight, labels, **options)
         elif chain.source.op == "placeholder":  # Inductor could not write the gradient over an input either
             loss = torch.ops.fused_losses.cross_entropy(operands.rows, labels, dim=-1, **options)

@@ -23,6 +23,7 @@ from .._deferred.internals import manager_of
 from .._deferred.matmul import Matmul, is_too_small
 from .._deferred.settings import Settings, settings_of
 from .._deferred.tensor import defer, note_loss
+from .._ops.fp8.choice import stay_exact
 from .._runtime.torch_internals import key_compile_cache_on_sources
 from ._backend import observer, rewrite
 from ._chain import Chain, follow, with_matmul
@@ -35,8 +36,8 @@ from ._nodes import first_argument, location, operation, read_in_place_results, 
 from ._steps import Pick, is_supported
 
 
-def mark_logits(layer: Module, logits: Tensor) -> None:
-    """To be called by a fused layer while Dynamo traces it."""
+def mark_logits(layer: Module, logits: Tensor, key: str) -> None:
+    """To be called by a fused layer while Dynamo traces it, with the `key` of its settings."""
     while_tracing(_mark)
 
 
@@ -45,10 +46,13 @@ def _mark(context: Any) -> None:
     layer, node = call.object_named("layer"), call.node_named("logits")
     if node is None or (settings := settings_of(layer)) is None:
         return
+    call.object_named("key")  # Dynamo guards what is read, and would else give this graph to a twin with other settings
     # A graph for any token count is judged by the one that it was traced with, so that decoding stays inside it.
     if not is_too_small(value(node).device, known_number(value(node).numel()) or 0, settings):
         node.meta[FUSED_HEAD] = weakref.ref(layer)
         call.wrap_backend(_Fusing, settings)
+    elif value(node).requires_grad:
+        stay_exact(settings.precision, "the output layer is not fused: PyTorch's own loss is as fast on so few logits")
 
 
 class _Returned(NamedTuple):
@@ -171,13 +175,14 @@ class _Fusing:
         graphs = [each.graph for each in module.modules() if isinstance(each, GraphModule)]
         marked = [node for each in graphs for node in each.nodes if FUSED_HEAD in node.meta]
         # A teacher's head may have been traced first, but a loss runs with the settings of the head that it trains.
-        trained = (settings_of(node.meta[FUSED_HEAD]()) for node in marked if value(node).requires_grad)
-        settings = next(trained, None) or settings
+        trained = [settings_of(node.meta[FUSED_HEAD]()) or settings for node in marked if value(node).requires_grad]
+        settings = next(iter(trained), settings)
+        noticed = next((each.precision for each in trained if each.precision != "exact"), "exact")
         # As without a compiler, the CPU does not stand back.
         always = settings.always or all(value(node).is_cpu for node in marked)
         context = Context(ending, False, False, differentiates_itself(graph), Hazards(graph))
         context = context._replace(
-            workspace_bytes=settings.workspace_bytes, always=always, precision=settings.precision, only_fused_heads=True
+            workspace_bytes=settings.workspace_bytes, always=always, precision=noticed, only_fused_heads=True
         )
         outcomes = list(rewrite(module, context))
         _report(outcomes, marked, settings)
@@ -214,3 +219,6 @@ def _report(outcomes: list[tuple[Finding, int]], marked: list[Node], settings: S
         reason = "the compiled graph uses them in a way that does not fuse, or breaks before their loss"
         obstacle = Obstacle(reason, "Compile only the model's blocks, or see `explain`")
         report.warn_once(settings, obstacle, location(node))
+        if not outcomes:
+            own = settings_of(node.meta[FUSED_HEAD]()) or settings
+            stay_exact(own.precision, f"the output layer is not fused: {reason}")

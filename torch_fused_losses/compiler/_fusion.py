@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from .._chains.findings import Obstacle, Outcome
 from .._chains.operations import METADATA
+from .._deferred.settings import settings_of
 from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain, on_logits, with_matmul
 from ._dynamo_internals import known_number
@@ -53,7 +54,7 @@ def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callab
         verdict = whole
     else:
         uses = [use for node in whole.nodes for use in whole.other_uses(node)]
-        verdict = verdict_on_matmul(whole, uses, request, context)
+        verdict = verdict_on_matmul(whole, uses, request, context, has_fp8_form=op == "cross_entropy")
     obstacle, returned = (verdict, []) if isinstance(verdict, Obstacle) else (None, verdict)
     if isinstance(whole, Chain) and obstacle is None:
         chain, op = whole, f"linear_{op}"
@@ -67,10 +68,11 @@ def fuse(chain: Chain, context: Context, op: str, request: Request, call: Callab
 
 
 def verdict_on_matmul(
-    chain: Chain, uses: list[tuple[Node, Node]], request: Request, context: Context
+    chain: Chain, uses: list[tuple[Node, Node]], request: Request, context: Context, has_fp8_form: bool = True
 ) -> Obstacle | list[Node]:
     """Why the output layer must stay, given the other `uses` of its logits. Or else the results that become None."""
-    judged = context.cuda_graphs, context.ending is Ending.REGION, context.workspace_bytes, context.precision
+    precision = precision_of(chain, context) if has_fp8_form else "exact"
+    judged = context.cuda_graphs, context.ending is Ending.REGION, context.workspace_bytes, precision
     no_gain = _against_kernels(chain) if context.always else against_matmul(chain, request, *judged)
     return no_gain or _needs_logits(uses, chain, context) or [node for node, _ in uses]
 
@@ -91,9 +93,23 @@ def drop_chains(chains: list[Chain], returned: list[Node]) -> None:
     erase_unused(output.graph, [*(node for node in returned if node not in picks), *nodes, *sizes])
 
 
-def comes_from_fused_head(chain: Chain) -> bool:
+def _fused_layer(chain: Chain) -> Any:
+    """A weak reference to it, or None."""
     matmul = matmul_of(chain.source)
-    return any(FUSED_HEAD in node.meta for node in (*chain.nodes, chain.source, *(matmul.nodes if matmul else ())))
+    nodes = *chain.nodes, chain.source, *(matmul.nodes if matmul else ())
+    return next((node.meta[FUSED_HEAD] for node in nodes if FUSED_HEAD in node.meta), None)
+
+
+def comes_from_fused_head(chain: Chain) -> bool:
+    return _fused_layer(chain) is not None
+
+
+def precision_of(chain: Chain, context: Context) -> str:
+    """A graph may hold several fused heads, and each has its own."""
+    if not context.only_fused_heads:
+        return context.precision
+    settings = (layer := _fused_layer(chain)) and settings_of(layer())
+    return settings.precision if settings else "exact"
 
 
 def against_own_derivatives(context: Context) -> Obstacle | None:

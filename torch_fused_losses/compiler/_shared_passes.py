@@ -28,6 +28,7 @@ from ._fusion import (
     comes_from_fused_head,
     drop_chains,
     erase_unused,
+    precision_of,
     verdict_on_matmul,
 )
 from ._gains import Request
@@ -51,7 +52,7 @@ class _Ops:
         self._dtype = statistics_dtype(value(use.chain.source))
         self._head = operands.as_head(use.is_differentiable, on_all_tokens)
         self._head["workspace_bytes"] = context.workspace_bytes
-        self._precision = context.precision if use.is_differentiable else "exact"
+        self._precision = precision_of(use.chain, context) if use.is_differentiable else "exact"
 
     def _call(self, op: str, ids: Any, **options: Any) -> Any:
         head = dict(self._head)

@@ -12,7 +12,7 @@ from .._ops.fp8.choice import checked_precision, stay_exact, takes_fp8
 from .._ops.fp8.ops import linear_cross_entropy as fp8_op
 from .._ops.fp8.spec import Fp8Args
 from .._ops.linear.ops import linear_cross_entropy as linear_cross_entropy_op
-from .._ops.linear.schedule import choose_schedule
+from .._ops.linear.schedule import choose_schedule, trains
 from .._ops.linear.spec import LinearArgs
 from .._ops.vocab_parallel.function import Request, sharded
 from ._dtensor import local_head
@@ -196,8 +196,8 @@ def _run(
             out = linear_cross_entropy_op(args)
         value, rows, best = out.forward.value, out.forward.rows, out.argmax
     else:
-        if precision != "exact":
-            stay_exact(checked_precision(precision), "a sharded head has no 8-bit form")
+        if checked_precision(precision) != "exact" and any(map(trains, head)):
+            stay_exact(precision, "a sharded head has no 8-bit form")
         request = Request(
             shard, entropy=entropy, argmax=argmax, workspace_bytes=workspace_bytes, token_shards=token_shards
         )

@@ -8,7 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from .._ops.fp8.choice import checked_precision
+from .._deferred.settings import settings_of
+from .._ops.fp8.choice import checked_precision, stay_exact
 from ..functional import cross_entropy, linear_cross_entropy
 from ..functional._shards import Group
 from ._adapters import ADAPTED, guard_if_adapter, is_guarded
@@ -94,7 +95,7 @@ class LinearHead(torch.nn.Linear):
     """A `torch.nn.Linear` that also computes the loss: `head(x)` gives logits, `head(x, target=y)` the fused loss.
 
     Both go through `forward`, so hooks such as FSDP's run. Further keywords are `linear_cross_entropy`'s.
-    A `precision` passed to the call replaces the module's own.
+    A `precision` passed to the call replaces the module's own, and so does one that `fuse` was given.
     """
 
     precision = "exact"  # also of a head that was pickled before the option existed
@@ -141,15 +142,18 @@ class LinearHead(torch.nn.Linear):
                 "this LinearHead's weight is a DTensor, but a style such as ColwiseParallel would take its loss for "
                 "logits: shard it with torch_fused_losses.nn.VocabParallel"
             )
+        of_fuse = "exact" if (settings := settings_of(self)) is None else settings.precision
         if target is not None:
             if self._adapted:
                 raise RuntimeError(ADAPTED)
-            loss_options.setdefault("precision", self.precision)
+            loss_options.setdefault("precision", self.precision if of_fuse == "exact" else of_fuse)
             return linear_cross_entropy(input, weight, target, linear_bias=self.bias, **loss_options)
         if loss_options:
             raise TypeError(
                 f"{', '.join(loss_options)} would only apply to the loss: pass target too, or leave them out"
             )
+        if self.precision != "exact" and of_fuse == "exact" and self.training and torch.is_grad_enabled():
+            stay_exact(self.precision, "a LinearHead's own precision applies only to calls with a target")
         return torch.nn.functional.linear(input, weight, self.bias)
 
 

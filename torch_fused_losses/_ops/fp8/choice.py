@@ -1,5 +1,6 @@
 """Whether a call that asks for 8 bits gets them. If not, the exact op runs, and one notice says why."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +8,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from ..._runtime.placement import why_no_kernels
-from ..linear.schedule import Schedule
+from ..._runtime.torch_internals import is_exporting
+from ..linear.schedule import Schedule, trains
 from ..linear.spec import MOST_CHUNKS, LinearArgs
 
 PRECISIONS = "exact", "fp8_gradients", "fp8"
@@ -19,6 +21,7 @@ PRECISIONS = "exact", "fp8_gradients", "fp8"
 _LEAST_HIDDEN, _FEWEST_CLASSES, _SHORTEST_CHUNK, _FEWEST_MULTIPLICATIONS = 768, 8192, 1024, 2**37
 
 _forced: list[None] = []
+noticed: set[tuple[str, str]] = set()
 
 
 def checked_precision(precision: Any) -> str:
@@ -37,18 +40,16 @@ def forcing() -> Iterator[None]:
         _forced.pop()
 
 
-@cache
-def notice(precision: str, reason: str) -> None:
-    """Once for each reason."""
-    warnings.warn(f"torch_fused_losses stays exact, in spite of precision={precision!r}: {reason}", stacklevel=2)
-
-
+@torch.compiler.assume_constant_result  # Dynamo then runs it while it traces, where a warning would break the graph
 def stay_exact(precision: str, reason: str) -> None:
-    """For whatever runs in the place of the 8-bit op. An evaluation is always exact, and needs no notice."""
-    if precision != "exact" and torch.is_grad_enabled():
-        if _forced:
-            raise RuntimeError(f"precision={precision!r} is forced, but {reason}")
-        notice(precision, reason)
+    """For whatever trains in the place of the 8-bit op. It warns once for each reason, whatever sizes that names."""
+    if precision == "exact":
+        return
+    if _forced:
+        raise RuntimeError(f"precision={precision!r} is forced, but {reason}")
+    if (key := (precision, re.sub(r"\d+ x [\d x]+", "", reason))) not in noticed:
+        noticed.add(key)
+        warnings.warn(f"torch_fused_losses stays exact, in spite of precision={precision!r}: {reason}", stacklevel=2)
 
 
 @cache
@@ -57,14 +58,15 @@ def has_fp8_cores(device: torch.device) -> bool:
 
 
 def why_no_gain(device: torch.device, tokens: int, hidden: int, classes: int, workspace_bytes: int) -> str | None:
-    """It puts no guard on a size, so a graph for any token count has 8 bits."""
+    """It puts no guard on the token count, so a graph for any count has 8 bits."""
     if _forced:
         return None
     if not has_fp8_cores(device):
         return "the 8-bit kernels need Triton and an NVIDIA GPU with 8-bit tensor cores, from Ada or Hopper on"
-    if statically_known_true(hidden < _LEAST_HIDDEN):
+    holds = statically_known_true if is_exporting() else guard_or_false  # a guard would narrow an export
+    if holds(hidden < _LEAST_HIDDEN):
         return f"it gains nothing below a hidden size of {_LEAST_HIDDEN}"
-    if statically_known_true(classes < _FEWEST_CLASSES):
+    if holds(classes < _FEWEST_CLASSES):
         return f"it gains nothing below {_FEWEST_CLASSES} classes"
     if statically_known_true((tokens < _SHORTEST_CHUNK) | (tokens * hidden * classes < _FEWEST_MULTIPLICATIONS)):
         return "it gains nothing on so few tokens"
@@ -84,6 +86,8 @@ def _why_impossible(args: LinearArgs, schedule: Schedule) -> str | None:
 
 
 def takes_fp8(precision: str, args: LinearArgs, schedule: Schedule) -> bool:
+    if not any(map(trains, args.head)):  # an evaluation is always exact, and needs no notice
+        return False
     input, (tokens, hidden) = args.head.input, args.head.input.shape
     reason = why_no_gain(input.device, tokens, hidden, args.loss.classes, args.workspace_bytes)
     if reason := reason or _why_impossible(args, schedule):

@@ -14,6 +14,7 @@ from ..common import fallback as chunks
 from ..common.loss import Loss
 from ..common.objective import live_rows, reduce_rows
 from ..common.spec import Forward, GradCoefficients, Gradients, Row
+from ..linear import fallback as exact
 from ..linear.spec import averages
 from .recipe import (
     LEAST_NORMAL,
@@ -113,6 +114,9 @@ class _Rounded:
 
 def forward_with_gradients(args: Fp8Args, argmax: Tensor | None, out: Gradients) -> Forward:
     head, loss = args.linear.head, args.linear.loss
+    if not len(head.input):  # a graph whose token count depends on data gets here, also on a GPU
+        request = args.linear.entropy, argmax, args.linear.workspace_bytes, out
+        return exact.forward_with_gradients(head, loss, *request, weight_factors=None, averages=averages(loss))
     chunks.check_ids(loss)
     rows = head.input.new_zeros((len(Row), len(head.input)), dtype=torch.float32)
     for result in (argmax, out.input):
