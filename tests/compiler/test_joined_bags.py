@@ -173,6 +173,11 @@ def one_is_detached(**made):
     return [bag(made, 0).detach(), bag(made, 2)]
 
 
+def one_is_only_a_template(**made):
+    other = bag(made, 2)
+    return [bag(made, 0).type_as(other).view_as(other).to(other)]
+
+
 def other_batch_sizes(**made):
     return [bag(made, 0), F.embedding_bag(made["ids"][2], made["w"][2], made["starts"][2][:3])]
 
@@ -187,6 +192,7 @@ APART = [
     random_numbers_between,
     one_without_gradients,
     one_is_detached,
+    one_is_only_a_template,
     other_batch_sizes,
     other_options,
 ]

@@ -24,6 +24,7 @@ from ._nodes import COPIES_AND_VIEWS, arguments, between, operation, value
 _MOVABLE = (COPIES_AND_VIEWS | METADATA | SUMS | DIFFERENCES | PRODUCTS | QUOTIENTS) | set(
     "long int mod remainder floordiv clamp abs where cumsum cat pad arange unbind split chunk sigmoid".split()
 )
+_TAKE_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
 
 class _Bag(NamedTuple):
@@ -37,11 +38,18 @@ class _Bag(NamedTuple):
         return known_number(value(self.given["input"]).numel()) or 0
 
 
+def _is_only_a_template(node: Node, user: Node) -> bool:
+    """Whether `user` takes no more from it than a dtype, a device or a shape."""
+    return operation(user) in _TAKE_A_TEMPLATE and node is not user.args[0]
+
+
 def _gets_a_gradient(node: Node) -> bool:
     """In a joined call, the table of a result that leads to no output would get zeros in place of None."""
     waiting, seen = [node], {node}
     while waiting:
-        for user in waiting.pop().users:
+        for user in (source := waiting.pop()).users:
+            if _is_only_a_template(source, user):
+                continue
             if user.op == "output" or operation(user) == "setitem":
                 return True
             results = value(user) if isinstance(value(user), tuple | list) else [value(user)]
