@@ -105,6 +105,11 @@ def test_results_and_gradients(device, order, is_weighted):
     assert_matches_pytorch(module, jagged(ORDERS[order], device=device))
 
 
+def test_a_table_called_alone_takes_a_last_offset():
+    table = EmbeddingBagCollection(configs()).embedding_bags["t0"]
+    assert torch.equal(table(torch.tensor([3, 5]), torch.tensor([0, 1, 2])), table.weight[[3, 5]])
+
+
 @each_mode
 def test_keys_in_the_tables_order_and_in_another(compiled):
     module = EmbeddingBagCollection(configs(tables={"t0": TABLES["t0"]}), is_weighted=True)

@@ -105,6 +105,8 @@ class EmbeddingBagCollection(nn.EmbeddingBagCollection):
         self._configs, self._is_weighted = tables, is_weighted
         self._read, self._keys = tuple(feature for feature, _ in reads), tuple(keys)
         self._widths = tuple(table.embedding_dim for _, table in reads)
+        for holder in self._holders():
+            holder.include_last_offset = True  # as torchrec's, for those who call one with a feature's offsets
         self.reset_parameters()
 
     def embedding_bag_configs(self) -> list[Any]:
