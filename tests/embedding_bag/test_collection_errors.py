@@ -155,6 +155,29 @@ RuntimeError: lr is torch.float16 on cpu, and must have 32 bits or more on the t
     )
 
 
+def test_a_table_whose_memory_shrinks_at_the_same_address(device):
+    """Allocators tend to hand out the block that was just freed, so one of these rounds gets its address again."""
+    module = collection(device, SHAPES)
+    table, made = module.embedding_bags["b"].weight, batch(module)
+    for _ in range(10):
+        table.data = torch.ones(9, 4, device=device)
+        module(**made)
+        table.untyped_storage().resize_(0).resize_(table.nbytes - 4)
+        with pytest.raises(RuntimeError, match="table 1 has lost its memory"):
+            module(**made)
+
+
+def test_one_table_cannot_be_frozen_under_a_fused_optimizer():
+    module = collection("cpu", SHAPES)
+    module.embedding_bags["b"].requires_grad_(False)
+    with refused("some of these tables are frozen", module):
+        module.fuse_optimizer("sgd", 0.1)
+    module.requires_grad_().fuse_optimizer("sgd", 0.1)
+    with pytest.raises(RuntimeError, match="would go on training this table"):
+        module.embedding_bags["b"].requires_grad_(False)
+    assert not module.requires_grad_(False)(VALUES, LENGTHS).requires_grad
+
+
 def test_the_optimizers_options():
     changes = [{"betas": (0.9, 1)}, {"betas": 0.9}, {"weight_decay": -1}, {"seed": -1}, {"seed": 0.5}, {"eps": 0}]
     module = collection("cpu", SHAPES)

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from .._ops.common.dtypes import statistics_dtype
 from .._ops.embedding_bag.collection.spec import Optimizer
-from .._ops.embedding_bag.spec import NO_SEED, STATES, Rule
+from .._ops.embedding_bag.spec import NO_SEED, SEEDS, STATES, Rule
 from .._runtime.checks import check_integer, check_number, check_scalar, check_tensor
 from .._runtime.gate import overlaps_itself
 from .._runtime.training_internals import is_replica
@@ -38,6 +38,15 @@ class Table(torch.nn.EmbeddingBag):
         if name == "weight" and isinstance(value, DTensor) and value.device_mesh != self.mesh:
             self._was_sharded = True
         super().__setattr__(name, value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Table":
+        is_fused_in_a_collection = "adagrad_sum" in self._buffers and not isinstance(self, FusedOptimizer)
+        if is_fused_in_a_collection and not requires_grad and not self.weight.requires_grad:
+            raise RuntimeError(
+                "fuse_optimizer would go on training this table with the others: freeze the whole collection, or keep "
+                "the table in a collection of its own"
+            )
+        return super().requires_grad_(requires_grad)
 
     def _local(self, tensor: Tensor) -> Tensor:
         """This rank's rows of the table or of a state."""
@@ -73,6 +82,14 @@ def check_table(holder: Table) -> None:
         raise ValueError("fuse_optimizer does not work with max_norm: use sparse=True and an optimizer")
 
 
+def _refuse_if_partly_frozen(holders: Sequence[Table]) -> None:
+    if len({holder.weight.requires_grad for holder in holders}) > 1:
+        raise ValueError(
+            "some of these tables are frozen, but fuse_optimizer trains all: keep the frozen ones in a collection of "
+            "their own, or, to train them too, call requires_grad_ on the whole collection first"
+        )
+
+
 def _warn_if_tied(holders: Sequence[Table]) -> None:
     """Whether the other module is trained or only reads the table cannot be told, so this is no error."""
     # A parameter does not know its modules. The search is slow, and needless if its holder alone refers to it.
@@ -102,7 +119,7 @@ def _checked_rule(kind: str, eps: float | None, betas: Any, decay: float, is_ran
         raise ValueError(f"weight_decay must not be negative, got {decay}")
     if not 0 <= (seed := check_integer("seed", seed)) < 2**64:
         raise ValueError(f"seed must be from 0 to 2**64 - 1, got {seed}")
-    folded = seed % (2**31 - 1) if is_random else NO_SEED  # the kernels take 32 bits
+    folded = seed % SEEDS if is_random else NO_SEED
     return Rule(eps, kind, float(betas[0]), float(betas[1]), float(decay), folded)
 
 
@@ -181,6 +198,8 @@ class FusedOptimizer(torch.nn.Module):
                 raise ValueError(
                     "the meta device cannot hold a learning rate: call fuse_optimizer once the table has data"
                 )
+        if self._rule is None:  # later all are frozen, except one that has just been replaced
+            _refuse_if_partly_frozen(holders)
         table = holders[0]._local(holders[0].weight).detach()
         if isinstance(lr, Tensor):
             check_tensor("lr", lr, table, (torch.float32, torch.float64))

@@ -11,6 +11,7 @@ from ..common.dtypes import statistics_dtype
 
 NO_ROW = -1  # the key of a lookup that does not count: padding, or one past the last bag
 MOST_LOOKUPS = 2**30  # the kernels number them in 32 bits
+SEEDS = 2**31 - 1  # the kernels take 32 bits
 NO_SEED = -1  # a step rounds to nearest
 # For each kind of optimizer, the names of an `Update`'s `state` and `averages`.
 STATES = {"sgd": (), "rowwise_adagrad": ("adagrad_sum",), "adagrad": ("sum",), "adam": ("exp_avg_sq", "exp_avg")}

@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ...._runtime.autograd import refuse_transforms
 from ...._runtime.gate import Gate
@@ -95,10 +95,19 @@ def _survey(tensors: list[Tensor], count: int, features: str, modes: str, by_row
 
 
 def _facts(tensors: list[Tensor]) -> tuple[Any, ...] | None:
-    """All that the checks and a survey depend on. An address tells the device, and whether memory was freed."""
+    """All that the checks and a survey depend on.
+
+    An address tells the device, but not that the memory is whole: a storage that shrinks may get its old one again.
+    """
     try:
         if all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors)):
-            return tuple(map(Tensor.data_ptr, tensors)), tuple(map(_shape, tensors)), tuple(map(_dtype, tensors))
+            return (
+                *map(Tensor.data_ptr, tensors),
+                *map(Tensor.storage_offset, tensors),
+                *map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)),
+                *map(_shape, tensors),
+                *map(_dtype, tensors),
+            )
     except RuntimeError:  # one has no dense memory
         pass
     return None
