@@ -1,5 +1,6 @@
 """A model whose tables are sharded beside a dense part under DDP or FSDP2, and its checkpoints."""
 
+import io
 import os
 
 import pytest
@@ -9,12 +10,18 @@ import torch.distributed.checkpoint as dcp
 from helpers import examples_of
 from ranks import on_ranks
 from sharded_tables import TABLES, WIDTH, batch_of, collection, in_one_batch, mesh_of, whole, whole_tables
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_fused_losses as tfl
 
+BY_TABLE = "sharded by table, so .* cannot reach it: shard it by row"
 SAMPLES = 4  # a step trains on this many ranks' batches, however many ranks there are
 
 
@@ -186,8 +193,54 @@ def test_clipping_is_right_or_raises(group):
         module(*batch).square().mean().backward()
     norms = [torch.nn.utils.clip_grad_norm_(module.parameters(), 0.1) for module in (by_row, alone)]
     torch.testing.assert_close(norms[0].full_tensor(), norms[1])
-    with pytest.raises((RuntimeError, ValueError), match="mesh"):
+    with pytest.raises((RuntimeError, ValueError), match=BY_TABLE):
         torch.nn.utils.clip_grad_norm_(by_table.parameters(), 0.1)
+
+    names = {"torch": torch, "dist": dist, "mesh": mesh_of(group)}
+    exec(next(each for each in examples_of("docs/sharded-tables.md") if "def clip_tables_" in each), names)
+    mixed = collection(group)
+    mixed(*batches[group.rank()]).square().mean().backward()
+    for module in (by_table, mixed):
+        names["clip_tables_"](module, 0.1)
+        for ours, expected in zip(module.parameters(), alone.parameters(), strict=True):
+            torch.testing.assert_close(whole(ours.grad, group), expected.grad)
+
+
+@on_ranks(2)
+def test_gathering_another_ranks_table_says_why_it_cannot(group):
+    module = collection(group, "table")
+    for name, table in whole_tables().items():
+        if (weight := module.embedding_bags[name].weight).to_local().numel():
+            assert torch.equal(weight.full_tensor(), table)
+        else:
+            with pytest.raises(RuntimeError, match=BY_TABLE):
+                weight.full_tensor()
+    with pytest.raises(RuntimeError, match=BY_TABLE):
+        get_model_state_dict(module, options=StateDictOptions(full_state_dict=True))
+
+
+@pytest.mark.parametrize("sharding", ["table", "row"])
+@on_ranks(2)
+def test_a_rank_loads_its_own_file_and_no_others(group, sharding):
+    tables, file, files = {"d": (8, 8)}, io.BytesIO(), [None] * 2
+    saved, module = (collection(group, sharding, tables=tables).fuse_optimizer("rowwise_adagrad", 0.1) for _ in files)
+    saved(*batch_of(group.rank(), step=2, tables=tables)).sum().backward()
+    torch.save(saved.state_dict(), file)
+    dist.all_gather_object(files, file.getvalue(), group)
+    with pytest.raises(RuntimeError, match="is another rank's shard"):
+        module.load_state_dict(torch.load(io.BytesIO(files[1 - group.rank()])))
+    assert torch.equal(whole(module.embedding_bags["d"].weight, group), whole_tables(tables=tables)["d"])
+    module.load_state_dict(torch.load(io.BytesIO(files[group.rank()])))
+    for ours, expected in zip(module.state_dict().values(), saved.state_dict().values(), strict=True):
+        assert torch.equal(whole(ours, group), whole(expected, group))
+
+
+@on_ranks(2)
+def test_autocast_to_the_other_16_bit_dtype_changes_nothing(group):
+    module, batch = collection(group, dtype=torch.float16), batch_of(group.rank())
+    with torch.autocast("cpu", torch.bfloat16):
+        found = module(*batch)
+    assert found.dtype == torch.float16 and torch.equal(found, module(*batch))
 
 
 @pytest.mark.parametrize("sharding", ["table", "row"])

@@ -158,11 +158,27 @@ def wait_for(started: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(started)
 
 
-def mesh_without_group(device_type: str, ranks: Sequence[int]) -> DeviceMesh:
-    """For DTensors that never communicate. The public constructor has all processes make a group for it."""
+class _NoGroups(list[Any]):
+    """A mesh's names of its groups, which each collective indexes."""
+
+    why: str
+
+    def __getitem__(self, _: Any) -> Any:
+        raise RuntimeError(f"this tensor is {self.why}")
+
+
+torch.serialization.add_safe_globals([_NoGroups])  # a state dict's DTensors are pickled with their meshes
+
+
+def mesh_without_group(device_type: str, ranks: Sequence[int], why: str) -> DeviceMesh:
+    """For DTensors that never communicate. The public constructor has all processes make a group for it.
+
+    A collective raises with `why`. As the dimension's name, it is also in PyTorch's errors about mixing meshes.
+    """
     with torch.device("cpu"):
-        mesh = DeviceMesh(device_type, ranks, _init_backend=False)
-    mesh._dim_group_names = []  # Dynamo reads it
+        mesh = DeviceMesh(device_type, ranks, mesh_dim_names=(why,), _init_backend=False)
+    mesh._dim_group_names = groups = _NoGroups()
+    groups.why = why
     return mesh
 
 

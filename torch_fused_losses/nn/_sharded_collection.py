@@ -14,7 +14,7 @@ from .._ops.common.dtypes import statistics_dtype
 from .._ops.common.jagged import Batch
 from .._ops.embedding_bag.collection.layout import features_text
 from .._ops.embedding_bag.collection.spec import Optimizer
-from .._ops.embedding_bag.spec import MOST_LOOKUPS, NO_SEED, STATES
+from .._ops.embedding_bag.spec import MOST_LOOKUPS, NO_SEED, SEEDS, STATES
 from .._ops.sharded_bags.agreement import agree
 from .._ops.sharded_bags.exchange import gather_batches, keep_own, return_results, to_capacity
 from .._ops.sharded_bags.layout import BY_ROW, choose_owners, lay_out, rows_of
@@ -23,11 +23,14 @@ from .._runtime.torch_internals import mesh_without_group
 from ..functional._collection import checked_lookups, look_up, look_up_to_update
 from ._fused_optimizer import SHARDED, UNFROZEN, Table
 
-_SEEDS = 2**31 - 1
 _MALFORMED = "the arguments have the wrong type or shape: an uncompiled call says which"
 _REPLACED = (
     "a table of a sharded collection, or its optimizer's state, has been replaced by one that is laid out otherwise: "
     "load checkpoints without assign=True, and keep the collection out of DistributedDataParallel and fully_shard"
+)
+_ON_ONE_RANK = (
+    "sharded by table, so full_tensor, full_state_dict and clip_grad_norm_ cannot reach it: shard it by row, or work "
+    "on to_local()"
 )
 
 
@@ -70,6 +73,13 @@ class ShardedTable(Table):
             given: Any = state_dict.get(prefix + name)
             if type(given) in (Tensor, torch.nn.Parameter) and current is not None and given.shape == current.shape:
                 own[prefix + name] = self._spread(given.detach()[self.held.start : self.held.stop].clone())
+            elif isinstance(given, DTensor) and isinstance(current, DTensor):
+                # A pickled mesh keeps the place of the rank that saved it, which a copy between DTensors ignores.
+                if given.device_mesh.get_coordinate() != current.device_mesh.get_coordinate():
+                    raise RuntimeError(
+                        f"{prefix}{name} is another rank's shard, since torch.save writes only a rank's own rows: "
+                        "save with torch.distributed.checkpoint, or give each rank a file of its own"
+                    )
         super()._load_from_state_dict(state_dict | own, prefix, *rest)
 
 
@@ -84,7 +94,7 @@ class AbsentTable(ShardedTable):
 
     def __init__(self, shape: tuple[int, int], owners_mesh: DeviceMesh, **options: Any) -> None:
         self.owners_mesh, nobody = owners_mesh, range(dist.get_world_size(), dist.get_world_size() + shape[1])
-        mesh = mesh_without_group(owners_mesh.device_type, [*nobody, dist.get_rank()])
+        mesh = mesh_without_group(owners_mesh.device_type, [*nobody, dist.get_rank()], _ON_ONE_RANK)
         super().__init__(shape, range(0), mesh, Shard(1), **options)
 
     def _spread(self, rows: Tensor) -> Tensor:
@@ -161,7 +171,9 @@ class Shards:
         held = rows_of(layout.rank, layout.ranks, shape[0], owner)
         if owner == BY_ROW:
             return ShardedTable(shape, held, mesh, Shard(0), **options)
-        owners_mesh = mesh_without_group(mesh.device_type, [dist.get_global_rank(mesh.get_group(), owner)])
+        owners_mesh = mesh_without_group(
+            mesh.device_type, [dist.get_global_rank(mesh.get_group(), owner)], _ON_ONE_RANK
+        )
         if owner == layout.rank:
             return ShardedTable(shape, held, owners_mesh, Replicate(), **options)
         return AbsentTable(shape, owners_mesh, **options)
@@ -210,6 +222,7 @@ class Shards:
             rule, names = optimizer.rule, STATES[optimizer.rule.kind]
             states = [h._local(state) for name in names for h in held if (state := h._buffers.get(name)) is not None]
             if rule.seed != NO_SEED:  # or the same elements of each rank's shard would round alike
-                optimizer = optimizer._replace(rule=rule._replace(seed=(rule.seed + 7919 * self.layout.rank) % _SEEDS))
+                optimizer = optimizer._replace(rule=rule._replace(seed=(rule.seed + 7919 * self.layout.rank) % SEEDS))
             pooled = look_up_to_update(tables, states, optimizer, anchor, self.features, *own, self.mode)
-        return return_results(pooled, gathered.lengths.shape[2], self.layout, self.group)
+        with torch.autocast("cpu", enabled=False):  # whose `cat` refuses the other 16-bit dtype
+            return return_results(pooled, gathered.lengths.shape[2], self.layout, self.group)
