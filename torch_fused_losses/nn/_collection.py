@@ -13,7 +13,7 @@ from .._ops.embedding_bag.spec import STATES
 from .._runtime.checks import FLOATS, check_integer
 from ..functional._collection import look_up, look_up_to_update
 from ..functional._embedding_bag import is_trained
-from ._fused_optimizer import SHARDED, UNFROZEN, FusedOptimizer, Table, check_table
+from ._fused_optimizer import SHARDED, UNFROZEN, CollectedTable, FusedOptimizer, Table, check_table
 from ._sharded_collection import Shards
 
 
@@ -107,7 +107,11 @@ class EmbeddingBagCollection(FusedOptimizer):
         self.embedding_bags = Tables()
         for name, shape in shapes.items():
             options: Any = {"mode": modes[name], "device": device, "dtype": dtype}
-            holder = Table(*shape, **options) if self._shards is None else self._shards.table(name, shape, **options)
+            holder = (
+                CollectedTable(*shape, **options)
+                if self._shards is None
+                else self._shards.table(name, shape, **options)
+            )
             self.embedding_bags._modules[name] = holder
         self._names, self._modes = tuple(shapes), tuple([modes[name] for name in shapes])
         self._numbers = features_text([numbers[table] for table in self._features.values()])

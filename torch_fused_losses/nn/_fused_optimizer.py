@@ -39,15 +39,6 @@ class Table(torch.nn.EmbeddingBag):
             self._was_sharded = True
         super().__setattr__(name, value)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "Table":
-        is_fused_in_a_collection = "adagrad_sum" in self._buffers and not isinstance(self, FusedOptimizer)
-        if is_fused_in_a_collection and not requires_grad and not self.weight.requires_grad:
-            raise RuntimeError(
-                "fuse_optimizer would go on training this table with the others: freeze the whole collection, or keep "
-                "the table in a collection of its own"
-            )
-        return super().requires_grad_(requires_grad)
-
     def _local(self, tensor: Tensor) -> Tensor:
         """This rank's rows of the table or of a state."""
         return tensor
@@ -55,6 +46,19 @@ class Table(torch.nn.EmbeddingBag):
     def _spread(self, rows: Tensor) -> Tensor:
         """The inverse of `_local`."""
         return rows
+
+
+class CollectedTable(Table):
+    """One of a collection's, whose optimizer steps all or none."""
+
+    def requires_grad_(self, requires_grad: bool = True) -> "CollectedTable":
+        is_fused = "adagrad_sum" in self._buffers  # every kind registers it, if only as None
+        if is_fused and not requires_grad and not self.weight.requires_grad:
+            raise RuntimeError(
+                "fuse_optimizer would go on training this table with the others: freeze the whole collection, or keep "
+                "the table in a collection of its own"
+            )
+        return super().requires_grad_(requires_grad)
 
 
 def check_table(holder: Table) -> None:

@@ -21,7 +21,7 @@ from .._ops.sharded_bags.layout import BY_ROW, choose_owners, lay_out, rows_of
 from .._runtime.checks import FLOATS, check_integer
 from .._runtime.torch_internals import mesh_without_group
 from ..functional._collection import checked_lookups, look_up, look_up_to_update
-from ._fused_optimizer import SHARDED, UNFROZEN, Table
+from ._fused_optimizer import SHARDED, UNFROZEN, CollectedTable
 
 _MALFORMED = "the arguments have the wrong type or shape: an uncompiled call says which"
 _REPLACED = (
@@ -34,7 +34,7 @@ _ON_ONE_RANK = (
 )
 
 
-class ShardedTable(Table):
+class ShardedTable(CollectedTable):
     """Its tensors are DTensors of the whole table's shape, of which this rank holds the rows `held`."""
 
     mesh: DeviceMesh
