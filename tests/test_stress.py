@@ -1,5 +1,6 @@
 """Many random calls, a long training run, and recovery from errors. `make stress` runs these at full size."""
 
+import contextlib
 import copy
 import random
 import sys
@@ -195,7 +196,12 @@ def test_a_call_works_after_each_of_its_allocations_has_failed(schedule):
     total, found = torch.cuda.get_device_properties().total_memory, []
     for _ in range(CALLS_BEFORE_RECORDING + 2):
         torch.cuda.empty_cache()
-        reserved, failures = torch.cuda.memory_reserved(), 0
+        reserved, failures, ballast = torch.cuda.memory_reserved(), 0, []
+        # Earlier tests may have left large blocks that a small tensor keeps from being freed.
+        torch.cuda.set_per_process_memory_fraction(reserved / total)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                ballast.append(torch.empty(2**22, dtype=torch.uint8, device="cuda"))
         while True:
             torch.cuda.set_per_process_memory_fraction((reserved + failures * 2**22) / total)
             try:

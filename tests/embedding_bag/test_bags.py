@@ -78,7 +78,7 @@ def test_blocks_of_maxima_with_empty_bags(device, width):
 
 
 def test_blocks_on_every_level(kernel_device, monkeypatch, plans):
-    monkeypatch.setattr(plans, "levels", lambda _: (100, 4, 2, 1))
+    monkeypatch.setattr(plans, "levels", lambda *_, **__: (100, 4, 2, 1))
     assert_matches(embedding_bag, arguments(kernel_device, lengths=(90, 110), rows=3, width=4))
 
 
