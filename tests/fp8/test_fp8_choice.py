@@ -66,7 +66,8 @@ def test_each_reason(monkeypatch):
         _reason(),
         _reason((16384, 768, 65536), precision="fp8"),
         _reason((16384, 576, 65536), precision="fp8"),
-        _reason((16384, 4096, 4096)),
+        _reason((16384, 4096, 8192)),
+        _reason((16384, 768, 32000)),
         _reason((512, 4096, 128256)),
         _reason(workspace_bytes=2**26),
         _reason(dtype=torch.float16),
@@ -80,7 +81,8 @@ def test_each_reason(monkeypatch):
 8 bits
 8 bits
 it gains nothing below a hidden size of 768
-it gains nothing below 8192 classes
+it gains nothing on so few classes
+it gains nothing on so few classes
 it gains nothing on so few tokens
 workspace_bytes holds too small a share of the tokens: raise it
 the 8-bit matmuls start from bfloat16 operands, and these are torch.float16

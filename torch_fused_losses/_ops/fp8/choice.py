@@ -18,7 +18,9 @@ from ..linear.spec import MOST_CHUNKS, LinearArgs
 PRECISIONS = "exact", "fp8_gradients", "fp8"
 
 # Below these, the pass over the exponentials or the rounding of the weight would take what the matmuls save.
-_LEAST_HIDDEN, _FEWEST_CLASSES, _SHORTEST_CHUNK, _FEWEST_MULTIPLICATIONS = 768, 8192, 1024, 2**37
+_LEAST_HIDDEN, _SHORTEST_CHUNK, _FEWEST_MULTIPLICATIONS = 768, 1024, 2**37
+# That pass takes the saving of so many columns, and the rest of the preparation that of so many classes.
+_COLUMNS_LOST, _CLASSES_LOST = 512, 16384
 
 _forced: list[None] = []
 noticed: set[tuple[str, str]] = set()
@@ -66,8 +68,8 @@ def why_no_gain(device: torch.device, tokens: int, hidden: int, classes: int, wo
     holds = statically_known_true if is_exporting() else guard_or_false  # a guard would narrow an export
     if holds(hidden < _LEAST_HIDDEN):
         return f"it gains nothing below a hidden size of {_LEAST_HIDDEN}"
-    if holds(classes < _FEWEST_CLASSES):
-        return f"it gains nothing below {_FEWEST_CLASSES} classes"
+    if holds(classes * (hidden - _COLUMNS_LOST) < _CLASSES_LOST * hidden):
+        return "it gains nothing on so few classes"
     if statically_known_true((tokens < _SHORTEST_CHUNK) | (tokens * hidden * classes < _FEWEST_MULTIPLICATIONS)):
         return "it gains nothing on so few tokens"
     chunk = workspace_bytes // (2 * classes)

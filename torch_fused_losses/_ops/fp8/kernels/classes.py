@@ -14,7 +14,7 @@ from ...linear.kernels.backward_passes import Recomputed
 from ...linear.kernels.forward_passes import ChunkedForward
 from ...linear.kernels.gradient_sums import ParameterGradients
 from ...linear.kernels.head import CompactHead, padded_matrix
-from ...linear.kernels.targets_apart import IGNORED, OTHER
+from ...linear.kernels.targets_apart import IGNORED, OTHER, loss_of_picked
 from ...linear.spec import Head, LinearArgs
 from ..recipe import LEAST_NORMAL, Columns, bf16_classes
 from ..spec import Fp8Args
@@ -93,13 +93,7 @@ class Bf16Classes:
             None if each is None else each.index_select(0, ids) for each in (head.linear_bias, loss.class_weight)
         )
         self.head = Head(head.input, head.linear_weight.index_select(0, ids), bias)
-        picked = loss._replace(
-            target=ranks,
-            classes=len(ids),
-            ignore_index=IGNORED.value,
-            class_weight=class_weight,
-            label_smoothing=loss.label_smoothing * len(ids) / loss.classes,  # each class keeps its share
-        )
+        picked = loss_of_picked(loss, ranks, len(ids), class_weight)
         self.run = ChunkedForward(self.head, picked, args.entropy, args.argmax)
         self.compact: CompactHead = self.run.compact
 

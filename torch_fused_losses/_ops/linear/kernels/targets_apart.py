@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...._runtime.launch import launch
 from ...common.kernels.plans import cdiv
+from ...common.loss import Loss
 from ...common.spec import TILE_ROWS, GradCoefficients, Gradients
 from ..spec import FEW_CHUNKS, FREQUENT_CLASSES, Head
 from .backward_passes import backward
@@ -131,6 +132,14 @@ def add_targets(
         tl.store(row, total, inside)
 
 
+def loss_of_picked(loss: Loss, ranks: Tensor, classes: int, class_weight: Tensor | None) -> Loss:
+    """For a head of a few picked `classes`, among which the targets have these `ranks`."""
+    smoothing = loss.label_smoothing * classes / loss.classes  # each class keeps its share
+    return loss._replace(
+        target=ranks, classes=classes, ignore_index=IGNORED.value, class_weight=class_weight, label_smoothing=smoothing
+    )
+
+
 class TargetTerms:
     """Each position's target, and its entry of the logits' gradient."""
 
@@ -186,13 +195,7 @@ class TargetTerms:
             width=compact.width,
             BLOCK=1024,
         )
-        picked = loss._replace(
-            target=ranks,
-            classes=classes,
-            ignore_index=IGNORED.value,
-            class_weight=class_weight,
-            label_smoothing=loss.label_smoothing * classes / loss.classes,  # each class keeps its share
-        )
+        picked = loss_of_picked(loss, ranks, classes, class_weight)
         recomputed = torch.empty_like(weight)
         spare_bytes = max(workspace_bytes - 2 * weight.nbytes, workspace_bytes // 8)
         backward(
