@@ -136,6 +136,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    """As `version_of`, with no function call for each of hundreds of tables."""
+    return [tensor._version for tensor in tensors]
+
+
 # `torch.distributed._functional_collectives` wraps these ops, but when traced it waits at once: nothing could overlap.
 def start_all_reduce(tensor: Tensor, group: str) -> Tensor:
     return torch.ops._c10d_functional.all_reduce(tensor, "sum", group)

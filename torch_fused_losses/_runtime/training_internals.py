@@ -60,11 +60,6 @@ def is_replica(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
-def versions_of(tensors: Sequence[Tensor]) -> list[int]:
-    """How often each has been changed in place."""
-    return [tensor._version for tensor in tensors]
-
-
 def is_replicated_by_ddp(parameters: Sequence[Tensor], buffers: Sequence[Tensor]) -> bool:
     """Whether the DDP whose forward is running keeps any of them equal on several ranks."""
     ddp = DistributedDataParallel._active_ddp_module

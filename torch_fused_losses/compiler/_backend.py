@@ -16,7 +16,7 @@ from ._dynamo_internals import differentiates_itself, graph_break_after, inducto
 from ._fusion import Context, Ending
 from ._hazards import Hazards
 from ._joining import join_bags
-from ._nodes import location, operation, read_in_place_results, regions_of, value
+from ._nodes import location, operation, read_in_place_results, regions_of, requires_grad, value
 from ._shared_passes import fuse_together
 from ._uses import ENDS
 
@@ -80,10 +80,9 @@ def _with_bags_joined(outcomes: list[tuple[Node, str, Outcome]], hazards: Hazard
 def _notice_own_calls(graph: Graph, precision: str) -> None:
     """A backend's precision is for what it rewrites. The program's calls, and those that `fuse` wrote, have theirs."""
     for node in graph.nodes:
-        if str(node.target).startswith("fused_losses.linear_") and node.kwargs.get("precision", "exact") == "exact":
-            results = value(node) if isinstance(value(node), (tuple, list)) else [value(node)]
-            if any(each.requires_grad for each in results):
-                stay_exact(precision, "a loss that is fused already keeps the precision of its own call, or of `fuse`")
+        is_own_call = str(node.target).startswith("fused_losses.linear_")
+        if is_own_call and node.kwargs.get("precision", "exact") == "exact" and requires_grad(node):
+            stay_exact(precision, "a loss that is fused already keeps the precision of its own call, or of `fuse`")
 
 
 def rewrite(module: GraphModule, context: Context) -> Iterator[tuple[Finding, int]]:

@@ -18,7 +18,7 @@ from ..functional import _joined_bags  # noqa: F401  registers the op
 from ._dynamo_internals import changes_gradient_mode, known_number, switches_autocast
 from ._embedding_bag import bag_arguments
 from ._hazards import Hazards
-from ._nodes import COPIES_AND_VIEWS, arguments, between, operation, value
+from ._nodes import COPIES_AND_VIEWS, arguments, between, operation, requires_grad, value
 
 # None of these draws random numbers, whose order a move would change.
 _MOVABLE = (COPIES_AND_VIEWS | METADATA | SUMS | DIFFERENCES | PRODUCTS | QUOTIENTS) | set(
@@ -52,8 +52,7 @@ def _gets_a_gradient(node: Node) -> bool:
                 continue
             if user.op == "output" or operation(user) == "setitem":
                 return True
-            results = value(user) if isinstance(value(user), tuple | list) else [value(user)]
-            if user not in seen and any(getattr(result, "requires_grad", False) for result in results):
+            if user not in seen and requires_grad(user):
                 seen.add(user)
                 waiting.append(user)
     return False

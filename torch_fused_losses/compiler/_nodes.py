@@ -44,6 +44,12 @@ def value(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, Node) else argument
 
 
+def requires_grad(node: Node) -> bool:
+    """Whether its result does, or one of several."""
+    results = value(node) if isinstance(value(node), tuple | list) else [value(node)]
+    return any(getattr(result, "requires_grad", False) for result in results)
+
+
 def between(first: Node, last: Node) -> Iterator[Node]:
     node = first.next
     while node is not last:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._runtime.op import Op
-from ..._runtime.torch_internals import is_in_backward
-from ..._runtime.training_internals import at_end_of_backward, is_replicated_by_ddp, versions_of
+from ..._runtime.torch_internals import is_in_backward, versions_of
+from ..._runtime.training_internals import at_end_of_backward, is_replicated_by_ddp
 from .pending_lookups import REPEATED, arrive, identity, is_traced, note_if_compiled, note_lookup
 from .spec import STALE, STATES, Rule
 

@@ -22,7 +22,7 @@ from ...linear.kernels.gradient_matmuls import input_gradient
 from ...linear.kernels.head import CompactHead, padded_matrix
 from ...linear.kernels.memory_plans import ChunkPlan
 from ...linear.kernels.plans import MatmulTiling
-from ...linear.kernels.targets_apart import add_targets, measure_runs
+from ...linear.kernels.targets_apart import add_target_terms, runs_of_targets
 from ...linear.spec import REST_BYTES, averages
 from ..recipe import describe_columns
 from ..spec import Fp8Args
@@ -286,26 +286,10 @@ class _Pass:
     def add_targets(self) -> None:
         """Each class sums its terms in sorted order. A bias is a weight whose hidden state is one."""
         head, out = self.head, self.out
-        keys, positions = self.keys.sort(stable=True)
-        lengths, ranks = torch.empty_like(keys), torch.empty_like(keys)
-        runs = dict(keys=keys, positions=positions, order=head.order, lengths=lengths, ranks=ranks)
-        halvings = head.tokens.bit_length()
-        launch(measure_runs, (cdiv(head.tokens, 256),), **runs, tokens=head.tokens, halvings=halvings, BLOCK=256)
+        runs = runs_of_targets(head, self.keys)
         for sums, source in ((out.linear_weight, head.source), (self.bias_sums, head.one.expand(head.tokens, 1))):
             if sums is not None:
-                launch(
-                    add_targets,
-                    (head.tokens, cdiv(source.shape[1], head.copy_columns)),
-                    out=sums,
-                    recomputed=sums,  # no rank names a row of it
-                    source=source,
-                    terms=self.terms,
-                    **runs,
-                    source_row_stride=source.stride(0),
-                    source_stride=source.stride(1),
-                    width=source.shape[1],
-                    COLUMNS=head.copy_columns,
-                )
+                add_target_terms(head, runs, self.terms, source, recomputed=sums, out=sums)  # no rank names a row
         if out.linear_bias is not None and self.bias_sums is not None:
             out.linear_bias[: self.loss.classes] = self.bias_sums
 

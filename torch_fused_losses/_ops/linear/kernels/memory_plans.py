@@ -162,7 +162,7 @@ def recompute_plan(
     hidden_bytes = int(sizes.hidden_bytes * (1 + (sizes.itemsize == 4) + 1.5 * sizes.weight_is_split(padded)))
     sum_bytes = grad_input * sizes.sum_bytes
     left = room - padded * (hidden_bytes + sum_bytes)
-    least_block = min(workspace_bytes // 3, padded * round_up(sizes.classes, 256) * sizes.itemsize)
+    least_block = min(workspace_bytes // 3, padded * round_up(sizes.classes, CLASS_UNIT) * sizes.itemsize)
     if left >= 0 and left + lent_bytes >= least_block:
         spare = min(left, left + lent_bytes - least_block, workspace_bytes // 8 + padded * sizes.sum_bytes * 2 // 5)
         wanted = split_capacity(padded, sizes.hidden, sizes.tilings.input, sizes.chip, whole_waves=False)
@@ -173,7 +173,7 @@ def recompute_plan(
         if chunks == 1:
             return RecomputePlan(rows, width, sum_rows, padded, 1)
         return RecomputePlan(rows, width, rows, padded, chunks)
-    columns, wide_sum = round_up(sizes.classes, 256), sizes.classes * sizes.hidden * (sizes.itemsize == 2) * 2
+    columns, wide_sum = round_up(sizes.classes, CLASS_UNIT), sizes.classes * sizes.hidden * (sizes.itemsize == 2) * 2
     rows = (room - wide_sum) // (columns * sizes.itemsize + hidden_bytes + sum_bytes)
     if rows >= _SHORTEST_FLOAT32_CHUNK:
         rows = even_chunk(sizes.tokens, rows)
@@ -183,7 +183,7 @@ def recompute_plan(
         rows, width = _recompute_block(sizes, padded, block_bytes)
         needed = cdiv(round_up(padded, rows) * sizes.sum_bytes, sizes.hidden * sizes.itemsize)
         if needed <= sizes.classes * 2 // 3:
-            borrowed = sizes.classes - (sizes.classes - needed) // 256 * 256
+            borrowed = sizes.classes - (sizes.classes - needed) // CLASS_UNIT * CLASS_UNIT
             return RecomputePlan(rows, width, rows, padded, cdiv(padded, rows), borrowed)
     block_bytes = workspace_bytes // 2
     rows, width = _recompute_block(sizes, (room - block_bytes) // (hidden_bytes + sum_bytes), block_bytes)

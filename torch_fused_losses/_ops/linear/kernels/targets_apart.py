@@ -140,6 +140,34 @@ def loss_of_picked(loss: Loss, ranks: Tensor, classes: int, class_weight: Tensor
     )
 
 
+def runs_of_targets(head: CompactHead, keys: Tensor) -> dict[str, Tensor]:
+    """The kernels' arguments that describe the sorted `keys`. A stable sort fixes the order of each sum."""
+    keys, positions = keys.sort(stable=True)
+    lengths, ranks, tokens = torch.empty_like(keys), torch.empty_like(keys), head.tokens
+    runs = dict(keys=keys, positions=positions, order=head.order, lengths=lengths, ranks=ranks)
+    launch(measure_runs, (cdiv(tokens, 256),), **runs, tokens=tokens, halvings=tokens.bit_length(), BLOCK=256)
+    return runs
+
+
+def add_target_terms(
+    head: CompactHead, runs: dict[str, Tensor], terms: Tensor, source: Tensor, recomputed: Tensor, out: Tensor
+) -> None:
+    """Add each term times its token's row of `source` to its target's row, unless a rank names a `recomputed` one."""
+    launch(
+        add_targets,
+        (head.tokens, cdiv(source.shape[1], head.copy_columns)),
+        out=out,
+        recomputed=recomputed,
+        source=source,
+        terms=terms,
+        **runs,
+        source_row_stride=source.stride(0),
+        source_stride=source.stride(1),
+        width=source.shape[1],
+        COLUMNS=head.copy_columns,
+    )
+
+
 class TargetTerms:
     """Each position's target, and its entry of the logits' gradient."""
 
@@ -167,12 +195,9 @@ class TargetTerms:
         )
 
     def add_to(self, out: Tensor, head: Head, coefficients: GradCoefficients, workspace_bytes: int) -> None:
-        """Stable sorts fix the order of each sum and the choice among equally frequent classes."""
+        """A stable sort fixes the choice among equally frequent classes."""
         compact, loss, tokens = self.head, self.head.loss, self.head.tokens
-        keys, positions = self.keys.sort(stable=True)
-        lengths, ranks = torch.empty_like(keys), torch.empty_like(keys)
-        runs = dict(keys=keys, positions=positions, order=compact.order, lengths=lengths, ranks=ranks)
-        launch(measure_runs, (cdiv(tokens, 256),), **runs, tokens=tokens, halvings=tokens.bit_length(), BLOCK=256)
+        runs = runs_of_targets(compact, self.keys)
 
         classes = min(FREQUENT_CLASSES, loss.classes, tokens)
         weight = head.linear_weight.new_empty((classes, compact.width))
@@ -182,7 +207,7 @@ class TargetTerms:
         launch(
             pick_frequent,
             (classes,),
-            starts=lengths.sort(descending=True, stable=True).indices,
+            starts=runs["lengths"].sort(descending=True, stable=True).indices,
             **runs,
             linear_weight=head.linear_weight,
             linear_bias=head.linear_bias,
@@ -195,22 +220,10 @@ class TargetTerms:
             width=compact.width,
             BLOCK=1024,
         )
-        picked = loss_of_picked(loss, ranks, classes, class_weight)
+        picked = loss_of_picked(loss, runs["ranks"], classes, class_weight)
         recomputed = torch.empty_like(weight)
         spare_bytes = max(workspace_bytes - 2 * weight.nbytes, workspace_bytes // 8)
         backward(
             Head(head.input, weight, bias), picked, coefficients, None, spare_bytes, Gradients(None, recomputed), False
         )
-        launch(
-            add_targets,
-            (tokens, cdiv(compact.width, compact.copy_columns)),
-            out=out,
-            recomputed=recomputed,
-            source=head.input,
-            terms=self.terms,
-            **runs,
-            source_row_stride=head.input.stride(0),
-            source_stride=head.input.stride(1),
-            width=compact.width,
-            COLUMNS=compact.copy_columns,
-        )
+        add_target_terms(compact, runs, self.terms, head.input, recomputed, out)
