@@ -1,11 +1,12 @@
 """Rearranging ids that lie in runs of unequal length, with shapes that the host knows and no wait for the device."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from .kept import kept_on_device
 
 
 class Batch(NamedTuple):
@@ -16,18 +17,16 @@ class Batch(NamedTuple):
     weights: Tensor | None
 
 
-@cache
-def _kept_on_device(numbers: tuple[int, ...], device: torch.device) -> Tensor:
-    """It is never freed, since a CUDA graph may hold its address."""
-    with torch.inference_mode(False):  # a later call may have to save it for backward
-        return torch.tensor(numbers, dtype=torch.int64, device="cpu").to(device, non_blocking=True)
+@kept_on_device
+def _kept(numbers: tuple[int, ...]) -> Tensor:
+    return torch.tensor(numbers, dtype=torch.int64, device="cpu")
 
 
 def constants(numbers: tuple[int, ...], like: Tensor) -> Tensor:
     """On the device of `like`. As a module's buffer, DDP would overwrite them and `to_empty` would lose them."""
     if torch.compiler.is_compiling() or type(like) is not Tensor:
         return torch.tensor(numbers, dtype=torch.int64, device=like.device)
-    return _kept_on_device(numbers, like.device)
+    return _kept(numbers, like.device)
 
 
 def starts_of(sizes: Tensor) -> Tensor:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Sequence
 from functools import cache, cached_property
 from itertools import accumulate
-from queue import SimpleQueue
-from threading import Thread
 
 import torch
 from torch import Tensor
 
+from ...common.kept import kept_on_device
 from ...common.kernels.plans import cdiv, round_up
 
 _MOST_SHIFT = 30
@@ -85,38 +84,6 @@ class Layout:
 layout_of = cache(Layout)
 
 
-def _copy(host: Tensor, device: torch.device) -> Tensor:
-    """On a stream of its own, so that it waits for no other work."""
-    if device.type != "cuda":
-        return host.to(device)
-    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
-        copy = host.to(device, non_blocking=True)
-        stream.record_event().synchronize()
-    return copy
-
-
-_directories: dict[tuple[str, torch.device], Tensor] = {}
-
-
-def directory_on(layout: str, device: torch.device) -> Tensor:
-    """It is never freed, since a CUDA graph may hold its address.
-
-    Nor may it lie in a graph's memory pool, where torch.compile puts all that this thread allocates while it warms a
-    graph up. So another thread makes it.
-    """
-    if (known := _directories.get((layout, device))) is not None:
-        return known
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError("run a step with this collection of tables before capturing one in a CUDA graph")
-    outcome: SimpleQueue[Tensor | Exception] = SimpleQueue()
-
-    def make() -> None:
-        try:
-            outcome.put(_copy(layout_of(layout).directory, device))
-        except Exception as error:
-            outcome.put(error)
-
-    Thread(target=make).start()
-    if isinstance(made := outcome.get(), Exception):
-        raise made
-    return _directories.setdefault((layout, device), made)
+@kept_on_device
+def directory_on(layout: str) -> Tensor:
+    return layout_of(layout).directory
