@@ -86,6 +86,7 @@ def one_rank(where):
 
     with world("nccl" if where == "cuda" else "gloo", torch.distributed.HashStore(), 0, 1) as group:
         yield group
+        torch.compiler.reset()  # NCCL cannot close while a graph holds its collectives
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import messages_of, traced
+from helpers import ROOT, messages_of, traced
 from ranks import fake_world, on_ranks
 from sharded_tables import CAPACITY, TABLES, batch_of, collection, mesh_of, whole, whole_tables
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -158,7 +158,8 @@ print(bags(torch.tensor([4 * rank], device=device), torch.tensor([[1]], device=d
 def test_a_bad_id_on_one_gpu_rank_ends_both(tmp_path, where):
     commands = ([sys.executable, "-c", BAD_ID_SCRIPT, tmp_path / "store", str(rank), where] for rank in range(2))
     processes = [
-        subprocess.Popen(each, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) for each in commands
+        subprocess.Popen(each, cwd=ROOT, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        for each in commands
     ]
     try:
         outputs = [process.communicate(timeout=120)[0] for process in processes]

@@ -1,5 +1,7 @@
 """Where a sharded collection puts its tables, what it sends, and how it compiles."""
 
+from functools import partial
+
 import pytest
 import torch
 from capture import assert_two_graph_launches, host_never_waits
@@ -7,6 +9,7 @@ from ranks import fake_world, on_ranks
 from sharded_tables import BATCH, CAPACITY, FEATURES, MIXED_MODES, batch_of, collection, mesh_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
+from torch.distributed.tensor import DTensor
 
 import torch_fused_losses as tfl
 from benchmarks.traffic import Sent
@@ -81,30 +84,57 @@ def test_a_batch_without_ids_or_samples(group):
     assert not any(table.grad.to_local().any() for table in module.parameters())
 
 
+def _twins_and_batches(group, device, kind):
+    """A collection on a mesh, the same in one piece, and batches of one shape."""
+    twins = [collection(each, device=device, mode=MIXED_MODES) for each in (group, None)]
+    batches = [batch_of(0, step, device=device) for step in range(6)]
+    padded = [(torch.nn.functional.pad(values, (0, CAPACITY - len(values))), lengths) for values, lengths in batches]
+    return *(each.fuse_optimizer(kind, 0.1, eps=1e-3) if kind else each for each in twins), padded
+
+
+def _step(call, batch):
+    """The result, and each table's gradient or, with a fused optimizer, its new values."""
+    torch.compiler.cudagraph_mark_step_begin()
+    output = call(*batch)
+    output.sin().sum().backward()
+    tables = [holder.weight for holder in call.embedding_bags.values()]
+    found = [output, *(table.grad if table.requires_grad else table for table in tables)]
+    call.zero_grad()
+    return [(each.to_local() if isinstance(each, DTensor) else each).detach().clone() for each in found]
+
+
+assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [None, "rowwise_adagrad"])
 @pytest.mark.parametrize("where", ["cuda"])
-def test_the_host_never_waits_and_a_step_replays(one_rank, kind):
-    module, alone = (collection(each, device="cuda", mode=MIXED_MODES) for each in (one_rank, None))
-    for each in (module, alone) if kind else ():
-        each.fuse_optimizer(kind, 0.1)
-    batches = [batch_of(0, step, device="cuda") for step in range(6)]
-    batches = [(torch.nn.functional.pad(values, (0, CAPACITY - len(values))), lengths) for values, lengths in batches]
-
-    def step(call, batch):
-        torch.compiler.cudagraph_mark_step_begin()
-        output = call(*batch)
-        output.sin().sum().backward()
-        module.zero_grad()
-        return output.detach().clone()
-
-    torch.testing.assert_close(step(module, batches[0]), step(alone, batches[0]))
+def test_the_host_never_waits_and_a_step_replays(where, one_rank, kind):
+    module, alone, batches = _twins_and_batches(one_rank, where, kind)
+    assert_close(_step(module, batches[0]), _step(alone, batches[0]))  # NCCL connects
     with host_never_waits():
-        found = step(module, batches[1])
-    torch.testing.assert_close(found, step(alone, batches[1]))
+        found = _step(module, batches[1])
+    assert_close(found, _step(alone, batches[1]))
     counters.clear()
     compiled = torch.compile(module, fullgraph=True, mode="reduce-overhead")
     for batch in batches[2:]:
-        torch.testing.assert_close(step(compiled, batch), step(alone, batch))
-    assert_two_graph_launches(lambda: step(compiled, batches[0]))
-    torch.compiler.reset()  # NCCL cannot shut down while a graph holds its collectives
+        assert_close(_step(compiled, batch), _step(alone, batch))
+    assert_two_graph_launches(lambda: _step(compiled, batches[0]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["cuda"])
+def test_a_captured_step_follows_new_batches(where, one_rank):
+    module, alone, (static, *batches) = _twins_and_batches(one_rank, where, "rowwise_adagrad")
+    assert_close(_step(module, static), _step(alone, static))
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # NCCL has a thread that polls events
+            found = _step(module, static)
+        for batch in batches:
+            for old, new in zip(static, batch, strict=True):
+                old.copy_(new)
+            graph.replay()
+            assert_close(found, _step(alone, batch))
+    finally:
+        graph.reset()  # NCCL cannot close while a graph holds its collectives

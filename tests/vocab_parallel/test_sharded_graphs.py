@@ -224,7 +224,6 @@ def test_reduce_overhead_captures_nccl_and_skips_no_graph(one_rank, options):
         return arguments("cuda", torch.bfloat16, (300,), ignored=ignored, group=one_rank, **options)
 
     assert_replays_without_a_skip(batch, dynamic=False)
-    torch.compiler.reset()  # NCCL cannot close while a graph holds its collectives
 
 
 @pytest.mark.gpu
