@@ -6,7 +6,7 @@ import pytest
 import torch
 from capture import assert_two_graph_launches, host_never_waits
 from ranks import fake_world, on_ranks
-from sharded_tables import BATCH, CAPACITY, FEATURES, MIXED_MODES, batch_of, collection, mesh_of
+from sharded_tables import BATCH, CAPACITY, FEATURES, MIXED_MODES, batch_of, collection, held_rows, mesh_of
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._dynamo.utils import counters
 from torch.distributed.tensor import DTensor
@@ -36,7 +36,7 @@ def test_a_rank_allocates_only_its_own_rows():
         state = module.fuse_optimizer("adam", 0.1).state_dict()
     for name, elements in {"split": 3 * 3, "theirs": 0, "ours": 7 * 5}.items():
         for key in (f"embedding_bags.{name}.{kind}" for kind in ("weight", "exp_avg", "exp_avg_sq")):
-            assert (state[key].shape, state[key].to_local().numel()) == (shapes[name], elements)
+            assert (state[key].shape, held_rows(state[key]).numel()) == (shapes[name], elements)
 
 
 @pytest.mark.parametrize(("rows", "id_bytes"), [(2**31, 4), (2**31 + 1, 8)])
@@ -81,7 +81,7 @@ def test_a_batch_without_ids_or_samples(group):
         output = module(torch.zeros(0, dtype=torch.int32), torch.zeros(len(FEATURES), size, dtype=torch.int32))
         output.sum().backward()
         assert len(output) == size and not output.any()
-    assert not any(table.grad.to_local().any() for table in module.parameters())
+    assert not any(held_rows(table.grad).any() for table in module.parameters())
 
 
 def _twins_and_batches(group, device, kind):

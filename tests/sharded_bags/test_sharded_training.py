@@ -10,18 +10,12 @@ import torch.distributed.checkpoint as dcp
 from helpers import examples_of
 from ranks import on_ranks
 from sharded_tables import TABLES, WIDTH, batch_of, collection, in_one_batch, mesh_of, whole, whole_tables
-from torch.distributed.checkpoint.state_dict import (
-    StateDictOptions,
-    get_model_state_dict,
-    get_state_dict,
-    set_state_dict,
-)
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import torch_fused_losses as tfl
 
-BY_TABLE = "sharded by table, so .* cannot reach it: shard it by row"
 SAMPLES = 4  # a step trains on this many ranks' batches, however many ranks there are
 
 
@@ -62,7 +56,7 @@ class Run:
         if compiled:
             tables.compile(fullgraph=True, backend="aot_eager")
         self.call = model if group is None else WRAPPERS[wrapper](model, group)
-        # `foreach` is the default on a GPU. It skips a whole list that starts with another rank's table.
+        # `foreach` is the default on a GPU.
         groups = [{"params": part.parameters()} for part in (model.dense, *([] if kind else [tables]))]
         self.optimizer = torch.optim.Adam(groups, lr=0.05, foreach=True)
 
@@ -193,7 +187,7 @@ def test_clipping_is_right_or_raises(group):
         module(*batch).square().mean().backward()
     norms = [torch.nn.utils.clip_grad_norm_(module.parameters(), 0.1) for module in (by_row, alone)]
     torch.testing.assert_close(norms[0].full_tensor(), norms[1])
-    with pytest.raises((RuntimeError, ValueError), match=BY_TABLE):
+    with pytest.raises(RuntimeError, match="sharded by table"):
         torch.nn.utils.clip_grad_norm_(by_table.parameters(), 0.1)
 
     names = {"torch": torch, "dist": dist, "mesh": mesh_of(group)}
@@ -204,19 +198,6 @@ def test_clipping_is_right_or_raises(group):
         names["clip_tables_"](module, 0.1)
         for ours, expected in zip(module.parameters(), alone.parameters(), strict=True):
             torch.testing.assert_close(whole(ours.grad, group), expected.grad)
-
-
-@on_ranks(2)
-def test_gathering_another_ranks_table_says_why_it_cannot(group):
-    module = collection(group, "table")
-    for name, table in whole_tables().items():
-        if (weight := module.embedding_bags[name].weight).to_local().numel():
-            assert torch.equal(weight.full_tensor(), table)
-        else:
-            with pytest.raises(RuntimeError, match=BY_TABLE):
-                weight.full_tensor()
-    with pytest.raises(RuntimeError, match=BY_TABLE):
-        get_model_state_dict(module, options=StateDictOptions(full_state_dict=True))
 
 
 @pytest.mark.parametrize("sharding", ["table", "row"])

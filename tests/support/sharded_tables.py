@@ -71,9 +71,14 @@ def pytorchs_bags(tables, values, lengths, weights=None, mode="sum"):
     return torch.cat(results, 1)
 
 
+def held_rows(tensor):
+    share = tensor.detach().to_local()
+    return getattr(share, "rows", share)
+
+
 def whole(tensor, group):
     """A table, its gradient or its state on every rank, on the CPU. None if no rank has one."""
     parts = [None] * group.size()
-    dist.all_gather_object(parts, None if tensor is None else tensor.detach().to_local().cpu(), group)
+    dist.all_gather_object(parts, None if tensor is None else held_rows(tensor).cpu(), group)
     parts = [part for part in parts if part is not None and part.numel()]
     return torch.cat(parts) if parts else None

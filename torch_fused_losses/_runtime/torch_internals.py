@@ -15,7 +15,6 @@ from torch._C._functorch import TransformType, get_interpreter_stack, unwrap_if_
 from torch._C._profiler import _RecordFunctionFast
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
-from torch.distributed.device_mesh import DeviceMesh
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.library import CustomOpDef
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -159,32 +158,18 @@ def start_all_to_all(tensor: Tensor, sent: list[int], received: list[int], group
     return torch.ops._c10d_functional.all_to_all_single(tensor, received, sent, group)
 
 
+def start_broadcast(tensor: Tensor, source: int, group: str) -> Tensor:
+    """In place. `source` is a rank in the group."""
+    return torch.ops._c10d_functional.broadcast_(tensor, source, group)
+
+
 def wait_for(started: Tensor) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(started)
 
 
-class _NoGroups(list[Any]):
-    """A mesh's names of its groups, which each collective indexes."""
-
-    why: str
-
-    def __getitem__(self, _: Any) -> Any:
-        raise RuntimeError(f"this tensor is {self.why}")
-
-
-torch.serialization.add_safe_globals([_NoGroups])  # a state dict's DTensors are pickled with their meshes
-
-
-def mesh_without_group(device_type: str, ranks: Sequence[int], why: str) -> DeviceMesh:
-    """For DTensors that never communicate. The public constructor has all processes make a group for it.
-
-    A collective raises with `why`. As the dimension's name, it is also in PyTorch's errors about mixing meshes.
-    """
-    with torch.device("cpu"):
-        mesh = DeviceMesh(device_type, ranks, mesh_dim_names=(why,), _init_backend=False)
-    mesh._dim_group_names = groups = _NoGroups()
-    groups.why = why
-    return mesh
+def tensor_without_data(subclass: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
+    """For a subclass whose `__torch_dispatch__` serves every op."""
+    return Tensor._make_wrapper_subclass(subclass, shape, dtype=like.dtype, device=like.device)
 
 
 def inline_when_compiled(

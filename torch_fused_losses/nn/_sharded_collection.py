@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Shard
 
 from .._ops.common.dtypes import statistics_dtype
 from .._ops.common.jagged import Batch
@@ -18,8 +18,8 @@ from .._ops.embedding_bag.spec import MOST_LOOKUPS, NO_SEED, SEEDS, STATES
 from .._ops.sharded_bags.agreement import agree
 from .._ops.sharded_bags.exchange import gather_batches, keep_own, return_results, to_capacity
 from .._ops.sharded_bags.layout import BY_ROW, choose_owners, lay_out, rows_of
+from .._ops.sharded_bags.owned_rows import OwnedRows, Ownership, Unwrap
 from .._runtime.checks import FLOATS, check_integer
-from .._runtime.torch_internals import mesh_without_group
 from ..functional._collection import checked_lookups, look_up, look_up_to_update
 from ._fused_optimizer import SHARDED, UNFROZEN, CollectedTable
 
@@ -28,10 +28,6 @@ _REPLACED = (
     "a table of a sharded collection, or its optimizer's state, has been replaced by one that is laid out otherwise: "
     "load checkpoints without assign=True, and keep the collection out of DistributedDataParallel and fully_shard"
 )
-_ON_ONE_RANK = (
-    "sharded by table, so full_tensor, full_state_dict and clip_grad_norm_ cannot reach it: shard it by row, or work "
-    "on to_local()"
-)
 
 
 class ShardedTable(CollectedTable):
@@ -39,24 +35,25 @@ class ShardedTable(CollectedTable):
 
     mesh: DeviceMesh
 
-    def __init__(
-        self, shape: tuple[int, int], held: range, mesh: DeviceMesh, placement: Placement, mode: str, **options: Any
-    ) -> None:
+    def __init__(self, shape: tuple[int, int], held: range, mesh: DeviceMesh, mode: str, **options: Any) -> None:
         super().__init__(*shape, _weight=torch.empty(shape, device="meta"), mode=mode)
-        self.held, self.mesh, self.placement = held, mesh, placement
+        self.held, self.mesh = held, mesh
         self.weight = torch.nn.Parameter(self._spread(torch.empty((len(held), shape[1]), **options)))
         self.reset_parameters()
 
     def _spread(self, rows: Tensor) -> Tensor:
         whole = torch.empty((self.num_embeddings, *rows.shape[1:]), device="meta")
-        return DTensor.from_local(rows, self.mesh, [self.placement], shape=whole.shape, stride=whole.stride())
+        return DTensor.from_local(rows, self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
     def _local(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor) or tensor.placements != (self.placement,):
+        if not isinstance(tensor, DTensor) or tensor.placements != (Shard(0),):
             raise RuntimeError(_REPLACED)
-        if (rows := tensor.to_local()).shape[0] != len(self.held):
+        if (rows := self._rows_of(tensor)) is None or rows.shape[0] != len(self.held):
             raise RuntimeError(_REPLACED)
         return rows
+
+    def _rows_of(self, tensor: DTensor) -> Tensor | None:
+        return None if isinstance(share := tensor.to_local(), OwnedRows) else share
 
     def reset_parameters(self) -> None:
         """Ranks that are seeded alike draw different rows, and their generators stay alike for what is built next."""
@@ -80,35 +77,33 @@ class ShardedTable(CollectedTable):
                         f"{prefix}{name} is another rank's shard, since torch.save writes only a rank's own rows: "
                         "save with torch.distributed.checkpoint, or give each rank a file of its own"
                     )
+                if current.is_meta and given.shape == current.shape:  # it will be assigned, and may be sharded by row
+                    own[prefix + name] = torch.empty_like(current, device=given.device).copy_(given.detach())
         super()._load_from_state_dict(state_dict | own, prefix, *rest)
 
 
-class AbsentTable(ShardedTable):
-    """A table that another rank owns, as a DTensor of which this rank has an empty shard.
+@torch.compiler.allow_in_graph
+def _owned_rows(tensor: DTensor) -> Tensor:
+    is_recorded = tensor.requires_grad and torch.is_grad_enabled()
+    with torch.set_grad_enabled(is_recorded):
+        share = tensor.to_local()
+    if not isinstance(share, OwnedRows):
+        raise RuntimeError(_REPLACED)
+    return Unwrap.apply(share) if is_recorded else share.rows
 
-    On the owner's mesh it would be simpler, and wrong. DTensor skips a whole `foreach` step whose first tensor is on
-    a mesh without this rank. With no gradient, an optimizer's `step` would fall behind here, and a checkpoint might
-    keep that copy. So the table's columns are dealt out to ranks that do not exist, and none is left for this one.
-    Pointwise ops and checkpoints take that as any empty shard, and what would need a collective raises.
-    """
 
-    def __init__(self, shape: tuple[int, int], owners_mesh: DeviceMesh, **options: Any) -> None:
-        self.owners_mesh, nobody = owners_mesh, range(dist.get_world_size(), dist.get_world_size() + shape[1])
-        mesh = mesh_without_group(owners_mesh.device_type, [*nobody, dist.get_rank()], _ON_ONE_RANK)
-        super().__init__(shape, range(0), mesh, Shard(1), **options)
+class OwnedTable(ShardedTable):
+    """One rank holds all its rows. The others have tensors too, so that their optimizers count the same steps."""
+
+    def __init__(self, shape: tuple[int, int], held: range, mesh: DeviceMesh, owner: int, **options: Any) -> None:
+        self.ownership = Ownership(owner, shape[0], mesh.get_local_rank(), mesh.size(), mesh.get_group().group_name)
+        super().__init__(shape, held, mesh, **options)
 
     def _spread(self, rows: Tensor) -> Tensor:
-        if rows.dim() == 1:  # a state with no columns, which no optimizer of PyTorch's sees
-            return DTensor.from_local(rows, self.owners_mesh, shape=torch.Size([self.num_embeddings]), stride=(1,))
-        shape, columns = torch.Size([self.num_embeddings, rows.shape[1]]), rows.new_empty((self.num_embeddings, 0))
-        return DTensor.from_local(columns, self.mesh, [self.placement], shape=shape, stride=(rows.shape[1], 1))
+        return super()._spread(OwnedRows(rows, self.ownership, self.ownership.shares[self.ownership.rank]))
 
-    def _local(self, tensor: Tensor) -> Tensor:
-        # torch 2.11 gives an empty shard's gradient other strides, and gathers it unless a product mends them.
-        product = tensor * 1 if tensor.requires_grad else tensor
-        if not isinstance(product, DTensor) or (nothing := product.to_local()).numel():
-            raise RuntimeError(_REPLACED)
-        return nothing.reshape(0, *tensor.shape[1:])
+    def _rows_of(self, tensor: DTensor) -> Tensor:
+        return _owned_rows(tensor)
 
 
 def _check_arguments(names: Mapping[str, Any], mesh: Any, sharding: Any, capacity: Any, device: Any) -> None:
@@ -169,14 +164,9 @@ class Shards:
         default = "meta" if torch.get_default_device().type == "meta" else mesh.device_type
         options["device"] = default if device is None else device
         held = rows_of(layout.rank, layout.ranks, shape[0], owner)
-        if owner == BY_ROW:
-            return ShardedTable(shape, held, mesh, Shard(0), **options)
-        owners_mesh = mesh_without_group(
-            mesh.device_type, [dist.get_global_rank(mesh.get_group(), owner)], _ON_ONE_RANK
-        )
-        if owner == layout.rank:
-            return ShardedTable(shape, held, owners_mesh, Replicate(), **options)
-        return AbsentTable(shape, owners_mesh, **options)
+        if owner == BY_ROW or layout.ranks == 1:
+            return ShardedTable(shape, held, mesh, **options)
+        return OwnedTable(shape, held, mesh, owner, **options)
 
     def _own_batch(self, given: Batch, table: Tensor, mode: str) -> tuple[Batch, str]:
         """Arguments that cannot be sent give way to empty bags and a complaint, which is raised once all know of it."""
