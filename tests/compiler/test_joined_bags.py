@@ -204,6 +204,46 @@ def test_what_stays_apart(graphs, program):
     assert set(graphs.ops()) == {"embedding_bag"} and len(graphs.ops()) > 1
 
 
+class OnlyTheFirst(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, first, second):
+        return first + second
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+DEAD_ENDS = {
+    "broadcast_tensors": lambda a, b: torch.broadcast_tensors(a, b)[0],
+    "meshgrid": lambda a, b: torch.meshgrid(a[0], b[0], indexing="ij")[0].sin(),
+    "atleast_3d": lambda a, b: torch.atleast_3d(a, b)[0].flatten(),
+    "a checkpoint": lambda a, b: checkpoint(lambda a, b: a * b.detach(), a, b, use_reentrant=False),
+    "an autograd function": OnlyTheFirst.apply,
+}
+
+
+@pytest.mark.parametrize("name", DEAD_ENDS)
+def test_a_result_that_gets_no_gradient_leaves_its_table_and_weights_without_one(graphs, name):
+    def program(**made):
+        return [DEAD_ENDS[name](*(bag(made, n, mode="sum", per_sample_weights=made["scales"][n]) for n in (0, 2)))]
+
+    made = arguments()
+    assert [each is None for each in outcome(program, made)[1:]] == [False, True, True] * 2
+    assert_same_meaning(program, made)
+    assert graphs.ops() == ["_joined_bags"]
+
+
+@pytest.mark.parametrize("join", [lambda bags: torch.cat(bags, 1), sum], ids=["side by side", "split"])
+def test_a_joined_call_that_gets_no_gradient_at_all(graphs, join):
+    def program(**made):
+        unused = join([bag(made, n, mode="sum", per_sample_weights=made["scales"][n]) for n in (0, 2)])
+        return [OnlyTheFirst.apply(made["w"][1][:5, :1].expand_as(unused), unused)]
+
+    assert_same_meaning(program, arguments())
+    assert graphs.ops() == ["_joined_bags"]
+
+
 def test_two_rounds_of_bags_are_two_calls(graphs):
     def program(**made):
         first = torch.cat([bag(made, 0), bag(made, 2)], 1)

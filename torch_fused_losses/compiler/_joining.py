@@ -43,8 +43,8 @@ def _is_only_a_template(node: Node, user: Node) -> bool:
     return operation(user) in _TAKE_A_TEMPLATE and node is not user.args[0]
 
 
-def _gets_a_gradient(node: Node) -> bool:
-    """In a joined call, the table of a result that leads to no output would get zeros in place of None."""
+def _may_get_a_gradient(node: Node) -> bool:
+    """For the table of a result that leads to no output, a joined call would fill a whole gradient and drop it."""
     waiting, seen = [node], {node}
     while waiting:
         for user in (source := waiting.pop()).users:
@@ -66,7 +66,7 @@ def _joinable(node: Node) -> _Bag | None:
         return None
     if given["padding_idx"] is not None or given["max_norm"] is not None:
         return None
-    if not node.users or (value(node).requires_grad and not _gets_a_gradient(node)):
+    if not node.users or (value(node).requires_grad and not _may_get_a_gradient(node)):
         return None
     batch, has_end = value(node).shape[0], offsets is not None and bool(given["include_last_offset"])
     if not known_number(batch):

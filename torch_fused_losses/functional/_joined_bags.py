@@ -1,6 +1,7 @@
 """Several calls of `F.embedding_bag` as one of a collection. Only the backends call it."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,10 +28,13 @@ def _(tensors: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _note_shapes(ctx: Any, inputs: tuple[list[Tensor]], output: Any) -> None:
+    ctx.set_materialize_grads(False)
     ctx.shapes = [tensor.shape for tensor in inputs[0]]
 
 
-def _split(ctx: Any, gradient: Tensor, _: Any) -> list[Tensor]:
+def _split(ctx: Any, gradient: Tensor | None, _: Any) -> list[Tensor | None]:
+    if gradient is None:
+        return [None] * len(ctx.shapes)
     parts = gradient.split([math.prod(shape) for shape in ctx.shapes])
     return [part.view(shape) for part, shape in zip(parts, ctx.shapes, strict=True)]
 
@@ -50,6 +54,38 @@ def _lengths(offsets: list[Tensor], sizes: Tensor, has_end: bool) -> Tensor:
     return lengths
 
 
+class _Results(torch.autograd.Function):
+    """Copies the results. Backward notes in `reached` which of them get a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, reached: set[int], *parts: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.reached = reached
+        # The program may view each result, or change it in place. Inductor fuses these copies into their readers.
+        return tuple(part.clone(memory_format=torch.contiguous_format) for part in parts)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.reached.clear()
+        ctx.reached.update(call for call, gradient in enumerate(gradients) if gradient is not None)
+        return None, *gradients
+
+
+class _Operands(torch.autograd.Function):
+    """`read` has each call's operand. One that no reached call reads gets None, as in eager, and not zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, reached: set[int], read: Sequence[int], *operands: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.reached, ctx.read = reached, read
+        return operands
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        used = {ctx.read[call] for call in ctx.reached}
+        return None, None, *(gradient if number in used else None for number, gradient in enumerate(gradients))
+
+
 def _joined_bags(
     tables: list[Tensor],
     features: list[int],
@@ -64,6 +100,11 @@ def _joined_bags(
 
     The lists after `tables` have an entry for each call. The last two are empty if the calls have no such thing.
     """
+    reached = set[int]()
+    if split:
+        tables = [*_Operands.apply(reached, features, *tables)]
+        if per_sample_weights:
+            per_sample_weights = [*_Operands.apply(reached, range(len(features)), *per_sample_weights)]
     values, sizes = _concatenate(inputs)
     weights = _concatenate(per_sample_weights)[0] if per_sample_weights else None
     if not offsets:
@@ -76,9 +117,7 @@ def _joined_bags(
     pooled = torch.ops.fused_losses.embedding_bag_collection(tables, features, values, lengths, weights, modes)
     if not split:
         return [pooled]
-    # The program may view each result, or change it in place. Inductor fuses these copies into their readers.
-    parts = pooled.split([tables[table].shape[1] for table in features], 1)
-    return [part.clone(memory_format=torch.contiguous_format) for part in parts]
+    return [*_Results.apply(reached, *pooled.split([tables[table].shape[1] for table in features], 1))]
 
 
 public_op(
