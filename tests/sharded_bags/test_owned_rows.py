@@ -43,9 +43,11 @@ def assert_same_state(module, alone):
     torch.testing.assert_close(get_model_state_dict(module, options=FULL), dict(alone.state_dict()))
 
 
-REDUCTIONS = [
+NOT_ELEMENTWISE = [
     lambda t: t.sum().item(),
     lambda t: t.sum(0),
+    lambda t: t.mean().item(),
+    lambda t: t.detach()[1].zero_(),
     lambda t: float(t.norm()),
     lambda t: bool(t.norm() == 0),
     lambda t: t.abs().max().item(),
@@ -59,7 +61,7 @@ REDUCTIONS = [
 
 
 @on_ranks(2, 4)
-def test_a_gather_is_right_and_a_reduction_raises(group):
+def test_a_gather_is_right_and_what_is_not_elementwise_raises(group):
     """On four ranks, one has no share of "tiny"."""
     (module, alone), (fused, fused_alone) = stepped(group, "table"), stepped(group, "table", "rowwise_adagrad")
     for name in ("a", "tiny"):
@@ -74,10 +76,9 @@ def test_a_gather_is_right_and_a_reduction_raises(group):
         for tensor, whole in zip(ours, expected, strict=True):
             torch.testing.assert_close(tensor.full_tensor(), whole)
             torch.testing.assert_close((2 * tensor).double().full_tensor(), 2 * whole.double(), rtol=1e-5, atol=1e-6)
-            torch.testing.assert_close(tensor.mean().item(), whole.mean().item(), rtol=1e-4, atol=1e-6)  # it gathers
-            for reduce in REDUCTIONS:
+            for use in NOT_ELEMENTWISE:
                 with pytest.raises(RuntimeError, match=BY_TABLE):
-                    reduce(tensor)
+                    use(tensor)
 
 
 @on_ranks(2)
@@ -119,6 +120,15 @@ def test_pytorchs_optimizers_with_accumulated_gradients(group):
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=False)
         assert_same_state(*pair)
+
+
+@on_ranks(2)
+def test_a_scaler_skips_on_every_rank_what_overflows_on_an_owner(group):
+    module, scaler = collection(group, "table"), torch.amp.GradScaler("cpu")
+    scaler.scale(module(*batch_of(group.rank())).sum()).backward()
+    module.embedding_bags["d"].weight.grad.to_local().rows.fill_(torch.inf)
+    scaler.step(torch.optim.SGD(module.parameters(), 0.1))
+    assert_same_state(module, collection(None))
 
 
 @on_ranks(2)

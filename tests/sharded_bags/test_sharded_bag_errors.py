@@ -80,6 +80,25 @@ def test_ranks_that_are_set_up_differently_fail(group):
             module(*batch)
 
 
+@on_ranks(4)
+def test_a_replaced_or_unfrozen_table_fails_on_every_rank(group):
+    module, batch = collection(group).fuse_optimizer("sgd", 0.1), batch_of(group.rank())
+    elsewhere = DeviceMesh.from_group(group, "cpu", mesh_dim_names=("another",))
+    for name, other in (
+        ("a", collection(group, "row")),
+        ("b", collection(group, "table")),
+        ("b", collection(group, mesh=elsewhere)),
+    ):
+        holder, own = module.embedding_bags[name], module.embedding_bags[name].weight
+        holder.weight = other.embedding_bags[name].weight.requires_grad_(False)
+        with pytest.raises(RuntimeError, match="laid out otherwise"):
+            module(*batch)
+        holder.weight = own
+    module.embedding_bags["a"].weight.requires_grad_()
+    with pytest.raises(RuntimeError, match="the table has no gradient"):
+        module(*batch)
+
+
 @on_ranks(2)
 def test_padding_does_not_count_against_capacity(group):
     values, lengths = batch_of(group.rank())

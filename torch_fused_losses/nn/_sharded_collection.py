@@ -21,7 +21,7 @@ from .._ops.sharded_bags.layout import BY_ROW, choose_owners, lay_out, rows_of
 from .._ops.sharded_bags.owned_rows import OwnedRows, Ownership, Unwrap
 from .._runtime.checks import FLOATS, check_integer
 from ..functional._collection import checked_lookups, look_up, look_up_to_update
-from ._fused_optimizer import SHARDED, UNFROZEN, CollectedTable
+from ._fused_optimizer import UNFROZEN, CollectedTable
 
 _MALFORMED = "the arguments have the wrong type or shape: an uncompiled call says which"
 _REPLACED = (
@@ -46,7 +46,7 @@ class ShardedTable(CollectedTable):
         return DTensor.from_local(rows, self.mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
 
     def _local(self, tensor: Tensor) -> Tensor:
-        if not isinstance(tensor, DTensor) or tensor.placements != (Shard(0),):
+        if not isinstance(tensor, DTensor) or tensor.placements != (Shard(0),) or tensor.device_mesh != self.mesh:
             raise RuntimeError(_REPLACED)
         if (rows := self._rows_of(tensor)) is None or rows.shape[0] != len(self.held):
             raise RuntimeError(_REPLACED)
@@ -78,7 +78,8 @@ class ShardedTable(CollectedTable):
                         "save with torch.distributed.checkpoint, or give each rank a file of its own"
                     )
                 if current.is_meta and given.shape == current.shape:  # it will be assigned, and may be sharded by row
-                    own[prefix + name] = torch.empty_like(current, device=given.device).copy_(given.detach())
+                    room = torch.empty_like(current, device=given.device, dtype=given.dtype)
+                    own[prefix + name] = room.copy_(given.detach())
         super()._load_from_state_dict(state_dict | own, prefix, *rest)
 
 
@@ -195,20 +196,19 @@ class Shards:
         self, holders: list[ShardedTable], given: Batch, mode: str, fused: tuple[Optimizer, Tensor] | None
     ) -> Tensor:
         """`fused` is the optimizer that backward runs, and its anchor."""
-        held, needs_gradient = [holders[n] for n in self.held], any(h.weight.requires_grad for h in holders)
-        tables, is_trained = [h._local(h.weight) for h in held], needs_gradient and torch.is_grad_enabled()
+        # Every rank looks at every table, so that none waits in a collective for one that has refused.
+        rows, needs_gradient = [h._local(h.weight) for h in holders], any(h.weight.requires_grad for h in holders)
+        if needs_gradient and fused is not None:
+            raise RuntimeError(UNFROZEN)
+        tables, is_trained = [rows[n] for n in self.held], needs_gradient and torch.is_grad_enabled()
         gathered = self._gather(given, tables[0], mode, is_trained or fused is not None)
         own = keep_own(gathered, self.layout, statistics_dtype(tables[0]))
         if fused is None:
             # The others' tables get empty gradients, which also brings this rank into backward if its own are frozen.
-            absent = [holders[n]._local(holders[n].weight) for n in self.absent] if is_trained else []
+            absent = [rows[n] for n in self.absent] if is_trained else []
             pooled = look_up(tables + absent, self.features, *own, self.mode)
         else:
-            if any(holder._was_sharded for holder in holders):
-                raise RuntimeError(SHARDED)
-            if needs_gradient:
-                raise RuntimeError(UNFROZEN)
-            optimizer, anchor = fused
+            (optimizer, anchor), held = fused, [holders[n] for n in self.held]
             rule, names = optimizer.rule, STATES[optimizer.rule.kind]
             states = [h._local(state) for name in names for h in held if (state := h._buffers.get(name)) is not None]
             if rule.seed != NO_SEED:  # or the same elements of each rank's shard would round alike

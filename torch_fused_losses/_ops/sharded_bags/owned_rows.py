@@ -4,28 +4,32 @@ DTensor has no placement for a tensor that lies whole on one rank. So such a tab
 `OwnedRows` stands in for each rank's share. DTensor hands it every op, and all ranks then do the same:
 
     elementwise ops     run on `rows`, with no collective
-    gathers and copies  move the rows between the owner and the shares
+    full_tensor, copy_  move the rows between the owner and the shares
     anything else       raises, since it would take the owner's rows for a share
 """
 
 from collections.abc import Sequence
 from functools import cache
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ..._runtime.torch_internals import start_all_to_all, start_broadcast, tensor_without_data, wait_for
 from .layout import BY_ROW, rows_of
 
 _REFUSED = (
-    "a tensor that is sharded by table takes only elementwise ops among tensors of one owner, and not this {}: shard "
-    "it by row, gather it with full_tensor(), or work on to_local().rows, which is empty except on its owner"
+    "a tensor sharded by table takes only elementwise ops among tensors of one owner, and this one needs {}: "
+    "shard it by row, gather it with full_tensor(), or work on to_local().rows, which is empty except on its owner"
 )
 # PyTorch does not tag these as pointwise.
 _ELEMENTWISE = frozenset(
-    "alias detach clone _to_copy copy zero fill normal uniform empty_like zeros_like ones_like full_like rand_like "
-    "randn_like _fused_sgd _fused_adagrad _fused_adam _fused_adamw _amp_foreach_non_finite_check_and_unscale".split()
+    "alias detach clone _to_copy copy zero fill masked_fill normal uniform empty_like zeros_like ones_like full_like "
+    "rand_like randn_like _fused_sgd _fused_adagrad _fused_adam _fused_adamw "
+    "_amp_foreach_non_finite_check_and_unscale".split()
 )
 _NEW = {f"new_{kind}": getattr(torch, f"{kind}_like") for kind in ("empty", "zeros", "ones")}
 _NEW["new_empty_strided"] = torch.empty_like
@@ -80,7 +84,7 @@ class OwnedRows(Tensor):
             return first.holding(_NEW[name](first.rows, **kwargs)) if is_alike else op(first.rows, *args[1:], **kwargs)
         if name == "constant_pad_nd" and args[1][:-1] == [0] * (2 * first.dim() - 1):  # a short share, for a gather
             return OwnedRows(first.rows, first.ownership, first.shape[0] + args[1][-1])
-        if name == "all_gather_into_tensor":
+        if name == "all_gather_into_tensor" and _is_asked_for():
             return _all_shares(first)
         # Within DTensor's dispatch, and in inference mode, composite ops such as `pad` and `to` arrive whole.
         if (found := op.decompose(*args, **kwargs)) is NotImplemented:
@@ -172,6 +176,11 @@ def _from_shares(owned: OwnedRows, share: Tensor) -> OwnedRows:
     sent = share.expand(owned.shape).to(owned.rows).contiguous()
     owned.rows.copy_(wait_for(start_all_to_all(sent, as_holder, as_owner, owned.ownership.group)))
     return owned
+
+
+def _is_asked_for() -> bool:
+    """DTensor also gathers unasked, as for `table[0]`. A write to that would be lost, and a lone rank would hang."""
+    return any(frame.f_code is DTensor.redistribute.__code__ for frame, _ in walk_stack(currentframe()))
 
 
 def _all_shares(owned: OwnedRows) -> Tensor:
