@@ -33,7 +33,8 @@ SUITES = {
         *map(_case, (sized(16384, 2048, 128256), sized(12000, 1536, 151936), *LINEAR[2:])),
         _case(replace(LINEAR[1], rows="peaked")),
         # Near the least sizes that get 8 bits.
-        *map(_case, (sized(1024, 4096, 128256), sized(2048, 1024, 151936), sized(16384, 4096, 20000))),
+        *map(_case, (sized(1024, 4096, 128256), sized(3072, 1024, 151936))),
+        *map(_case, (sized(16384, 4096, 20000), sized(16384, 1024, 32768))),
     ]
 }
 

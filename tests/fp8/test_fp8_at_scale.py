@@ -87,7 +87,7 @@ def test_a_step_replays_as_a_cuda_graph(precision, dynamic):
 
 @pytest.mark.gpu
 def test_the_benchmark_times_each_precision(tmp_path):
-    options = "--shape 4096x1024x50257 --use fp8 --contenders ours ours-fp8 --rounds 1 --out"
+    options = "--shape 8192x1024x50257 --use fp8 --contenders ours ours-fp8 --rounds 1 --out"
     benchmark.main([*options.split(), str(tmp_path)])
     rows = json.loads((tmp_path / "results.json").read_text())["results"][0]["contenders"]
     assert list(rows) == ["ours", "ours-fp8", "ours-fp8-1GiB"]

@@ -69,6 +69,7 @@ def test_each_reason(monkeypatch):
         _reason((16384, 4096, 8192)),
         _reason((16384, 768, 32000)),
         _reason((512, 4096, 128256)),
+        _reason((1024, 4096, 32768)),
         _reason(workspace_bytes=2**26),
         _reason(dtype=torch.float16),
         _reason(reduction="none"),
@@ -83,6 +84,7 @@ def test_each_reason(monkeypatch):
 it gains nothing below a hidden size of 768
 it gains nothing on so few classes
 it gains nothing on so few classes
+it gains nothing on so few tokens
 it gains nothing on so few tokens
 workspace_bytes holds too small a share of the tokens: raise it
 the 8-bit matmuls start from bfloat16 operands, and these are torch.float16
