@@ -33,7 +33,8 @@ def _refuse_second_derivatives() -> None:
 
 def save_for_backward(ctx: Any, saved: tuple[Any, ...]) -> None:
     """Save a group. Its tensors go through autograd, which checks that they stay unchanged and runs hooks on them."""
-    spec = spec_of(type(saved)).without_lists(saved)
+    if (spec := spec_of(type(saved))).has_lists:
+        spec = spec.without_lists(spec.flatten(saved))
     flat, tensors, kinds = spec.flatten(saved), [], []
     for position in spec.tensor_positions:
         if (tensor := flat[position]) is not None:
@@ -89,8 +90,8 @@ def backward_by_name(
     """Run `differentiate`, and put its gradients in the order of the `arguments`. A misspelt name is a `KeyError`."""
     needs_by_position = ctx.needs_input_grad
     gradients = [None] * len(needs_by_position)
-    if arguments.has_lists:
-        gradients = [_if_needed(None, need) for need in needs_by_position]
+    for position in arguments.list_positions:
+        gradients[position] = _if_needed(None, needs_by_position[position])
     for grad_output in _tensors_in(grad_outputs) if results.has_lists else grad_outputs:
         if grad_output is not None:
             break

@@ -73,12 +73,13 @@ class Gate:
 
     def admit(self, args: Sequence[Any]) -> Sequence[Any]:
         """The arguments as dense memory on one device. After the op, `write_back` must see them."""
-        if not self.written and _are_plain(args, self._positions):
+        are_plain = _are_plain(args, self._positions)
+        if are_plain and not self.written:
             return args
-        admitted, device = list(args), args[0].device
-        for parameter in self._parameters:
+        admitted = list(args)
+        for parameter in () if are_plain else self._parameters:
             if not _are_plain(args, [parameter.position]):
-                admitted[parameter.position] = self._dense(parameter, args[parameter.position], device)
+                admitted[parameter.position] = self._dense(parameter, args[parameter.position], args[0].device)
         if self.written:
             self._separate(admitted)
         return admitted

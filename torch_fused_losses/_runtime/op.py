@@ -12,6 +12,7 @@ from .autograd import Differentiate, backward_by_name, mark_differentiable, refu
 from .runner import Implementations, Passes, Runner, runs_kernels
 from .spec import Results, Spec, spec_of
 from .torch_internals import (
+    any_requires_grad,
     direct_apply,
     inline_when_compiled,
     is_observed,
@@ -78,12 +79,12 @@ class Op(Generic[Args, Out]):
         """`function` as PyTorch calls it."""
         return lambda *flat, **_: function(self.arguments.unflatten(flat))
 
-    def _without_lists(self, args: Args) -> tuple[Runner, list[Any]]:
-        runner = self._runner_for(self.arguments.without_lists(args))
+    def _without_lists(self, args: Args, flat: Sequence[Any]) -> tuple[Runner, list[Any]]:
+        runner = self._runner_for(self.arguments.without_lists(flat))
         return runner, runner.arguments.flatten(args)
 
     def _trace(self, args: Args) -> Any:
-        runner, flat = self._without_lists(args)
+        runner, flat = self._without_lists(args, self.arguments.flatten(args))
         return runner.trace(flat)
 
     def _run(self, args: Args, flat: Sequence[Any]) -> Any:
@@ -91,7 +92,7 @@ class Op(Generic[Args, Out]):
             self._before(args)
         if self._settle is not None and (settled := self._settle(args)) is not args:
             args, flat = settled, self.arguments.flatten(settled)
-        runner, flat = self._without_lists(args) if self._has_lists else (self._runner, flat)
+        runner, flat = self._without_lists(args, flat) if self._has_lists else (self._runner, flat)
         return runner.run(flat, is_empty=0 in self._sizes(args))
 
     def _run_named(self, args: Args, flat: Sequence[Any]) -> Any:
@@ -144,16 +145,28 @@ class Op(Generic[Args, Out]):
             setup_context=lambda ctx, inputs, output: mark_differentiable(ctx, output, ()),
         )
 
+    def _lists_need_dispatcher(self, flat: Sequence[Any]) -> bool:
+        """As `is_observed`, or for a gradient: only the dispatcher's autograd looks into lists."""
+        if torch.compiler.is_compiling() or self.results.has_lists:
+            return True
+        items, lists = list(flat), []
+        for position in reversed(self.arguments.list_positions):
+            lists.append(flat[position] or [])
+            items[position : position + 1] = lists[-1]
+        return is_observed(items) or (torch.is_grad_enabled() and any_requires_grad(*lists))
+
     def __call__(self, args: Args) -> Out:
         flat = self.arguments.flatten(args)
         refuse_transforms(flat)
-        # Only the dispatcher's autograd looks into lists.
-        if self._has_lists or is_observed(flat):
+        if self._lists_need_dispatcher(flat) if self._has_lists else is_observed(flat):
             return self.results.unpack(self.definition(*flat))
-        if written := self._runner.gate.written:
-            tensors = (flat[parameter.position] for parameter in written)
-            torch.autograd.graph.increment_version([tensor for tensor in tensors if tensor is not None])
-        return self.results.unpack(self._run_named(args, flat) if self._apply is None else self._apply(flat))
+        for parameter in self._runner.gate.written:
+            if (written := flat[parameter.position]) is not None:
+                torch.autograd.graph.increment_version(written)
+        # `setup` cannot tell that nothing is recorded, and would go through each item of a list.
+        if self._apply is None or (self._has_lists and not torch.is_grad_enabled()):
+            return self.results.unpack(self._run_named(args, flat))
+        return self.results.unpack(self._apply(flat))
 
 
 def op(

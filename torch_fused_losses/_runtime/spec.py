@@ -112,7 +112,8 @@ class Spec(Generic[Group]):
         self._make, self.leaves = make, layout.leaves
         self.names = [leaf.name for leaf in self.leaves]
         self.positions = {name: position for position, name in enumerate(self.names)}
-        self.has_lists = any(leaf.is_list for leaf in self.leaves)
+        self.list_positions = [at for at, leaf in enumerate(self.leaves) if leaf.is_list]
+        self.has_lists = bool(self.list_positions)
         self.tensor_positions = [at for at, leaf in enumerate(self.leaves) if leaf.kind is Tensor and not leaf.is_list]
 
         source = Source()
@@ -122,14 +123,12 @@ class Spec(Generic[Group]):
         lines = [f"{as_tuple(variables)} = flat", f"return {layout.putting_together([*variables], source)}"]
         self.unflatten = source.define("unflatten", "flat", lines)
 
-    def without_lists(self, value: Group) -> "Spec[Group]":
-        """The spec of this one value, in which each item of a list is a leaf of its own."""
+    def without_lists(self, flat: Sequence[Any]) -> "Spec[Group]":
+        """The spec of this one flattened value, in which each item of a list is a leaf of its own."""
         if not self.has_lists:
             return self
-        pairs = zip(self.leaves, self.flatten(value), strict=True)
-        return spec_of(
-            self._make, *[(leaf.name, len(items)) for leaf, items in pairs if leaf.is_list and items is not None]
-        )
+        lengths = [(self.names[at], len(flat[at])) for at in self.list_positions if flat[at] is not None]
+        return spec_of(self._make, *lengths)
 
     def schema(self) -> str:
         """The leaves as the arguments of an op's schema."""

@@ -24,6 +24,7 @@ _ORDINARY = frozenset((Tensor, torch.nn.Parameter, int, float, bool, str, torch.
 _BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")  # set under `is_grads_batched`
 _LONGEST_DEVICE_MESSAGE = 254  # CUDA's assert refuses more, even if its condition holds
 
+any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad  # of the tensors in these lists
 has_storage: Callable[[Tensor], bool] = torch._C._has_storage
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor  # autograd's zeros, which have a null address
 profiler_range = _RecordFunctionFast  # unlike `record_function`, it costs next to nothing while no profiler runs
@@ -128,6 +129,14 @@ def release_saved_tensors(ctx: Any) -> None:
 
 def is_traced_for_a_compiler(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor)
+
+
+def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Whether its arguments have the types, shapes, strides, dtypes, devices and lazy flags of these, and are distinct.
+
+    It is Dynamo's guard, which holds no tensor. It may also say no after a change of mode, such as autocast.
+    """
+    return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def version_of(tensor: Tensor) -> int:

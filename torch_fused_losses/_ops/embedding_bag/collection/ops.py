@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
-from ...._runtime.op import op
+from ...._runtime.op import Op, op
 from ...._runtime.runner import runs_kernels
+from ...._runtime.torch_internals import any_requires_grad
 from .layout import directory_on, layout_of, layout_text, tables_of
 from .passes import PASSES, Passes
 from .spec import (
@@ -20,7 +21,7 @@ from .spec import (
     Upstream,
     WeightGradientArgs,
 )
-from .table_lists import TablesOp, check_tables, find_tables, requires_grad, sizes
+from .table_lists import check_tables, find_tables, sizes
 
 
 def pool(
@@ -41,7 +42,7 @@ def _pool_features(passes: Passes, args: CollectionArgs) -> PooledFeatures:
     return pool(passes, args.tables, args.found, args.jagged)
 
 
-pool_features = TablesOp("_embedding_bag_collection", PASSES, _pool_features, sizes=sizes, settle=find_tables)
+pool_features = Op("_embedding_bag_collection", PASSES, _pool_features, sizes=sizes, settle=find_tables)
 pool_features.register_fake(lambda args: fake_pool(args.tables, args.features, args.jagged))
 
 
@@ -75,7 +76,7 @@ def like_weights(jagged: Jagged) -> Tensor:
     return jagged.weights.new_empty(jagged.weights.shape)
 
 
-weight_gradients = TablesOp(
+weight_gradients = Op(
     "_embedding_bag_collection_weights_backward", PASSES, _weight_gradients, sizes=sizes, settle=find_tables
 )
 weight_gradients.register_fake(lambda args: like_weights(args.jagged))
@@ -93,7 +94,7 @@ class _Saved(NamedTuple):
 def _setup(ctx: Any, args: CollectionArgs, out: PooledFeatures) -> None:
     tables, features, jagged, _ = args
     layout = ""
-    if any(map(requires_grad, tables)):
+    if any_requires_grad(tables):
         shapes = [(table.shape[0] if table.requires_grad else 0, table.shape[1]) for table in tables]
         layout = layout_text(shapes, features, jagged.modes)
     read = tables if jagged.weights is not None and jagged.weights.requires_grad else []

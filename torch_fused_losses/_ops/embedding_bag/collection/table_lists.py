@@ -5,32 +5,29 @@ An op reads a few facts of every table, in loops that run in C. Facts that it ha
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ...._runtime.autograd import refuse_transforms
 from ...._runtime.gate import Gate
-from ...._runtime.op import Args, Op, Out
 from ...._runtime.runner import runs_kernels
 from ...._runtime.spec import Leaf
-from ...._runtime.torch_internals import is_observed
+from ...._runtime.torch_internals import likeness_test
 from ..spec import STATES, Rule
 from ..steps import check_states
 from .layout import directory_on, layout_of, layout_text, tables_of
 from .spec import PLACE_BIAS, Found
 
 _MOST_KNOWN = 256
-_shape, _dtype, requires_grad = attrgetter("shape"), attrgetter("dtype"), attrgetter("requires_grad")
 
 
 class _Known(NamedTuple):
     found: Found  # without its directory
     origin: int  # the first table that has rows
+    are_alike: Callable[..., bool]
 
 
 _known: dict[tuple[Any, ...], _Known] = {}
@@ -91,26 +88,19 @@ def _survey(tensors: list[Tensor], count: int, features: str, modes: str, by_row
         starts += layout.slot_starts(distances, is_by_row)
         align = align if is_by_row else math.gcd(align, *distances)
     places = struct.pack(f"<{len(starts)}q", *[PLACE_BIAS + 16 * start for start in starts])
-    return _Known(Found(text, None, int.from_bytes(places, "little"), align), origin)
+    return _Known(Found(text, None, int.from_bytes(places, "little"), align), origin, likeness_test(tensors))
 
 
-def _facts(tensors: list[Tensor]) -> tuple[Any, ...] | None:
-    """All that the checks and a survey depend on.
-
-    An address tells the device, but not that the memory is whole: a storage that shrinks may get its old one again.
-    """
+def _memory(tensors: list[Tensor]) -> tuple[Any, ...] | None:
+    """An address does not tell that the memory is whole: a storage that shrinks may get its old one again."""
     try:
-        if all(map(Tensor.is_contiguous, tensors)) and not any(map(Tensor.is_neg, tensors)):
-            return (
-                *map(Tensor.data_ptr, tensors),
-                *map(Tensor.storage_offset, tensors),
-                *map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)),
-                *map(_shape, tensors),
-                *map(_dtype, tensors),
-            )
+        return (
+            *map(Tensor.data_ptr, tensors),
+            *map(Tensor.storage_offset, tensors),
+            *map(UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)),
+        )
     except RuntimeError:  # one has no dense memory
-        pass
-    return None
+        return None
 
 
 def find_tables(args: Any, states: Sequence[Tensor] = (), rule: Rule | None = None, writes: bool = False) -> Any:
@@ -120,8 +110,8 @@ def find_tables(args: Any, states: Sequence[Tensor] = (), rule: Rule | None = No
     """
     tables, modes, kind = args.tables, args.jagged.modes, rule and rule.kind
     given, count, copies = [*tables, *states] if writes else tables, len(tables), []
-    key = args.features, modes, kind, writes, _facts(given)
-    if (known := _known.get(key)) is None:
+    key = args.features, modes, kind, writes, _memory(given)
+    if (known := _known.get(key)) is None or not known.are_alike(*given):
         check_tables(tables, args.features, modes)
         if rule is not None:
             _check_written(tables, states, rule)
@@ -141,27 +131,3 @@ def find_tables(args: Any, states: Sequence[Tensor] = (), rule: Rule | None = No
     found = Found(layout, directory_on(layout, origin.device), places, align)
     firsts = {} if rule is None else {"states": given[count + known.origin :: count]}
     return args._replace(tables=[origin, *copies], found=found, **firsts)  # the list keeps the copies alive
-
-
-class TablesOp(Op[Args, Out]):
-    """Its first argument is a list of tables. It goes around the dispatcher unless one of them needs a gradient."""
-
-    def __call__(self, args: Args) -> Out:
-        if torch.compiler.is_compiling():
-            return super().__call__(args)
-        flat = self.arguments.flatten(args)
-        items = list[Any]()
-        for value in flat:
-            if type(value) is list:
-                items += value
-            else:
-                items.append(value)
-        is_recorded = self._apply is not None and torch.is_grad_enabled()
-        if is_observed(items) or (is_recorded and any(map(requires_grad, flat[0]))):
-            return super().__call__(args)
-        refuse_transforms(items)
-        for parameter in self._runner.gate.written:
-            torch.autograd.graph.increment_version(flat[parameter.position])
-        if is_recorded and self._apply is not None:
-            return self.results.unpack(self._apply(flat))
-        return self.results.unpack(self._run_named(args, flat))

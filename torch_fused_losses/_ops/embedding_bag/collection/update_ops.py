@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...._runtime.autograd import GradientsByName, Needs, load_saved, save_for_backward
+from ...._runtime.op import Op
 from ..pending_lookups import note_step
 from ..spec import Update
 from ..steps import await_step, before_lookup, check_scalars, check_single, take_step
 from .ops import check_width, fake_pool, like_weights, pool, weight_gradients
 from .passes import PASSES, Passes
 from .spec import Counter, Jagged, LookupArgs, LookupResults, UpdateArgs, Upstream, WeightGradientArgs
-from .table_lists import TablesOp, find_tables, sizes
+from .table_lists import find_tables, sizes
 
 
 def _look_up(passes: Passes, args: LookupArgs) -> LookupResults:
@@ -19,7 +20,7 @@ def _look_up(passes: Passes, args: LookupArgs) -> LookupResults:
     return LookupResults(pool(passes, args.tables, args.found, args.jagged, counter), counter.seen)
 
 
-collection_to_update = TablesOp(
+collection_to_update = Op(
     "_embedding_bag_collection_to_update",
     PASSES,
     _look_up,
@@ -48,7 +49,7 @@ def _step(passes: Passes, args: UpdateArgs) -> Tensor:
     return grad_weights
 
 
-_update = TablesOp(
+_update = Op(
     "_embedding_bag_collection_update_",
     PASSES,
     _step,
