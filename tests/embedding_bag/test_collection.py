@@ -66,7 +66,7 @@ def test_lengths_in_several_blocks(kernel_device, monkeypatch):
 def test_tables_without_rows_or_features(device):
     tables = {"none": (0, 4), "unread": (3, 5), "read": (9, 8)}
     module = collection(device, tables, {"a": "read", "b": "none"})
-    made = batch(module, lengths=[[2, 3], [0, 0]])
+    made = batch(module, lengths=[[3], [0]])  # two bags in one tile, so the empty one idles beside the other
     assert_matches(module, made)
     Training(module, "adam").assert_step(made)
 
@@ -94,6 +94,16 @@ def test_tables_of_any_layout(device, kind):
         table = memory.view(width, rows).T if kind == "transposed" else memory.view(rows, width)
         module.embedding_bags[name].weight = torch.nn.Parameter(table._neg_view() if kind == "negated" else table)
     assert_matches(module, batch(module, weighted=True))
+
+
+@pytest.mark.parametrize("view", [torch.t, torch._neg_view, lambda table: table.view(9, 4)], ids=["t", "neg", "view"])
+def test_a_known_tables_memory_may_be_read_in_another_way(device, view):
+    module = collection(device, {"a": (5, 4), "b": (6, 6)})
+    holder = module.embedding_bags["b"]
+    assert_matches(module, batch(module))
+    holder.weight = torch.nn.Parameter(view(holder.weight.detach()))
+    module.zero_grad()
+    assert_matches(module, batch(module))
 
 
 @pytest.mark.parametrize("kind", ["a slice", "an odd slice", "transposed", "expanded"])

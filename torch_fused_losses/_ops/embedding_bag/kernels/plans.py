@@ -1,6 +1,6 @@
 """Launch plans of the embedding bag. They put no guard on the number of bags or lookups, which may be symbolic."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -9,6 +9,7 @@ from ...._runtime.lengths import at_least
 from ...common.kernels.plans import cdiv, covering_power_of_two, round_up
 
 PIECE = 256  # lookups of a long bag that are pooled apart from the rest
+REGISTERS = 128  # of a collection's threads, of which 16 warps then fit a multiprocessor
 
 _VECTOR = 4  # elements, also of 16 bits: the float32 sums beside them then need no other layout
 _LINE = 32  # elements
@@ -35,6 +36,13 @@ class Tiling(NamedTuple):
     columns: int
     steps: int  # lookups that each row has in flight
     warps: int
+    # For each thread. Left to choose, the assembler saves some by waiting for each load before it starts the next.
+    registers: int | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """For a kernel that walks. Inductor takes no option but the warps, so only a collection's names registers."""
+        sizes = dict(ALIGN=self.align, STRIPES=self.stripes, ROWS=self.rows, COLUMNS=self.columns, STEPS=self.steps)
+        return sizes | {"num_warps": self.warps} | ({} if self.registers is None else {"maxnreg": self.registers})
 
     def programs(self, rows: int, width: int) -> tuple[int]:
         return (cdiv(rows, self.rows) * cdiv(width, self.stripes * self.columns),)
@@ -60,6 +68,13 @@ def walk_tiling_for(
 
 def walk_tiling(source: Tensor, *others: Tensor, whole_rows: bool = False, with_winners: bool = False) -> Tiling:
     return walk_tiling_for(source.shape[1], source.itemsize, alignment(source, *others), whole_rows, with_winners)
+
+
+def collection_pool_tiling(width: int, itemsize: int, align: int) -> Tiling:
+    """A program must first find its tables, which a larger tile does less often. Most bags need only a few steps."""
+    tiling = walk_tiling_for(width, itemsize, align, spans=2)
+    steps = max(2, tiling.steps // 2)
+    return tiling._replace(rows=2 * tiling.rows, steps=steps, warps=2 * tiling.warps, registers=REGISTERS)
 
 
 def lookup_tiling_for(width: int, align: int) -> Tiling:

@@ -49,19 +49,28 @@ def merge(pool, later, MAX: tl.constexpr):
 
 
 @triton.jit
+def read_ids(ids, start, end, STEPS: tl.constexpr):
+    found = ()
+    for i in tl.static_range(STEPS):
+        found += (tl.load(ids + plus(start, i), plus(start, i) < end, other=0),)  # type: ignore[assignment]
+    return found
+
+
+@triton.jit
 def read_lookup(
-    table, ids, weights, layout, position, present, columns, inside, MAX: tl.constexpr, ALIGN: tl.constexpr
+    table, weights, layout, position, row, present, columns, inside, MAX: tl.constexpr, ALIGN: tl.constexpr
 ):
     """One lookup for each row of the tile, as a pool."""
     table_rows, row_stride, stride, padding = layout
-    row = tl.load(ids + position, present, other=0).to(tl.int64)
+    row = row.to(tl.int64)
     valid = row.to(tl.uint64, bitcast=True) < tl.cast(table_rows, tl.uint64)
     counts = present & valid & (row != padding)
     at = table + element(row, columns, row_stride, stride, ALIGN)
     values = tl.load(at, counts & inside, other=-float("inf") if MAX else 0.0).to(tl.float32)
     if weights is not None:
         values *= tl.load(weights + position, counts, other=0.0).to(tl.float32)
-    return values, position, counts.to(tl.int32), tl.where(counts, position, tl.where(valid, NOWHERE, BAD_INDEX))
+    first = tl.where(counts, position, tl.where(present & ~valid, BAD_INDEX, NOWHERE))
+    return values, position, counts.to(tl.int32), first
 
 
 @triton.jit
@@ -79,10 +88,12 @@ def add_lookups(
     ALIGN: tl.constexpr,
     STEPS: tl.constexpr,
 ):
+    next_rows = read_ids(ids, start, end, STEPS)  # a round early, so that each round waits for memory once
     for step in range(0, tl.max(end - start), STEPS):
+        rows, next_rows = next_rows, read_ids(ids, plus(plus(start, step), STEPS), end, STEPS)
         for i in tl.static_range(STEPS):
             position = plus(plus(start, step), i)
-            lookup = read_lookup(table, ids, weights, layout, position, position < end, columns, inside, MAX, ALIGN)
+            lookup = read_lookup(table, weights, layout, position, rows[i], position < end, columns, inside, MAX, ALIGN)
             pool = merge(pool, lookup, MAX)
     return pool
 
@@ -128,13 +139,7 @@ def own_table(first_table, features, starts, feature, columns, ALIGN: tl.constex
     rows, widths, _, slots, _, _ = features
     width = load_aligned(widths + feature, ALIGN).to(tl.int32)
     table = first_table + load_aligned(starts + tl.load(slots + feature), ALIGN)
-    # A debug build would check a 32-bit stride for overflow at each lookup, behind a barrier that holds up the loads.
-    return (
-        table,
-        (tl.load(rows + feature), width.to(tl.uint32).to(tl.int64), 1, -1),
-        columns < width,
-        tl.min(columns) < width,
-    )
+    return table, (tl.load(rows + feature), width, 1, -1), columns < width, tl.min(columns) < width
 
 
 @triton.jit(do_not_specialize=["lookups", "marks", "bags", "table_rows", "padding"])
@@ -269,7 +274,8 @@ def pool_bags(
     if MAX:
         # As in PyTorch, a NaN wins if it comes first. An empty bag reads zeros here.
         found = (first != BAD_INDEX) & (first != NOWHERE)
-        earliest = read_lookup(table, ids, None, layout, first, found, columns, inside, False, ALIGN)[0]
+        row = tl.load(ids + first, found, other=0)
+        earliest = read_lookup(table, None, layout, first, row, found, columns, inside, False, ALIGN)[0]
         wins = (earliest != earliest) | (values == -float("inf"))
         values = tl.where(wins, earliest, values)
         tl.store(out_winners + at, tl.where(wins, first, winners), present & inside)
@@ -295,8 +301,10 @@ def pool(
 ) -> None:
     """With `features`, `table` is the first of a collection, whose slots have these `starts` and at most this width."""
     is_max, pieces = bags.pooling == "max", cdiv(bags.lookups, plans.PIECE)
-    # A collection's bag must first find its table, which a wider tile does less often.
-    tiling = plans.walk_tiling_for(width, table.itemsize, align, loads_more=is_max, spans=1 if features is None else 2)
+    if features is None:
+        tiling, options = plans.walk_tiling_for(width, table.itemsize, align, loads_more=is_max), {}
+    else:  # which Inductor never sees, so it may have the asserts without a check of each 32-bit sum
+        tiling, options = plans.collection_pool_tiling(width, table.itemsize, align), {"sanitize_overflow": False}
     shared = dict(
         table=table,
         ids=bags.ids,
@@ -316,12 +324,8 @@ def pool(
         features=None if features is None else tuple(features),
         starts=starts,
         MAX=is_max,
-        ALIGN=tiling.align,
-        STRIPES=tiling.stripes,
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        STEPS=tiling.steps,
-        num_warps=tiling.warps,
+        **tiling.arguments(),
+        **options,
     )
     launch(pool_pieces, tiling.programs(pieces, width), **shared)
     launch(

@@ -23,14 +23,30 @@ from .tiles import STRIPE_AXIS, aligned, element, place, search
 
 
 @triton.jit
+def entries_from(first, last, STEPS: tl.constexpr):
+    """Those of one round. Past the end it repeats the last, so that their loads need no mask."""
+    found = ()
+    for i in tl.static_range(STEPS):
+        found += (tl.minimum(first + i, last),)  # type: ignore[assignment]
+    return found
+
+
+@triton.jit
+def lookups_from(order, first, last, STEPS: tl.constexpr):
+    return [each if order is None else tl.load(order + each).to(tl.int32) for each in entries_from(first, last, STEPS)]
+
+
+@triton.jit
+def rows_of(owners, lookups):
+    return [each if owners is None else tl.load(owners + each) for each in lookups]
+
+
+@triton.jit
 def read_entry(
-    source, order, owners, factors, frequencies, winners, layout, entry, counted, columns, inside, ALIGN: tl.constexpr
+    source, factors, frequencies, winners, layout, entry, origin, counted, columns, inside, ALIGN: tl.constexpr
 ):
     width, row_stride, stride = layout
-    row = entry
-    if order is not None:
-        lookup = tl.load(order + entry, counted, other=0).to(tl.int32)
-        row = tl.load(owners + lookup, counted, other=0)
+    lookup, row = origin
     at = source + element(row, columns, row_stride, stride, ALIGN)
     values = tl.load(at, counted & inside, other=0.0).to(tl.float32)
     if factors is not None:
@@ -109,12 +125,19 @@ def sum_runs(
             length = 0
 
     total = tl.zeros((part + columns).shape, tl.float32)
+    # A row is three loads away from its entry. The first two are made in earlier rounds, so that a round waits once.
+    # torch.compile would take the keys for written if a function that is given them led to the address of a store.
+    key, next_keys = first_key, [tl.load(keys + each) for each in entries_from(first + 1, last, STEPS)]
+    next_lookups = lookups_from(order, first, last, STEPS)
+    next_rows, later_lookups = rows_of(owners, next_lookups), lookups_from(order, first + STEPS, last, STEPS)
     for step in range(0, length, STEPS):
         # All the loads come first, since none may be moved above a store.
-        key, loaded = tl.load(keys + tl.minimum(first + step, last)), ()
+        followers, lookups, rows, loaded = next_keys, next_lookups, next_rows, ()
+        next_keys = [tl.load(keys + each) for each in entries_from(first + step + STEPS + 1, last, STEPS)]
+        next_lookups, next_rows = later_lookups, rows_of(owners, later_lookups)
+        later_lookups = lookups_from(order, first + step + 2 * STEPS, last, STEPS)
         for i in tl.static_range(STEPS):
-            entry = first + step + i
-            following = tl.load(keys + tl.minimum(entry + 1, last))
+            entry, following = first + step + i, followers[i]
             counted, ends = (entry <= last) & (key != NO_ROW), key != following
             if edge_sums is None:
                 ends |= entry == last
@@ -132,13 +155,12 @@ def sum_runs(
                 )
             values = read_entry(
                 source,
-                order,
-                owners,
                 factors,
                 frequencies,
                 winners,
                 (width, row_stride, stride),
                 entry,
+                (lookups[i], rows[i]),
                 counted,
                 columns,
                 own,
@@ -159,7 +181,7 @@ def sum_runs(
             key = following
 
         for i in tl.static_range(STEPS):
-            key, ends, finishes, values, old, old_state, old_average, found = loaded[i]
+            own_key, ends, finishes, values, old, old_state, old_average, found = loaded[i]  # type: ignore[var-annotated]
             row, own_width, own_stride, own, starts = found
             total += values
             if edge_sums is not None:
@@ -186,7 +208,7 @@ def sum_runs(
             if lr is not None:
                 result = old.to(tl.float32) - rate * result
             if seed is not None:
-                result = round_at_random(result, out.dtype.element_ty, noise, key, columns)
+                result = round_at_random(result, out.dtype.element_ty, noise, own_key, columns)
             at = out + starts[0] + element(row, columns, own_stride, out_stride, ALIGN)
             tl.store(at, result, finishes & own, eviction_policy="evict_first")
             total = tl.where(ends, 0.0, total)
@@ -241,13 +263,10 @@ def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None
         width, align, out_strides = out.shape[1], plans.alignment(entries.source, out), out.stride()
     else:
         width, align, out_strides = slots.width, slots.align, (slots.width, 1)
-    tiling = plans.walk_tiling_for(
-        width,
-        entries.source.itemsize,
-        align,
-        whole_rows=step["state"] is not None,
-        loads_more=entries.winners is not None or step["squares"] is not None,
-    )
+    whole_rows, loads_more = step["state"] is not None, entries.winners is not None or step["squares"] is not None
+    tiling = plans.walk_tiling_for(width, entries.source.itemsize, align, whole_rows, loads_more)
+    if slots is not None and not whole_rows:
+        tiling = tiling._replace(registers=plans.REGISTERS)
     for most_slices in plans.levels(count, is_collection=slots is not None):
         length = plans.slice_length(count, most_slices)
         slices, edges = 1, None
@@ -278,12 +297,7 @@ def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None
             **step,
             **slot_arguments(slots),
             used=None if slots is None or entries.owners is None else slots.used,
-            ALIGN=tiling.align,
-            STRIPES=tiling.stripes,
-            ROWS=tiling.rows,
-            COLUMNS=tiling.columns,
-            STEPS=tiling.steps,
-            num_warps=tiling.warps,
+            **tiling.arguments(),
         )
         if edges is not None:
             entries, count = edges, length_of(edges.keys)

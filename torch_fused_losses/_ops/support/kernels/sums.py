@@ -61,12 +61,7 @@ def sum_by_token(dots: DotArgs, grad_raw: Tensor, out: Tensor) -> None:
         width=width,
         row_stride=weight.stride(0),
         stride=weight.stride(1),
-        ALIGN=tiling.align,
-        STRIPES=tiling.stripes,
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        STEPS=tiling.steps,
-        num_warps=tiling.warps,
+        **tiling.arguments(),
     )
 
 
