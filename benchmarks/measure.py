@@ -93,7 +93,7 @@ def replayed(step: Step) -> Step:
     with torch.cuda.graph(graph):
         outputs = step()
 
-    def replay() -> tuple[Tensor, ...]:
+    def replay(_holds_inputs: Step = step) -> tuple[Tensor, ...]:  # a graph knows them only by their addresses
         graph.replay()
         return outputs
 
