@@ -69,6 +69,17 @@ def _results(output, learned, upstream):
     return {"output": output.detach(), **dict(zip(learned, gradients, strict=True))}
 
 
+def _unread_rows(module, made, table):
+    counts, is_unread = (
+        made["lengths"].sum(1).tolist(),
+        torch.ones(len(holders(module)[table].weight), dtype=torch.bool),
+    )
+    for name, ids in zip(features_of(module), made["values"][: sum(counts)].cpu().split(counts), strict=True):
+        if name == table:
+            is_unread[ids] = False
+    return is_unread
+
+
 def assert_matches(module, made, call=None, upstream=None):
     """The result and each gradient, within twice the error of PyTorch's bags in float32 or a few roundings."""
     tables = {name: holder.weight for name, holder in holders(module).items()}
@@ -84,7 +95,8 @@ def assert_matches(module, made, call=None, upstream=None):
     for name, value in found.items():
         assert value.dtype == learned.get(name, upstream).dtype, name
         assert_as_accurate(name, value.cpu(), eager[name], exact[name], value.dtype)
-        assert not value.cpu()[exact[name] == 0].any(), name
+        is_zero = _unread_rows(module, made, name) if name in tables else exact[name] == 0  # a sum may cancel by chance
+        assert not value.cpu()[is_zero].any(), name
     return found
 
 
