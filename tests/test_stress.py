@@ -104,7 +104,7 @@ def test_random_8_bit_calls(kernel_device, any_chunk_pays, is_full, seed):
         tokens = size(rng, min(limits.tokens, 4 * limits.elements // width), 32)
         chunks = {"bias": seed % 2, "workspace_bytes": max(2**20, tokens * width // rng.choice([1, 2]))}
         made = eight_bits.small(kernel_device, (tokens,), width, hidden, **options, **chunks)
-        eight_bits.assert_follows_the_recipe(precision, made, 0.08, function)
+        eight_bits.assert_follows_the_recipe(precision, made, 0.08, function, any_size=True)
         if kernel_device == "cuda":
             assert_bits_repeat(function, made)
 

@@ -31,9 +31,11 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
 
 def test_the_likeliest_classes_get_short_sums():
     plans = pytest.importorskip("torch_fused_losses._ops.fp8.kernels.plans")
-    blocks = plans.class_blocks(100096, 256, plans.ChunkPlan(1024, 1024, "targets apart"))
+    blocks = plans.class_blocks(100096, 1024, 256, plans.ChunkPlan(1024, 1024, "targets apart"))
     assert [block.stop for block in blocks] == [2048, 8192, 32768, 65536, 98304, 100096]
     assert [block.start for block in blocks] == [0, *(block.stop for block in blocks[:-1])]
+    narrow = plans.class_blocks(100096, 16, 256, plans.ChunkPlan(1024, 1024, "targets apart"))
+    assert max(map(len, narrow)) == 2048 and narrow[-1].stop == 100096
 
 
 def excess_mib(peak_mib, device, precision, sizes, workspace_mib, frozen=False, **options):

@@ -179,7 +179,7 @@ class _Pass:
     def _input_gradient(self, first: int, by_token: Tensor, weight: Tensor, table: Tensor) -> None:
         head, tiling, plan = self.head, self.tilings.input, self.plan
         sums, split_count = padded_matrix(table, plan.sum_rows, head.width), head.count.new_empty(())
-        blocks = plans.class_blocks(self.fp8.padded, self.span, plan)
+        blocks = plans.class_blocks(self.fp8.padded, head.width, self.span, plan)
         for classes in blocks:
             block = by_token[:, classes.start : classes.stop]
             launch(

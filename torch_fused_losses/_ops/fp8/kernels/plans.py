@@ -13,7 +13,7 @@ RESCALED_TOKENS = 1024  # what one program of the rescaling pass walks through
 RESCALING = dict(num_warps=8, maxnreg=128)  # two programs on a multiprocessor hide each other's loads
 FINISHING = MatmulTiling(64, 64, 8, 3, 1, 1, 1)  # the short bfloat16 matmul whose epilogue finishes `grad_input`
 # The tensor cores drop the low bits of an 8-bit sum, so the input's is moved to float32 after this many classes.
-LONGEST_SUM = 32768
+LONGEST_SUM, _CLASSES_FOR_A_COLUMN = 32768, 128
 _CHUNK_COST = 260  # adding to the weight's gradient, and the launches, in tokens of one 8-bit matmul
 
 
@@ -31,13 +31,13 @@ def fp8_tilings(chip: Chip, hidden: int, fp8_logits: bool) -> Tilings:
     return Tilings(_twice_as_deep(logits) if fp8_logits else logits, input, weight._replace(group=16))
 
 
-def class_blocks(classes: int, span: int, plan: ChunkPlan) -> list[range]:
+def class_blocks(classes: int, hidden: int, span: int, plan: ChunkPlan) -> list[range]:
     """Those over which the input's gradient is summed in one launch each. A launch's splits share its classes.
 
     A sum that has grown large loses its small terms. Tokenizers put the likeliest classes first, so the first
-    blocks are short.
+    blocks are short. In a narrow head the likely classes' rows agree more in each column, so its sums grow sooner.
     """
-    longest, edges = LONGEST_SUM * (plan.sum_rows // plan.tokens), [0]
+    longest, edges = min(LONGEST_SUM, _CLASSES_FOR_A_COLUMN * hidden) * (plan.sum_rows // plan.tokens), [0]
     while edges[-1] < classes:
         length = min(max(3 * edges[-1], longest // 16), longest)
         edges.append(min(classes, edges[-1] + round_up(length, span)))
