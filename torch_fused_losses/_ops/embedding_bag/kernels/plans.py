@@ -9,7 +9,7 @@ from ...._runtime.lengths import at_least
 from ...common.kernels.plans import cdiv, covering_power_of_two, round_up
 
 PIECE = 256  # lookups of a long bag that are pooled apart from the rest
-REGISTERS = 128  # of a collection's threads, of which 16 warps then fit a multiprocessor
+RUN_REGISTERS = 128  # of a thread that sums a collection's runs. Sixteen warps then fit a multiprocessor
 
 _VECTOR = 4  # elements, also of 16 bits: the float32 sums beside them then need no other layout
 _LINE = 32  # elements
@@ -74,7 +74,8 @@ def collection_pool_tiling(width: int, itemsize: int, align: int) -> Tiling:
     """A program must first find its tables, which a larger tile does less often. Most bags need only a few steps."""
     tiling = walk_tiling_for(width, itemsize, align, spans=2)
     steps = max(2, tiling.steps // 2)
-    return tiling._replace(rows=2 * tiling.rows, steps=steps, warps=2 * tiling.warps, registers=REGISTERS)
+    registers = 48 + 6 * tiling.stripes * steps  # just enough for a round's loads, so that many warps fit
+    return tiling._replace(rows=2 * tiling.rows, steps=steps, warps=2 * tiling.warps, registers=registers)
 
 
 def lookup_tiling_for(width: int, align: int) -> Tiling:

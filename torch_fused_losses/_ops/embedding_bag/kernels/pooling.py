@@ -87,13 +87,18 @@ def add_lookups(
     MAX: tl.constexpr,
     ALIGN: tl.constexpr,
     STEPS: tl.constexpr,
+    AHEAD: tl.constexpr = False,
 ):
-    next_rows = read_ids(ids, start, end, STEPS)  # a round early, so that each round waits for memory once
+    """`AHEAD` reads each round's ids in the one before. That pays only where the launch sets the registers."""
+    if AHEAD:
+        next_rows = read_ids(ids, start, end, STEPS)
     for step in range(0, tl.max(end - start), STEPS):
-        rows, next_rows = next_rows, read_ids(ids, plus(plus(start, step), STEPS), end, STEPS)
+        if AHEAD:
+            rows, next_rows = next_rows, read_ids(ids, plus(plus(start, step), STEPS), end, STEPS)
         for i in tl.static_range(STEPS):
             position = plus(plus(start, step), i)
-            lookup = read_lookup(table, weights, layout, position, rows[i], position < end, columns, inside, MAX, ALIGN)
+            row = rows[i] if AHEAD else tl.load(ids + position, position < end, other=0)
+            lookup = read_lookup(table, weights, layout, position, row, position < end, columns, inside, MAX, ALIGN)
             pool = merge(pool, lookup, MAX)
     return pool
 
@@ -190,6 +195,7 @@ def pool_pieces(
         MAX,
         ALIGN,
         STEPS,
+        AHEAD=features is not None,
     )
     at = element(piece, columns, width, 1, ALIGN)
     tl.store(piece_values + at, values, whole & inside)
@@ -245,7 +251,9 @@ def pool_bags(
     is_long, pool = first_piece < last_piece, empty_pool(bag, columns, MAX)
     stop = tl.where(is_long, first_piece * PIECE, end)
     for _ in range(1 + tl.max(is_long.to(tl.int32))):
-        pool = add_lookups(pool, table, ids, weights, layout, start, stop, columns, inside, MAX, ALIGN, STEPS)
+        pool = add_lookups(
+            pool, table, ids, weights, layout, start, stop, columns, inside, MAX, ALIGN, STEPS, features is not None
+        )
         pool = add_pieces(
             pool,
             piece_values,

@@ -266,7 +266,7 @@ def sum_levels(entries: _Entries, count: int, out: Tensor, update: Update | None
     whole_rows, loads_more = step["state"] is not None, entries.winners is not None or step["squares"] is not None
     tiling = plans.walk_tiling_for(width, entries.source.itemsize, align, whole_rows, loads_more)
     if slots is not None and not whole_rows:
-        tiling = tiling._replace(registers=plans.REGISTERS)
+        tiling = tiling._replace(registers=plans.RUN_REGISTERS)
     for most_slices in plans.levels(count, is_collection=slots is not None):
         length = plans.slice_length(count, most_slices)
         slices, edges = 1, None
