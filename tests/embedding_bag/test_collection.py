@@ -4,7 +4,7 @@ import pytest
 import torch
 from many_tables import TABLES, Training, assert_matches, batch, collection, upstream_for
 
-from torch_fused_losses._ops.embedding_bag.collection import layout
+from torch_fused_losses._ops.embedding_bag.collection import layout, table_lists
 from torch_fused_losses._runtime import runner
 from torch_fused_losses._runtime.launch_cache import CALLS_BEFORE_RECORDING, known_calls
 
@@ -104,6 +104,34 @@ def test_a_known_tables_memory_may_be_read_in_another_way(device, view):
     holder.weight = torch.nn.Parameter(view(holder.weight.detach()))
     module.zero_grad()
     assert_matches(module, batch(module))
+
+
+@pytest.mark.parametrize("is_tied", [False, True], ids=["distinct", "tied"])
+def test_a_loop_surveys_its_tables_only_in_its_first_step(monkeypatch, is_tied):
+    """Its calls differ in autocast, in the gradient mode, and in whether they go through the dispatcher."""
+    module = collection("cpu", {"a": (6, 6), "b": (6, 6)})
+    if is_tied:
+        module.embedding_bags["b"].weight = module.embedding_bags["a"].weight
+    values, lengths = torch.tensor([1, 2]), torch.tensor([[1], [1]])
+    expected = torch.cat([module.embedding_bags[name].weight[row] for name, row in (("a", 1), ("b", 2))])
+    for _ in range(2):
+        with torch.autocast("cpu"):
+            pooled = module(values, lengths, torch.ones(2, requires_grad=True))
+        pooled.sum().backward()
+        for mode in (torch.no_grad, torch.inference_mode):
+            with mode():
+                assert torch.equal(module(values, lengths)[0], expected)
+        monkeypatch.setattr(table_lists, "_survey", lambda *_: pytest.fail("known tables were surveyed again"))
+
+
+@pytest.mark.parametrize("view", [torch.t, torch._neg_view], ids=["t", "neg"])
+def test_one_of_two_tied_tables_may_be_read_in_another_way(view):
+    module = collection("cpu", {"a": (6, 6), "b": (6, 6)})
+    table = module.embedding_bags["b"].weight = module.embedding_bags["a"].weight
+    values, lengths = torch.tensor([1, 2]), torch.tensor([[1], [1]])
+    module(values, lengths)
+    module.embedding_bags["b"].weight = torch.nn.Parameter(view(table.detach()))
+    assert torch.equal(module(values, lengths)[0], torch.cat([table[1], view(table)[2]]))
 
 
 @pytest.mark.parametrize("kind", ["a slice", "an odd slice", "transposed", "expanded"])

@@ -132,10 +132,13 @@ def is_traced_for_a_compiler(tensor: Tensor) -> bool:
 
 
 def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """Whether its arguments have the types, shapes, strides, dtypes, devices and lazy flags of these, and are distinct.
+    """Whether its arguments have the types, shapes, strides, dtypes, devices and lazy flags of these.
 
     It is Dynamo's guard, which holds no tensor. It may also say no after a change of mode, such as autocast.
     """
+    if len(set(map(id, tensors))) < len(tensors):  # the guard refuses a tensor that it is given twice
+        are_alike = likeness_test([*map(Tensor.detach, tensors)])
+        return lambda *others: are_alike(*map(Tensor.detach, others))
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 

@@ -22,6 +22,7 @@ from .layout import directory_on, layout_of, layout_text, tables_of
 from .spec import PLACE_BIAS, Found
 
 _MOST_KNOWN = 256
+_MOST_MODES = 8  # in which one memory is known. A step's forward and backward may differ, as in autocast
 
 
 class _Known(NamedTuple):
@@ -30,7 +31,7 @@ class _Known(NamedTuple):
     are_alike: Callable[..., bool]
 
 
-_known: dict[tuple[Any, ...], _Known] = {}
+_known: dict[tuple[Any, ...], list[_Known]] = {}
 
 
 def sizes(args: Any) -> tuple[int, int]:
@@ -111,7 +112,10 @@ def find_tables(args: Any, states: Sequence[Tensor] = (), rule: Rule | None = No
     tables, modes, kind = args.tables, args.jagged.modes, rule and rule.kind
     given, count, copies = [*tables, *states] if writes else tables, len(tables), []
     key = args.features, modes, kind, writes, _memory(given)
-    if (known := _known.get(key)) is None or not known.are_alike(*given):
+    for known in (seen := _known.get(key, [])):
+        if known.are_alike(*given):
+            break
+    else:
         check_tables(tables, args.features, modes)
         if rule is not None:
             _check_written(tables, states, rule)
@@ -124,7 +128,7 @@ def find_tables(args: Any, states: Sequence[Tensor] = (), rule: Rule | None = No
         if not copies:
             if len(_known) >= _MOST_KNOWN:
                 _known.clear()
-            _known[key] = known
+            _known[key] = [known, *seen][:_MOST_MODES]
     (layout, _, places, align), origin = known.found, given[known.origin]
     if 0 in sizes(args) or not runs_kernels(origin):
         return args._replace(tables=given[:count], found=Found(layout))
