@@ -100,6 +100,15 @@ def test_shardings_do_not_mix_and_a_refusal_changes_nothing(group):
         torch.testing.assert_close(table.grad.full_tensor(), expected.grad)
 
 
+@on_ranks(2)
+def test_a_penalty_on_a_ranks_own_rows_reaches_the_tables(group):
+    module, alone = stepped(group, "mixed")
+    shares = [table.to_local() for table in module.parameters()]
+    sum(getattr(share, "rows", share).square().sum() for share in shares).backward()
+    for table, expected in zip(module.parameters(), alone.parameters(), strict=True):
+        torch.testing.assert_close(table.grad.full_tensor(), expected.grad + 2 * expected.detach())
+
+
 OPTIMIZERS = {
     "SGD": {"momentum": 0.9, "weight_decay": 0.1},
     "Adagrad": {"eps": 1e-3, "initial_accumulator_value": 0.1},

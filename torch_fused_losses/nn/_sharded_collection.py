@@ -18,7 +18,7 @@ from .._ops.embedding_bag.spec import MOST_LOOKUPS, NO_SEED, SEEDS, STATES
 from .._ops.sharded_bags.agreement import agree
 from .._ops.sharded_bags.exchange import gather_batches, keep_own, return_results, to_capacity
 from .._ops.sharded_bags.layout import BY_ROW, choose_owners, lay_out, rows_of
-from .._ops.sharded_bags.owned_rows import OwnedRows, Ownership, Unwrap
+from .._ops.sharded_bags.owned_rows import OwnedRows, Ownership
 from .._runtime.checks import FLOATS, check_integer
 from ..functional._collection import checked_lookups, look_up, look_up_to_update
 from ._fused_optimizer import UNFROZEN, CollectedTable
@@ -85,12 +85,11 @@ class ShardedTable(CollectedTable):
 
 @torch.compiler.allow_in_graph
 def _owned_rows(tensor: DTensor) -> Tensor:
-    is_recorded = tensor.requires_grad and torch.is_grad_enabled()
-    with torch.set_grad_enabled(is_recorded):
+    with torch.set_grad_enabled(tensor.requires_grad and torch.is_grad_enabled()):
         share = tensor.to_local()
     if not isinstance(share, OwnedRows):
         raise RuntimeError(_REPLACED)
-    return Unwrap.apply(share) if is_recorded else share.rows
+    return share.rows
 
 
 class OwnedTable(ShardedTable):

@@ -53,19 +53,24 @@ class Ownership(NamedTuple):
 
 
 class OwnedRows(Tensor):
-    """It has the shape of this rank's share. `rows` is the whole table on its owner, and has no rows elsewhere."""
+    """It has the shape of this rank's share."""
 
-    rows: Tensor
+    _rows: Tensor
     ownership: Ownership
 
     @staticmethod
     def __new__(cls: Any, rows: Tensor, ownership: Ownership, share: int) -> Any:
         made = tensor_without_data(cls, (share, *rows.shape[1:]), rows)
-        made.rows, made.ownership = rows, ownership
+        made._rows, made.ownership = rows, ownership
         return made
 
+    @property
+    def rows(self) -> Tensor:
+        """The whole table on its owner, and no rows elsewhere. A gradient passes through it, as through a share."""
+        return _Unwrap.apply(self) if self.requires_grad and torch.is_grad_enabled() else self._rows
+
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"OwnedRows(owner={self.ownership.owner}, rows={self.rows})"
+        return f"OwnedRows(owner={self.ownership.owner}, rows={self._rows})"
 
     def holding(self, rows: Tensor) -> "OwnedRows":
         return OwnedRows(rows, self.ownership, self.shape[0])
@@ -78,12 +83,12 @@ class OwnedRows(Tensor):
         if _is_elementwise(op):
             return _on_rows(op, args, kwargs)
         if name == "view" and args[1] == [*first.shape]:
-            return first.holding(first.rows.view_as(first.rows))
+            return first.holding(first._rows.view_as(first._rows))
         if name in _NEW:
-            is_alike = args[1] == [*first.shape]
-            return first.holding(_NEW[name](first.rows, **kwargs)) if is_alike else op(first.rows, *args[1:], **kwargs)
+            rows, is_alike = first._rows, args[1] == [*first.shape]
+            return first.holding(_NEW[name](rows, **kwargs)) if is_alike else op(rows, *args[1:], **kwargs)
         if name == "constant_pad_nd" and args[1][:-1] == [0] * (2 * first.dim() - 1):  # a short share, for a gather
-            return OwnedRows(first.rows, first.ownership, first.shape[0] + args[1][-1])
+            return OwnedRows(first._rows, first.ownership, first.shape[0] + args[1][-1])
         if name == "all_gather_into_tensor" and _is_asked_for():
             return _all_shares(first)
         # Within DTensor's dispatch, and in inference mode, composite ops such as `pad` and `to` arrive whole.
@@ -93,24 +98,24 @@ class OwnedRows(Tensor):
 
     # For torch.compile.
     def __tensor_flatten__(self) -> tuple[list[str], Ownership]:
-        return ["rows"], self.ownership
+        return ["_rows"], self.ownership
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], ownership: Ownership, shape: Any, _: Any) -> "OwnedRows":
-        return OwnedRows(inner["rows"], ownership, shape[0])
+        return OwnedRows(inner["_rows"], ownership, shape[0])
 
     # For torch.distributed.checkpoint, which is slow to import. The owner saves and loads all the rows.
     def __create_write_items__(self, key: str, _: Any) -> list[Any]:
         from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 
         is_owner = self.ownership.rank == self.ownership.owner
-        return create_default_local_save_plan({key: self.rows} if is_owner else {}, True).items
+        return create_default_local_save_plan({key: self._rows} if is_owner else {}, True).items
 
     def __create_chunk_list__(self) -> list[Any]:
         return [item.tensor_data.chunk for item in self.__create_write_items__("", None)]
 
     def __get_tensor_shard__(self, _: Any) -> Tensor:
-        return self.rows
+        return self._rows
 
 
 torch.serialization.add_safe_globals([OwnedRows, Ownership])
@@ -141,7 +146,7 @@ def _template_of(op: Any, operands: Sequence[Any]) -> OwnedRows | None:
 def _unwrapped(value: Any) -> Any:
     if isinstance(value, list):
         return [_unwrapped(each) for each in value]
-    return value.rows if isinstance(value, OwnedRows) else value
+    return value._rows if isinstance(value, OwnedRows) else value
 
 
 def _on_rows(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -168,13 +173,13 @@ def _owners_counts(ownership: Ownership) -> tuple[list[int], list[int]]:
 
 def _own_share(owned: OwnedRows) -> Tensor:
     as_owner, as_holder = _owners_counts(owned.ownership)
-    return wait_for(start_all_to_all(owned.rows.contiguous(), as_owner, as_holder, owned.ownership.group))
+    return wait_for(start_all_to_all(owned._rows.contiguous(), as_owner, as_holder, owned.ownership.group))
 
 
 def _from_shares(owned: OwnedRows, share: Tensor) -> OwnedRows:
     as_owner, as_holder = _owners_counts(owned.ownership)
-    sent = share.expand(owned.shape).to(owned.rows).contiguous()
-    owned.rows.copy_(wait_for(start_all_to_all(sent, as_holder, as_owner, owned.ownership.group)))
+    sent = share.expand(owned.shape).to(owned._rows).contiguous()
+    owned._rows.copy_(wait_for(start_all_to_all(sent, as_holder, as_owner, owned.ownership.group)))
     return owned
 
 
@@ -184,18 +189,16 @@ def _is_asked_for() -> bool:
 
 
 def _all_shares(owned: OwnedRows) -> Tensor:
-    padded = owned.rows.new_zeros((owned.ownership.ranks * owned.shape[0], *owned.shape[1:]))
-    padded[: len(owned.rows)] = owned.rows
+    padded = owned._rows.new_zeros((owned.ownership.ranks * owned.shape[0], *owned.shape[1:]))
+    padded[: len(owned._rows)] = owned._rows
     return wait_for(start_broadcast(padded, owned.ownership.owner, owned.ownership.group))
 
 
-class Unwrap(torch.autograd.Function):
-    """`owned.rows`, with a gradient."""
-
+class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, owned: OwnedRows) -> Tensor:
         ctx.ownership, ctx.share = owned.ownership, owned.shape[0]
-        return owned.rows.view_as(owned.rows)
+        return owned._rows.view_as(owned._rows)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> OwnedRows:
