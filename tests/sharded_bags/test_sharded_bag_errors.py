@@ -187,3 +187,17 @@ def test_a_bad_id_on_one_gpu_rank_ends_both(tmp_path, where):
             process.kill()
     assert all(process.returncode for process in processes)
     assert all("an id is not a row of its table" in output for output in outputs)
+
+
+@on_ranks(2)
+def test_a_change_before_a_backward_that_reads_the_tables(group):
+    values, lengths = batch_of(group.rank())
+    for name in ("a", "b"):  # sharded by table, and by row
+        for kind, weights in (("sgd", None), (None, torch.ones(len(values), requires_grad=True))):
+            module = collection(group) if kind is None else collection(group).fuse_optimizer(kind, 0.1)
+            pooled, table = module(values, lengths, weights), module.embedding_bags[name].weight
+            with torch.no_grad():
+                table.mul_(2)
+            with pytest.raises(RuntimeError, match="changed in place since this lookup"):
+                pooled.sum().backward()
+            assert torch.equal(whole(table, group), 2 * whole_tables()[name])
