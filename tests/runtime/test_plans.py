@@ -122,5 +122,7 @@ def test_the_kernels_compile_and_fit_the_chip(capability):
             # Without descriptors, TF32 operands are transposed, and odd classes masked, an element at a time.
             transposes = kernel["call"] == "TF32" and capability < 90 and kernel["kernel"].endswith("_gradient")
             assert kernel["vector_loads"] or is_narrow or reads_bits or transposes, kernel
+        if kernel["kernel"] == "sum_runs":
+            assert kernel["most_carried"] == 1, "Triton 3.8 fails at random on a loop that carries its indices"
         if kernel["kernel"] in ("pool_bags", "sum_runs") and kernel["call"] == "bags with an optimizer":
             assert {threads[STRIPE_AXIS.value] for threads in kernel["threads"]} == {"1"}, "a thread holds its stripes"

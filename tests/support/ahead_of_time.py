@@ -280,6 +280,7 @@ def describe(kernel):
         "vector_loads": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.(cg|bulk)", ptx)),
         "narrow_vector_loads": bool(re.search(r"ld\.global\S*\.v2\.b32", ptx)),
         "threads": re.findall(r"sizePerThread = \[1, 1, 4\], threadsPerWarp = \[(\d+), (\d+)", kernel.asm["ttgir"]),
+        "most_carried": max(map(int, re.findall(r":(\d+) = scf\.for", kernel.asm["ttgir"])), default=1),
         "tensor_cores": bool(re.search(r"\bmma\.sync|wgmma\.|tcgen05\.mma", ptx)),
         "fp8_tensor_cores": bool(re.search(r"(mma\.sync|wgmma\.)\S*\.e4m3|tcgen05\.mma\S*f8", ptx)),
         "shares_a_conversion": _shares_a_conversion(ptx),

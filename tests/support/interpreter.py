@@ -14,6 +14,7 @@ from triton.runtime import interpreter
 
 from torch_fused_losses._ops.common.kernels import transform
 from torch_fused_losses._ops.divergence.kernels import terms
+from torch_fused_losses._ops.embedding_bag.kernels import runs
 from torch_fused_losses._ops.fp8.kernels import tiles
 from torch_fused_losses._runtime import chips, launch_cache, runner
 
@@ -184,6 +185,7 @@ def use(monkeypatch):
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(transform, "tanh", _tanh)
     monkeypatch.setattr(tiles, "as_words", _as_words)
+    monkeypatch.setattr(runs, "prefetch", lambda _: None)
     monkeypatch.setattr(terms, "quick_log", lambda x: tl.log(x))
     # An interpreted kernel cannot be traced, so compiled graphs call the ops.
     monkeypatch.setattr(runner, "on_kernel_device", lambda tensor: not isinstance(tensor, FunctionalTensor))

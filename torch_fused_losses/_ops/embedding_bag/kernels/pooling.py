@@ -49,20 +49,12 @@ def merge(pool, later, MAX: tl.constexpr):
 
 
 @triton.jit
-def read_ids(ids, start, end, STEPS: tl.constexpr):
-    found = ()
-    for i in tl.static_range(STEPS):
-        found += (tl.load(ids + plus(start, i), plus(start, i) < end, other=0),)  # type: ignore[assignment]
-    return found
-
-
-@triton.jit
 def read_lookup(
-    table, weights, layout, position, row, present, columns, inside, MAX: tl.constexpr, ALIGN: tl.constexpr
+    table, ids, weights, layout, position, present, columns, inside, MAX: tl.constexpr, ALIGN: tl.constexpr
 ):
     """One lookup for each row of the tile, as a pool."""
     table_rows, row_stride, stride, padding = layout
-    row = row.to(tl.int64)
+    row = tl.load(ids + position, present, other=0).to(tl.int64)
     valid = row.to(tl.uint64, bitcast=True) < tl.cast(table_rows, tl.uint64)
     counts = present & valid & (row != padding)
     at = table + element(row, columns, row_stride, stride, ALIGN)
@@ -87,18 +79,11 @@ def add_lookups(
     MAX: tl.constexpr,
     ALIGN: tl.constexpr,
     STEPS: tl.constexpr,
-    AHEAD: tl.constexpr = False,
 ):
-    """`AHEAD` reads each round's ids in the one before. That pays only where the launch sets the registers."""
-    if AHEAD:
-        next_rows = read_ids(ids, start, end, STEPS)
     for step in range(0, tl.max(end - start), STEPS):
-        if AHEAD:
-            rows, next_rows = next_rows, read_ids(ids, plus(plus(start, step), STEPS), end, STEPS)
         for i in tl.static_range(STEPS):
             position = plus(plus(start, step), i)
-            row = rows[i] if AHEAD else tl.load(ids + position, position < end, other=0)
-            lookup = read_lookup(table, weights, layout, position, row, position < end, columns, inside, MAX, ALIGN)
+            lookup = read_lookup(table, ids, weights, layout, position, position < end, columns, inside, MAX, ALIGN)
             pool = merge(pool, lookup, MAX)
     return pool
 
@@ -195,7 +180,6 @@ def pool_pieces(
         MAX,
         ALIGN,
         STEPS,
-        AHEAD=features is not None,
     )
     at = element(piece, columns, width, 1, ALIGN)
     tl.store(piece_values + at, values, whole & inside)
@@ -251,9 +235,7 @@ def pool_bags(
     is_long, pool = first_piece < last_piece, empty_pool(bag, columns, MAX)
     stop = tl.where(is_long, first_piece * PIECE, end)
     for _ in range(1 + tl.max(is_long.to(tl.int32))):
-        pool = add_lookups(
-            pool, table, ids, weights, layout, start, stop, columns, inside, MAX, ALIGN, STEPS, features is not None
-        )
+        pool = add_lookups(pool, table, ids, weights, layout, start, stop, columns, inside, MAX, ALIGN, STEPS)
         pool = add_pieces(
             pool,
             piece_values,
@@ -282,8 +264,7 @@ def pool_bags(
     if MAX:
         # As in PyTorch, a NaN wins if it comes first. An empty bag reads zeros here.
         found = (first != BAD_INDEX) & (first != NOWHERE)
-        row = tl.load(ids + first, found, other=0)
-        earliest = read_lookup(table, None, layout, first, row, found, columns, inside, False, ALIGN)[0]
+        earliest = read_lookup(table, ids, None, layout, first, found, columns, inside, False, ALIGN)[0]
         wins = (earliest != earliest) | (values == -float("inf"))
         values = tl.where(wins, earliest, values)
         tl.store(out_winners + at, tl.where(wins, first, winners), present & inside)

@@ -23,30 +23,32 @@ from .tiles import STRIPE_AXIS, aligned, element, place, search
 
 
 @triton.jit
-def entries_from(first, last, STEPS: tl.constexpr):
-    """Those of one round. Past the end it repeats the last, so that their loads need no mask."""
-    found = ()
-    for i in tl.static_range(STEPS):
-        found += (tl.minimum(first + i, last),)  # type: ignore[assignment]
-    return found
+def prefetch(at):
+    tl.inline_asm_elementwise("prefetch.global.L1 [$1];", "=r,l", [at.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit
-def lookups_from(order, first, last, STEPS: tl.constexpr):
-    return [each if order is None else tl.load(order + each).to(tl.int32) for each in entries_from(first, last, STEPS)]
+def prefetch_indices(keys, order, owners, entry, last, STEPS: tl.constexpr):
+    """A row is three loads away from its entry. This has the first two cached for the rounds after `entry`'s.
 
-
-@triton.jit
-def rows_of(owners, lookups):
-    return [each if owners is None else tl.load(owners + each) for each in lookups]
+    Loading them early instead would have the loop carry them, which Triton 3.8 compiles differently each time.
+    """
+    soon = tl.minimum(entry + STEPS + tl.arange(0, STEPS)[None, None, :], last)
+    later = tl.minimum(soon + STEPS, last)
+    prefetch(keys + later)
+    prefetch(order + later)
+    prefetch(owners + tl.load(order + soon))
 
 
 @triton.jit
 def read_entry(
-    source, factors, frequencies, winners, layout, entry, origin, counted, columns, inside, ALIGN: tl.constexpr
+    source, order, owners, factors, frequencies, winners, layout, entry, counted, columns, inside, ALIGN: tl.constexpr
 ):
     width, row_stride, stride = layout
-    lookup, row = origin
+    row = entry
+    if order is not None:
+        lookup = tl.load(order + entry, counted, other=0).to(tl.int32)
+        row = tl.load(owners + lookup, counted, other=0)
     at = source + element(row, columns, row_stride, stride, ALIGN)
     values = tl.load(at, counted & inside, other=0.0).to(tl.float32)
     if factors is not None:
@@ -125,19 +127,12 @@ def sum_runs(
             length = 0
 
     total = tl.zeros((part + columns).shape, tl.float32)
-    # A row is three loads away from its entry. The first two are made in earlier rounds, so that a round waits once.
-    # torch.compile would take the keys for written if a function that is given them led to the address of a store.
-    key, next_keys = first_key, [tl.load(keys + each) for each in entries_from(first + 1, last, STEPS)]
-    next_lookups = lookups_from(order, first, last, STEPS)
-    next_rows, later_lookups = rows_of(owners, next_lookups), lookups_from(order, first + STEPS, last, STEPS)
     for step in range(0, length, STEPS):
         # All the loads come first, since none may be moved above a store.
-        followers, lookups, rows, loaded = next_keys, next_lookups, next_rows, ()
-        next_keys = [tl.load(keys + each) for each in entries_from(first + step + STEPS + 1, last, STEPS)]
-        next_lookups, next_rows = later_lookups, rows_of(owners, later_lookups)
-        later_lookups = lookups_from(order, first + step + 2 * STEPS, last, STEPS)
+        key, loaded = tl.load(keys + tl.minimum(first + step, last)), ()
         for i in tl.static_range(STEPS):
-            entry, following = first + step + i, followers[i]
+            entry = first + step + i
+            following = tl.load(keys + tl.minimum(entry + 1, last))
             counted, ends = (entry <= last) & (key != NO_ROW), key != following
             if edge_sums is None:
                 ends |= entry == last
@@ -155,12 +150,13 @@ def sum_runs(
                 )
             values = read_entry(
                 source,
+                order,
+                owners,
                 factors,
                 frequencies,
                 winners,
                 (width, row_stride, stride),
                 entry,
-                (lookups[i], rows[i]),
                 counted,
                 columns,
                 own,
@@ -180,8 +176,11 @@ def sum_runs(
             loaded += ((key, ends, finishes, values, old, old_state, old_average, found),)  # type: ignore[assignment]
             key = following
 
+        if used is not None:  # one table's launches set no registers, and gain nothing from it
+            prefetch_indices(keys, order, owners, first + step, last, STEPS)
+
         for i in tl.static_range(STEPS):
-            own_key, ends, finishes, values, old, old_state, old_average, found = loaded[i]  # type: ignore[var-annotated]
+            key, ends, finishes, values, old, old_state, old_average, found = loaded[i]
             row, own_width, own_stride, own, starts = found
             total += values
             if edge_sums is not None:
@@ -208,7 +207,7 @@ def sum_runs(
             if lr is not None:
                 result = old.to(tl.float32) - rate * result
             if seed is not None:
-                result = round_at_random(result, out.dtype.element_ty, noise, own_key, columns)
+                result = round_at_random(result, out.dtype.element_ty, noise, key, columns)
             at = out + starts[0] + element(row, columns, own_stride, out_stride, ALIGN)
             tl.store(at, result, finishes & own, eviction_policy="evict_first")
             total = tl.where(ends, 0.0, total)
