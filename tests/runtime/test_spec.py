@@ -48,7 +48,7 @@ def test_groups_are_flattened_in_order_and_made_again(optimizer, its_leaves):
 @pytest.mark.parametrize("tables", [[], ["a"], ["a", "b", "c"]], ids=len)
 def test_each_item_of_a_list_can_be_a_leaf(tables):
     args = Args(Layer(tables, "bias"), None, "mean", 3)
-    spec = spec_of(Args).without_lists(spec_of(Args).flatten(args))
+    spec = spec_of(Args).without_lists(args)
     assert spec.flatten(args) == [*tables, "bias", None, None, "mean", 3]
     assert spec.unflatten(spec.flatten(args)) == args
     assert [leaf.name for leaf in spec.leaves if leaf.is_strided] == [f"tables[{n}]" for n in range(len(tables))]

@@ -70,10 +70,8 @@ def _results(output, learned, upstream):
 
 
 def _unread_rows(module, made, table):
-    counts, is_unread = (
-        made["lengths"].sum(1).tolist(),
-        torch.ones(len(holders(module)[table].weight), dtype=torch.bool),
-    )
+    counts = made["lengths"].sum(1).tolist()
+    is_unread = torch.ones(len(holders(module)[table].weight), dtype=torch.bool)
     for name, ids in zip(features_of(module), made["values"][: sum(counts)].cpu().split(counts), strict=True):
         if name == table:
             is_unread[ids] = False

@@ -33,8 +33,7 @@ def _refuse_second_derivatives() -> None:
 
 def save_for_backward(ctx: Any, saved: tuple[Any, ...]) -> None:
     """Save a group. Its tensors go through autograd, which checks that they stay unchanged and runs hooks on them."""
-    if (spec := spec_of(type(saved))).has_lists:
-        spec = spec.without_lists(spec.flatten(saved))
+    spec = spec_of(type(saved)).without_lists(saved)
     flat, tensors, kinds = spec.flatten(saved), [], []
     for position in spec.tensor_positions:
         if (tensor := flat[position]) is not None:
@@ -63,15 +62,19 @@ def load_saved(ctx: Any) -> Any:
     return ctx.saved_spec.unflatten(flat)
 
 
-def _tensors_in(values: Sequence[Any]) -> Sequence[Any]:
+def items_in(values: Sequence[Any]) -> Sequence[Any]:
+    """Each list gives way to its items. No Python runs for each of those, since there may be hundreds."""
     if list not in map(type, values):
         return values
-    return [each for value in values for each in (value if isinstance(value, list) else [value])]
+    items: list[Any] = []
+    for value in values:
+        items += value if isinstance(value, list) else [value]
+    return items
 
 
 def mark_differentiable(ctx: Any, packed_results: Any, differentiable: Sequence[Tensor]) -> None:
     """All other results are constants. A result that gets no gradient arrives in backward as None, not as zeros."""
-    results = _tensors_in(packed_results if isinstance(packed_results, tuple) else [packed_results])
+    results = items_in(packed_results if isinstance(packed_results, tuple) else [packed_results])
     if len(results) > len(differentiable):
         with_gradient = set(map(id, differentiable))
         ctx.mark_non_differentiable(*[tensor for tensor in results if id(tensor) not in with_gradient])
@@ -92,7 +95,7 @@ def backward_by_name(
     gradients = [None] * len(needs_by_position)
     for position in arguments.list_positions:
         gradients[position] = _if_needed(None, needs_by_position[position])
-    for grad_output in _tensors_in(grad_outputs) if results.has_lists else grad_outputs:
+    for grad_output in items_in(grad_outputs) if results.has_lists else grad_outputs:
         if grad_output is not None:
             break
     else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from .autograd import Differentiate, backward_by_name, mark_differentiable, refuse_transforms
+from .autograd import Differentiate, backward_by_name, items_in, mark_differentiable, refuse_transforms
 from .runner import Implementations, Passes, Runner, runs_kernels
 from .spec import Results, Spec, spec_of
 from .torch_internals import (
@@ -79,12 +79,12 @@ class Op(Generic[Args, Out]):
         """`function` as PyTorch calls it."""
         return lambda *flat, **_: function(self.arguments.unflatten(flat))
 
-    def _without_lists(self, args: Args, flat: Sequence[Any]) -> tuple[Runner, list[Any]]:
-        runner = self._runner_for(self.arguments.without_lists(flat))
+    def _without_lists(self, args: Args) -> tuple[Runner, list[Any]]:
+        runner = self._runner_for(self.arguments.without_lists(args))
         return runner, runner.arguments.flatten(args)
 
     def _trace(self, args: Args) -> Any:
-        runner, flat = self._without_lists(args, self.arguments.flatten(args))
+        runner, flat = self._without_lists(args)
         return runner.trace(flat)
 
     def _run(self, args: Args, flat: Sequence[Any]) -> Any:
@@ -92,7 +92,7 @@ class Op(Generic[Args, Out]):
             self._before(args)
         if self._settle is not None and (settled := self._settle(args)) is not args:
             args, flat = settled, self.arguments.flatten(settled)
-        runner, flat = self._without_lists(args, flat) if self._has_lists else (self._runner, flat)
+        runner, flat = self._without_lists(args) if self._has_lists else (self._runner, flat)
         return runner.run(flat, is_empty=0 in self._sizes(args))
 
     def _run_named(self, args: Args, flat: Sequence[Any]) -> Any:
@@ -149,11 +149,8 @@ class Op(Generic[Args, Out]):
         """As `is_observed`, or for a gradient: only the dispatcher's autograd looks into lists."""
         if torch.compiler.is_compiling() or self.results.has_lists:
             return True
-        items, lists = list(flat), []
-        for position in reversed(self.arguments.list_positions):
-            lists.append(flat[position] or [])
-            items[position : position + 1] = lists[-1]
-        return is_observed(items) or (torch.is_grad_enabled() and any_requires_grad(*lists))
+        lists = [flat[position] or [] for position in self.arguments.list_positions]
+        return is_observed(items_in(flat)) or (torch.is_grad_enabled() and any_requires_grad(*lists))
 
     def __call__(self, args: Args) -> Out:
         flat = self.arguments.flatten(args)

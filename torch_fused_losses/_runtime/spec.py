@@ -123,10 +123,11 @@ class Spec(Generic[Group]):
         lines = [f"{as_tuple(variables)} = flat", f"return {layout.putting_together([*variables], source)}"]
         self.unflatten = source.define("unflatten", "flat", lines)
 
-    def without_lists(self, flat: Sequence[Any]) -> "Spec[Group]":
-        """The spec of this one flattened value, in which each item of a list is a leaf of its own."""
+    def without_lists(self, value: Group) -> "Spec[Group]":
+        """The spec of this one value, in which each item of a list is a leaf of its own."""
         if not self.has_lists:
             return self
+        flat = self.flatten(value)
         lengths = [(self.names[at], len(flat[at])) for at in self.list_positions if flat[at] is not None]
         return spec_of(self._make, *lengths)
 

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._ops.common.dtypes import statistics_dtype
@@ -30,12 +29,11 @@ UNFROZEN = "after fuse_optimizer the table has no gradient: call weight.requires
 class Table(torch.nn.EmbeddingBag):
     """Holds a table and its optimizer's state, and knows whether a step could reach the table."""
 
-    mesh: DeviceMesh | None = None  # set where a collection shards it
-    _was_sharded = False
+    _was_sharded = False  # only a module without a mesh asks
 
     def __setattr__(self, name: str, value: Any) -> None:
         # During a call, FSDP's table is a plain parameter like any other. It assigns the shard between calls.
-        if name == "weight" and isinstance(value, DTensor) and value.device_mesh != self.mesh:
+        if name == "weight" and isinstance(value, DTensor):
             self._was_sharded = True
         super().__setattr__(name, value)
 

@@ -35,8 +35,6 @@ _REPLACED = (
 class ShardedTable(CollectedTable):
     """Its tensors are DTensors of the whole table's shape, of which this rank holds the rows `held`."""
 
-    mesh: DeviceMesh
-
     def __init__(self, shape: tuple[int, int], held: range, mesh: DeviceMesh, mode: str, **options: Any) -> None:
         super().__init__(*shape, _weight=torch.empty(shape, device="meta"), mode=mode)
         self.held, self.mesh = held, mesh

@@ -19,9 +19,9 @@ PRECISIONS = "exact", "fp8_gradients", "fp8"
 
 # Below these, the pass over the exponentials or the rounding of the weight would take what the matmuls save.
 _LEAST_HIDDEN, _SHORTEST_CHUNK = 768, 1024
-_FEWEST_MULTIPLICATIONS = 3 * 2**37  # a smaller call would wait for the host, which has many more kernels to launch
 # That pass takes the saving of so many columns, and the rest of the preparation that of so many classes.
 _COLUMNS_LOST, _CLASSES_LOST = 512, 16384
+_FEWEST_MULTIPLICATIONS = 3 * 2**37  # a smaller call would wait for the host, which has many more kernels to launch
 
 _forced: list[None] = []
 noticed: set[tuple[str, str]] = set()
