@@ -16,15 +16,24 @@ import torch_fused_losses as tfl
 
 TOKENS, HIDDEN, CLASSES = 8192, 1024, 128256
 
+
+def _two_tables() -> torch.nn.Module:
+    tables = tfl.nn.EmbeddingBagCollection({"users": (CLASSES, 64), "items": (CLASSES, 128)}, device="cuda")
+    return tables.fuse_optimizer("adam", lr=1e-3)
+
+
 # Each takes hidden states, a weight, logits and ids.
 CALLS: dict[str, Callable[[Tensor, Tensor, Tensor, Tensor], Any]] = {
     "cross_entropy": lambda x, w, z, ids: tfl.cross_entropy(z, ids),
     "linear_cross_entropy": lambda x, w, z, ids: tfl.linear_cross_entropy(x, w, ids),
     "linear_cross_entropy, float16": lambda x, w, z, ids: tfl.linear_cross_entropy(x.half(), w.half(), ids),
     "linear_cross_entropy, float32": lambda x, w, z, ids: tfl.linear_cross_entropy(x.float(), w.float(), ids),
+    "linear_cross_entropy, 8 bits": lambda x, w, z, ids: tfl.linear_cross_entropy(x, w, ids, precision="fp8"),
+    "linear_divergence": lambda x, w, z, ids: tfl.linear_divergence(x, w, x.detach().flip(0), w.detach()),
     "token_stats": lambda x, w, z, ids: tfl.token_stats(z, ids, entropy=True).entropy,
     "linear_token_stats": lambda x, w, z, ids: tfl.linear_token_stats(x, w, ids, entropy=True).entropy,
     "embedding_bag": lambda x, w, z, ids: tfl.embedding_bag(ids.view(-1, 32), w),
+    "EmbeddingBagCollection": lambda x, w, z, ids: _two_tables()(ids, ids.new_full((2, TOKENS // 64), 32)),
     "softmax": lambda x, w, z, ids: tfl.softmax(z),
     "softmax_loss": lambda x, w, z, ids: tfl.softmax_loss(x[:, 0], z),
     "ranking_loss": lambda x, w, z, ids: tfl.ranking_loss(x[:, 0], z, margin=0.1),
