@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from helpers import ROOT, messages_of, traced
+from helpers import ROOT, each_mode, messages_of, traced
 from ranks import fake_world, on_ranks
 from sharded_tables import CAPACITY, TABLES, batch_of, collection, mesh_of, whole, whole_tables
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -189,15 +189,17 @@ def test_a_bad_id_on_one_gpu_rank_ends_both(tmp_path, where):
     assert all("an id is not a row of its table" in output for output in outputs)
 
 
+@each_mode
 @on_ranks(2)
-def test_a_change_before_a_backward_that_reads_the_tables(group):
+def test_a_change_before_a_backward_that_reads_the_tables(group, compiled):
     values, lengths = batch_of(group.rank())
-    for name in ("a", "b"):  # sharded by table, and by row
-        for kind, weights in (("sgd", None), (None, torch.ones(len(values), requires_grad=True))):
-            module = collection(group) if kind is None else collection(group).fuse_optimizer(kind, 0.1)
-            pooled, table = module(values, lengths, weights), module.embedding_bags[name].weight
+    for kind, weights in (("sgd", None), (None, torch.ones(len(values), requires_grad=True))):
+        module = collection(group) if kind is None else collection(group).fuse_optimizer(kind, 0.1)
+        call = traced(module, compiled)
+        for name in ("a", "b"):  # sharded by table, and by row
+            pooled, table = call(values, lengths, weights), module.embedding_bags[name].weight
             with torch.no_grad():
                 table.mul_(2)
-            with pytest.raises(RuntimeError, match="changed in place since this lookup"):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 pooled.sum().backward()
             assert torch.equal(whole(table, group), 2 * whole_tables()[name])

@@ -7,6 +7,7 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
+from capture import assert_replays_without_a_skip
 from cases import OPTIONS, arguments, loss, stats
 from helpers import each_mode, examples_of, traced
 from ranks import on_ranks
@@ -32,6 +33,19 @@ def distributed(function, group, placements):
         return function(**made)
 
     return whole
+
+
+def changing(name, function):
+    """`function`, after which this argument is changed in place."""
+
+    def call(**made):
+        made[name] = made[name].clone()
+        value = function(**made)
+        with torch.no_grad():
+            made[name].zero_()
+        return value
+
+    return call
 
 
 @each_mode
@@ -65,19 +79,32 @@ def test_whole_probabilities_with_padding(group, device, replicated):
 @pytest.mark.parametrize(
     ("hidden", "changed"), [(None, "input"), (None, "target"), (8, "input"), (8, "linear_weight"), (8, "linear_bias")]
 )
+@each_mode
 @on_ranks(2)
-def test_a_change_before_backward_raises(group, hidden, changed):
-    def change_after_forward(**made):
-        made[changed] = made[changed].clone()
-        value = loss(**made)
-        with torch.no_grad():
-            made[changed].zero_()
-        return value
-
+def test_a_change_before_backward_raises(group, hidden, changed, compiled):
     placements = {"input": Shard(1), "target": Replicate()} if hidden is None else head_placements("replicated")
-    value = distributed(change_after_forward, group, placements)(**arguments("cpu", width=6, hidden=hidden, bias=True))
+    call = distributed(changing(changed, traced(loss, compiled)), group, placements)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        value.backward()
+        call(**arguments("cpu", width=6, hidden=hidden, bias=True)).backward()
+
+
+@pytest.mark.parametrize("trained", ["logit_scale", "target"])
+@on_ranks(2)
+def test_a_change_raises_whichever_argument_is_trained(group, trained):
+    made = arguments("cpu", width=6, probabilities=True) | {"logit_scale": torch.tensor(0.5)}
+    for name in ("input", "target", "logit_scale"):
+        made[name].requires_grad_(name == trained)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        distributed(changing("input", loss), group, {"input": Shard(1), "target": Shard(1)})(**made).backward()
+
+
+@on_ranks(2)
+def test_inductor_keeps_the_watch_and_lets_a_graph_overwrite_its_logits(group):
+    made, compiled = arguments("cpu", width=6), torch.compile(partial(loss, overwrite_input=True), fullgraph=True)
+    overwritten = distributed(compiled, group, {"input": Shard(1)})
+    assert_matches(lambda input, **rest: overwritten(input=input.clone(), **rest), made)
+    with pytest.raises(RuntimeError, match="a DTensor that this call reads"):
+        distributed(changing("input", compiled), group, {"input": Shard(1)})(**made).backward()
 
 
 @on_ranks(2)
@@ -277,3 +304,16 @@ def test_the_examples_in_the_docs_run(group):
     for example in examples_of("docs/sharding.md"):
         exec(example, names)
     torch.testing.assert_close(names["loss"], names["head"](names["hidden"], target=names["labels"]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("where", ["cuda"])
+def test_a_dtensor_head_replays_as_a_cuda_graph(one_rank):
+    mesh = DeviceMesh.from_group(one_rank, "cuda")
+
+    def sharded(linear_weight, **rest):
+        return loss(linear_weight=DTensor.from_local(linear_weight, mesh, [Shard(0)]), **rest)
+
+    assert_replays_without_a_skip(
+        lambda ignored: arguments("cuda", torch.bfloat16, (300,), hidden=32, ignored=ignored), False, sharded
+    )

@@ -1,12 +1,12 @@
 """The private parts of autograd and of data parallelism that tell how a table is being trained.
 
-The tests of `fuse_optimizer`'s misuses pin each.
+The tests of `fuse_optimizer`'s misuses, and of DTensors that change before backward, pin each.
 """
 
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -34,13 +34,18 @@ def is_compiled(node: Any) -> bool:
     return hasattr(node._forward_cls, "_aot_id")
 
 
-def compiled_node_being_built() -> Any | None:
-    """The autograd node of the compiled graph whose forward is calling. Only the Python stack holds it."""
+class CompiledCall(NamedTuple):
+    node: Any  # in the autograd graph
+    inputs: Sequence[Any]  # with tensor subclasses as the caller passed them
+
+
+def compiled_call() -> CompiledCall | None:
+    """The compiled graph whose forward is calling. Only the Python stack holds it."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if frame.f_code.co_name == "forward" and frame.f_code.co_varnames[:1] == ("ctx",):
             if isinstance(node := frame.f_locals["ctx"], BackwardCFunction):
-                return node if is_compiled(node) else None
+                return CompiledCall(node, frame.f_locals[frame.f_code.co_varnames[1]]) if is_compiled(node) else None
         frame = frame.f_back
     return None
 

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from .._ops.common.options import checked_classes
+from .._runtime.dtensor_changes import watch_in_graph
 from ._rows import class_dimension
 from ._shards import group_options, process_group
 
@@ -34,9 +35,14 @@ class _Watched(torch.autograd.Function):
 
 
 def _to_watch(*arguments: Any) -> list[Tensor]:
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+    """For `_watched`. A compiled graph has its own way to watch them."""
+    if not torch.is_grad_enabled() or not any(isinstance(value, Tensor) and value.requires_grad for value in arguments):
         return []
-    return [value.detach() for value in arguments if isinstance(value, DTensor)]
+    originals = [value for value in arguments if isinstance(value, DTensor)]
+    if torch.compiler.is_compiling():
+        watch_in_graph([original.to_local() for original in originals])
+        return []
+    return [original.detach() for original in originals]
 
 
 def _watched(local: Any, originals: Sequence[Tensor], overwritten: bool = False) -> Any:
@@ -74,7 +80,7 @@ def _by_class(name: str, tensor: DTensor, dim: int, mesh: DeviceMesh) -> Tensor:
     return tensor.to_local()
 
 
-def _mesh_of(name: str, tensor: DTensor, dim: int, options: dict[str, Any]) -> DeviceMesh:
+def _mesh_of(name: str, tensor: DTensor, dim: int, options: dict[str, Any], originals: Sequence[Tensor]) -> DeviceMesh:
     """Also turns the `options` into those of this rank's shard."""
     mesh, group = tensor.device_mesh, options.pop("group")
     if mesh.ndim != 1:
@@ -91,7 +97,7 @@ def _mesh_of(name: str, tensor: DTensor, dim: int, options: dict[str, Any]) -> D
     options.update(vocab_start=min(options["group_rank"] * longest, size), vocab_size=size)
     for option, value in options.items():
         if option != "linear_bias":
-            options[option] = _replicated(option, value, mesh)
+            options[option] = _watched(_replicated(option, value, mesh), originals)
     weight = options.get("weight")
     if isinstance(weight, Tensor) and weight.shape == (columns,):
         options["weight"] = weight[:size]
@@ -123,9 +129,10 @@ def local_logits(
         return logits, target
     dim = class_dimension(name, logits, options.get("dim", -1))
     originals = _to_watch(logits, target, *options.values())
-    mesh = _mesh_of(name, logits, dim, options)
+    mesh = _mesh_of(name, logits, dim, options, originals)
     local = _watched(_by_class(name, logits, dim, mesh), originals, options.get("overwrite_input", False))
-    return local, _target(target_name, target, dim, mesh, logits.shape[dim], options["vocab_size"])
+    target = _target(target_name, target, dim, mesh, logits.shape[dim], options["vocab_size"])
+    return local, _watched(target, originals)
 
 
 def local_head(
@@ -136,7 +143,7 @@ def local_head(
         _unsharded("linear_weight", {"input": input, name: target}, options)
         return input, weight, target
     originals = _to_watch(input, weight, target, *options.values())
-    mesh = _mesh_of("linear_weight", weight, class_dimension("linear_weight", weight, 0), options)
+    mesh = _mesh_of("linear_weight", weight, class_dimension("linear_weight", weight, 0), options, originals)
     bias = options["linear_bias"]
     if bias is not None:
         if not isinstance(bias, DTensor):
@@ -163,7 +170,7 @@ def local_heads(
         return input, weight, teacher_input, teacher_weight
     by_class = {"teacher_weight": teacher_weight, **{name: options.pop(name) for name in _BIASES}}
     originals = _to_watch(input, weight, teacher_input, *by_class.values(), *options.values())
-    mesh = _mesh_of("linear_weight", weight, class_dimension("linear_weight", weight, 0), options)
+    mesh = _mesh_of("linear_weight", weight, class_dimension("linear_weight", weight, 0), options, originals)
     for name, tensor in by_class.items():
         if tensor is not None and not isinstance(tensor, DTensor):
             raise TypeError(f"linear_weight is a DTensor and {name} is not: shard both on the classes")

@@ -20,12 +20,11 @@ from .._ops.sharded_bags.exchange import gather_batches, keep_own, return_result
 from .._ops.sharded_bags.layout import BY_ROW, choose_owners, lay_out, rows_of
 from .._ops.sharded_bags.owned_rows import OwnedRows, Ownership
 from .._runtime.checks import FLOATS, check_integer
-from .._runtime.torch_internals import versions_of
+from .._runtime.dtensor_changes import refusing_changes, watch_in_graph
 from ..functional._collection import checked_lookups, look_up, look_up_to_update
 from ._fused_optimizer import UNFROZEN, CollectedTable
 
 _MALFORMED = "the arguments have the wrong type or shape: an uncompiled call says which"
-_CHANGED = "a sharded table has been changed in place since this lookup: change it after backward"
 _REPLACED = (
     "a table of a sharded collection, or its optimizer's state, has been replaced by one that is laid out otherwise: "
     "load checkpoints without assign=True, and keep the collection out of DistributedDataParallel and fully_shard"
@@ -104,19 +103,6 @@ class OwnedTable(ShardedTable):
 
     def _rows_of(self, tensor: DTensor) -> Tensor:
         return _owned_rows(tensor)
-
-
-def _refuse_changes_before_backward(tables: list[Tensor], pooled: Tensor) -> None:
-    """Autograd watches a rank's rows, but a change through a DTensor counts only on the DTensor."""
-    if torch.compiler.is_compiling():
-        return
-    versions = versions_of(tables)
-
-    def check(_: Tensor) -> None:
-        if versions_of(tables) != versions:
-            raise RuntimeError(_CHANGED)
-
-    pooled.register_hook(check)
 
 
 def _check_arguments(names: Mapping[str, Any], mesh: Any, sharding: Any, capacity: Any, device: Any) -> None:
@@ -228,6 +214,9 @@ class Shards:
             pooled = look_up_to_update(tables, states, optimizer, anchor, self.features, *own, self.mode)
         # Only the step and the weights' gradient read the tables again.
         if pooled.requires_grad and (fused is not None or (own.weights is not None and own.weights.requires_grad)):
-            _refuse_changes_before_backward([h.weight for h in holders], pooled)
+            if torch.compiler.is_compiling():
+                watch_in_graph(rows)
+            else:
+                pooled.register_hook(refusing_changes([h.weight for h in holders]))
         with torch.autocast("cpu", enabled=False):  # whose `cat` refuses the other 16-bit dtype
             return return_results(pooled, gathered.lengths.shape[2], self.layout, self.group)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..._runtime.torch_internals import version_of
 from ..._runtime.training_internals import (
-    compiled_node_being_built,
+    compiled_call,
     current_backward,
     current_node,
     is_compiled,
@@ -72,9 +72,9 @@ def note_lookup(node: Any, table: Tensor, updates: Tensor, state: Tensor | None)
 
 def note_if_compiled(table: Tensor, updates: Tensor, state: Tensor | None) -> None:
     """A compiled graph calls the op below autograd, so the op has no node of its own."""
-    if (node := compiled_node_being_built()) is None:
+    if (call := compiled_call()) is None:
         return
-    if node not in _awaiting:
+    if (node := call.node) not in _awaiting:
         node.register_prehook(_before_compiled_backward)
         if saved_tensor_hooks() is not None:
             node.steps = 0  # counted by `note_step`
