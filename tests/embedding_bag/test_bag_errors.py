@@ -120,8 +120,8 @@ def test_fuse_optimizer():
         lambda: assigned("weight", TABLE.to("meta")),
         lambda: assigned("adagrad_sum", torch.zeros(3).half()),
         lambda: fused(max_norm=1.0),
-        lambda: fused().half()(IDS, OFFSETS),
-        lambda: fused().requires_grad_()(IDS, OFFSETS),
+        lambda: fused().to("meta").to_empty(device="cpu")(IDS, OFFSETS),
+        lambda: torch.nn.ModuleList([fused()]).requires_grad_()[0](IDS, OFFSETS),
     ]
     assert_expected_inline(
         messages_of(calls, KINDS),
@@ -136,8 +136,8 @@ ValueError: the meta device cannot hold a learning rate: call fuse_optimizer onc
 RuntimeError: lr is torch.float32 on cpu, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning
 RuntimeError: adagrad_sum is torch.float16 on cpu, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning
 ValueError: fuse_optimizer does not work with max_norm: use sparse=True and an optimizer
-RuntimeError: lr is torch.float16 on cpu, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning
-RuntimeError: after fuse_optimizer the table has no gradient: call weight.requires_grad_(False)""",
+RuntimeError: lr is torch.float32 on meta, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning
+RuntimeError: after fuse_optimizer the table has no gradient: call requires_grad_(False) on each table's weight""",
     )
 
 

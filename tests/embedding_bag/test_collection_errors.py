@@ -132,7 +132,7 @@ def test_changed_tables():
         lambda holder, _: setattr(holder, "exp_avg", holder.exp_avg[:2]),
         lambda holder, _: setattr(holder, "exp_avg", holder.exp_avg.double()),
         lambda _, module: setattr(module, "step", torch.zeros(())),
-        lambda _, module: module.half(),
+        lambda _, module: setattr(module, "lr", module.lr.half()),
     ]
     calls = [partial(after, change, collection("cpu", SHAPES)) for change in of_any]
     assert_expected_inline(
@@ -143,7 +143,7 @@ ValueError: table 1 must have shape (rows, width) and a column, got (9,)
 RuntimeError: fused_losses::embedding_bag_collection: table 1 has lost its memory, which was freed or shrunk. FSDP does that to a weight outside its module's call: compute the loss inside that module's forward, as LinearHead does
 ValueError: embedding_bags['b'] has another mode than the collection was built with, or padding_idx, max_norm or scale_grad_by_freq, which a collection would ignore: assign only its weight
 RuntimeError: a hook computes this table, as pruning does, but a collection calls none of its tables' modules: use torch.nn.utils.parametrize, or make it a parameter again with prune.remove
-RuntimeError: after fuse_optimizer the table has no gradient: call weight.requires_grad_(False)
+RuntimeError: after fuse_optimizer the table has no gradient: call requires_grad_(False) on each table's weight
 RuntimeError: this table is computed for each call, as by pruning, weight_norm or a parametrization, so fuse_optimizer's steps would be lost: make it a parameter again with prune.remove or remove_parametrizations, or train it with an optimizer
 RuntimeError: fuse_optimizer needs a collection's tables and states to be contiguous: clone them so
 RuntimeError: two of these tables or states share memory, so fuse_optimizer would step a row twice at once: keep one table, and map both features to it with `features`
@@ -173,8 +173,9 @@ def test_one_table_cannot_be_frozen_under_a_fused_optimizer():
     with refused("some of these tables are frozen", module):
         module.fuse_optimizer("sgd", 0.1)
     module.requires_grad_().fuse_optimizer("sgd", 0.1)
-    with pytest.raises(RuntimeError, match="would go on training this table"):
-        module.embedding_bags["b"].requires_grad_(False)
+    for part in (module.embedding_bags["b"], module.embedding_bags):
+        with pytest.raises(RuntimeError, match="would go on training this table"):
+            part.requires_grad_(False)
     assert not module.requires_grad_(False)(VALUES, LENGTHS).requires_grad
 
 

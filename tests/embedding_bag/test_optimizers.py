@@ -183,3 +183,47 @@ def test_a_grown_table_keeps_its_rows_moments(device, many):
         look_up(module, **made)
     module.fuse_optimizer("adam", 0.1)
     assert torch.equal(holder.exp_avg, torch.cat([before, 0 * before])) and module.step == 1
+
+
+def after_a_step(many, where, kind):
+    """Its gradients are so small that their squares would be zero in float16."""
+    module = module_of(many, where).fuse_optimizer(kind, 0.1)
+    made = batch(module)
+    upstream = 1e-5 * upstream_for(module, made)
+    train(module, made, upstream)
+    return module, made, upstream
+
+
+def assert_same_buffers(module, twin):
+    torch.testing.assert_close(dict(module.named_buffers()), dict(twin.named_buffers()), rtol=0, atol=0)
+
+
+@each_module
+@each_kind
+def test_a_cast_rounds_the_tables_and_not_the_optimizer(where, many, kind):
+    module, made, upstream = after_a_step(many, where, kind)
+    twin = copy.deepcopy(module)
+    torch.nn.ModuleList([module]).half()
+    assert_same_buffers(module, twin)
+    assert_same_buffers(module.double().cpu().to(where, torch.bfloat16), twin)
+    for holder in holders(twin).values():
+        holder.weight.data = holder.weight.half().bfloat16()
+    torch.testing.assert_close(*(train(each, made, upstream.bfloat16()) for each in (module, twin)), rtol=0, atol=0)
+
+
+@each_module
+def test_to_empty_keeps_the_optimizer_and_the_meta_device_resets_it(where, many):
+    module, *_ = after_a_step(many, where, "adam")
+    twin = copy.deepcopy(module)
+    assert_same_buffers(module.to_empty(device=where), twin)
+    module.to("meta").to_empty(device=where).fuse_optimizer("adam", 0.1)
+    assert_same_buffers(module, module_of(many, where).fuse_optimizer("adam", 0.1))
+
+
+@each_module
+def test_unfreezing_resumes_the_updates(where, many):
+    module, made, upstream = after_a_step(many, where, "adam")
+    twin = copy.deepcopy(module)
+    assert not look_up(module.requires_grad_(False), **made).requires_grad
+    torch.testing.assert_close(train(module.requires_grad_(), made, upstream), train(twin, made, upstream))
+    assert module.step == 2

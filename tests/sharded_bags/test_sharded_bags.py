@@ -112,3 +112,15 @@ def test_the_kernels(group, device):
 @on_ranks(2)
 def test_a_rank_that_holds_nothing_counts_the_steps(group, compiled):
     assert_steps_as_one_rank(group, "adam", "table", compiled, tables={"a": TABLES["a"]})
+
+
+@on_ranks(2)
+def test_a_cast_and_to_empty_keep_the_optimizers_state(group):
+    module = collection(group).fuse_optimizer("adam", 0.1)
+    (1e-4 * module(*batch_of(group.rank()))).sum().backward()
+    before = {name: whole(holder.exp_avg_sq, group) for name, holder in module.embedding_bags.items()}
+    module.half().to_empty(device="cpu").reset_parameters()
+    after = {name: whole(holder.exp_avg_sq, group) for name, holder in module.embedding_bags.items()}
+    torch.testing.assert_close(after, before, rtol=0, atol=0)
+    module(*batch_of(group.rank())).sum().backward()
+    assert module.step == 2 and module.lr == torch.tensor(0.1)

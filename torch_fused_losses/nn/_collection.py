@@ -24,6 +24,11 @@ class Tables(torch.nn.ModuleDict):
     def items(self) -> Any:
         return self._modules["items"] if "items" in self._modules else self._modules.items
 
+    def requires_grad_(self, requires_grad: bool = True) -> "Tables":
+        for holder in self.children():  # which refuses to be frozen under a fused optimizer
+            holder.requires_grad_(requires_grad)
+        return self
+
 
 def _checked_shape(name: Any, shape: Any) -> tuple[int, int]:
     is_name = isinstance(name, str) and name and "." not in name

@@ -16,6 +16,7 @@ from .._ops.embedding_bag.spec import NO_SEED, SEEDS, STATES, Rule
 from .._runtime.checks import check_integer, check_number, check_scalar, check_tensor
 from .._runtime.gate import overlaps_itself
 from .._runtime.training_internals import is_replica
+from ._optimizer_state import STATE_NAMES, KeepsOptimizerState
 
 Self = TypeVar("Self", bound="FusedOptimizer")
 
@@ -23,10 +24,10 @@ SHARDED = (
     "fuse_optimizer cannot update a table that is a DTensor, or that FSDP gathers into a copy: "
     "pass this module's parameters to fully_shard as ignored_params, or train it with an optimizer"
 )
-UNFROZEN = "after fuse_optimizer the table has no gradient: call weight.requires_grad_(False)"
+UNFROZEN = "after fuse_optimizer the table has no gradient: call requires_grad_(False) on each table's weight"
 
 
-class Table(torch.nn.EmbeddingBag):
+class Table(torch.nn.EmbeddingBag, KeepsOptimizerState):
     """Holds a table and its optimizer's state, and knows whether a step could reach the table."""
 
     _was_sharded = False  # only a module without a mesh asks
@@ -125,7 +126,7 @@ def _checked_rule(kind: str, eps: float | None, betas: Any, decay: float, is_ran
     return Rule(eps, kind, float(betas[0]), float(betas[1]), float(decay), folded)
 
 
-class FusedOptimizer(torch.nn.Module):
+class FusedOptimizer(KeepsOptimizerState):
     """A module whose backward can be its tables' optimizer."""
 
     lr: Tensor
@@ -179,8 +180,8 @@ class FusedOptimizer(torch.nn.Module):
     ) -> Self:
         """From now on backward updates the rows that were looked up, in place, and the tables get no gradient.
 
-        Call it once the module has its device and dtype. Call it again after appending rows to a table. Each
-        backward takes a step, so gradients do not accumulate, and it may pass through only one call of the module.
+        Call it again after appending rows to a table. Each backward takes a step, so gradients do not accumulate,
+        and it may pass through only one call of the module.
         `GradScaler`, and data parallelism that replicates or shards a table, raise.
 
         Args:
@@ -215,7 +216,7 @@ class FusedOptimizer(torch.nn.Module):
         _warn_if_tied(holders)
 
         for holder, own in zip(holders, states, strict=True):
-            stale = [name for names in STATES.values() for name in names if name in holder._buffers]
+            stale = [name for name in STATE_NAMES if name in holder._buffers]
             for name in ("adagrad_sum", *stale, *own):
                 holder.register_buffer(name, own.get(name))
             holder._was_sharded = False
@@ -227,6 +228,14 @@ class FusedOptimizer(torch.nn.Module):
         self.register_buffer("_updates", table.new_zeros((), dtype=torch.int64), persistent=False)
         # It needs a gradient in the tables' place. As a parameter, it follows the module's moves and is frozen with it.
         self._anchor, self._rule = torch.nn.Parameter(table.new_empty(0)), tuple(rule)
+        return self
+
+    def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
+        """After `fuse_optimizer`, this stops or resumes the updates, and the tables still get no gradient."""
+        super().requires_grad_(requires_grad)
+        for holder in self._holders() if self._rule is not None else ():
+            if (table := holder._parameters.get("weight")) is not None:
+                table.requires_grad_(False)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
