@@ -1,15 +1,18 @@
 """Bad arguments of a collection on a mesh, and bad batches, which must fail on every rank."""
 
+import pickle
 import subprocess
 import sys
 
 import pytest
 import torch
+import torch.distributed as dist
 from expecttest import assert_expected_inline
 from helpers import ROOT, each_mode, messages_of, traced
 from ranks import fake_world, on_ranks
 from sharded_tables import CAPACITY, TABLES, batch_of, collection, mesh_of, whole, whole_tables
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import Replicate, distribute_tensor
 
 import torch_fused_losses as tfl
 from torch_fused_losses._ops.sharded_bags import agreement
@@ -115,7 +118,7 @@ def test_the_checks_that_a_gpu_makes():
     assert_expected_inline(
         messages_of([lambda each=each: agreement._assert_on_device(each) for each in spoilt], RuntimeError),
         """\
-RuntimeError: torch_fused_losses: a rank's batch is bad: its arguments have the wrong type or shape
+RuntimeError: torch_fused_losses: a rank's batch is bad: its arguments have the wrong type or shape, or its module is another rank's
 RuntimeError: torch_fused_losses: a rank's batch is bad: a length is negative
 RuntimeError: torch_fused_losses: a rank's batch is bad: its lengths sum past the end of values
 RuntimeError: torch_fused_losses: a rank's batch is bad: it has more ids than capacity
@@ -203,3 +206,24 @@ def test_a_change_before_a_backward_that_reads_the_tables(group, compiled):
             with pytest.raises(RuntimeError, match="modified by an inplace operation"):
                 pooled.sum().backward()
             assert torch.equal(whole(table, group), 2 * whole_tables()[name])
+
+
+@each_mode
+@on_ranks(2)
+def test_a_backward_that_would_read_a_table_after_its_step(group, compiled):
+    module = collection(group).fuse_optimizer("sgd", 0.1)
+    table = module.embedding_bags["b"].weight
+    queries = distribute_tensor(torch.ones(2, 3), table.device_mesh, [Replicate()]).requires_grad_()
+    scores = (queries @ table.T).full_tensor()  # before the lookup, so its backward comes after the step
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (scores.sum() + traced(module, compiled)(*batch_of(group.rank())).sum()).backward()
+
+
+@each_mode
+@on_ranks(2)
+def test_a_pickle_serves_only_the_rank_that_wrote_it(group, compiled):
+    pickles, batch = [None, None], batch_of(group.rank())
+    dist.all_gather_object(pickles, pickle.dumps(collection(group)), group)
+    torch.testing.assert_close(traced(pickle.loads(pickles[group.rank()]), compiled)(*batch), collection(None)(*batch))
+    with pytest.raises(RuntimeError, match="pickled by another rank" if group.rank() else "module is another rank's"):
+        traced(pickle.loads(pickles[0]), compiled)(*batch)

@@ -1,13 +1,13 @@
-"""Refuses a backward whose DTensors have changed in place since forward.
+"""A DTensor and its local tensor count their in-place changes apart, so autograd would miss those of the other.
 
-Autograd watches the local tensors that an op saves, but a change through a DTensor counts only on the DTensor.
+Our ops save and write local tensors, while the caller's ops save and write DTensors.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from .torch_internals import assert_on_device, versions_of
@@ -16,21 +16,27 @@ from .training_internals import compiled_call
 _CHANGED = "a DTensor that this call reads has been modified by an inplace operation: change it after backward"
 
 
-def refusing_changes(watched: Sequence[Tensor]) -> Callable[[Any], None]:
-    """A backward hook."""
-    versions = versions_of(watched)
-
-    def check(_: Any) -> None:
-        if versions_of(watched) != versions:
-            raise RuntimeError(_CHANGED)
-
-    return check
-
-
-def _local_storage(tensor: Any) -> UntypedStorage:
+def _local(tensor: Any) -> Tensor:
     while hasattr(tensor, "__tensor_flatten__"):
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
-    return tensor.untyped_storage()
+    return tensor
+
+
+def watch(node: Any, dtensors: Sequence[Tensor]) -> None:
+    """This autograd node raises if they change before it runs, and what it writes to them counts as a change."""
+    local_tensors = [*map(_local, dtensors)]
+    versions, local_versions = versions_of(dtensors), versions_of(local_tensors)
+
+    def refuse_changes(_: Any) -> None:
+        if versions_of(dtensors) != versions:
+            raise RuntimeError(_CHANGED)
+
+    def count_writes(*_: Any) -> None:
+        counts = zip(dtensors, local_versions, versions_of(local_tensors), strict=True)
+        torch.autograd.graph.increment_version([dtensor for dtensor, before, now in counts if now != before])
+
+    node.register_prehook(refuse_changes)
+    node.register_hook(count_writes)
 
 
 @torch.library.custom_op("fused_losses::_watch_dtensors", mutates_args=())
@@ -38,8 +44,8 @@ def _watch_dtensors(local_tensors: list[Tensor]) -> Tensor:
     """A graph passes its ops only local tensors, so their DTensors are looked up among the graph's inputs."""
     if (call := compiled_call()) is not None:
         storages = set(map(Tensor.untyped_storage, local_tensors))
-        if watched := [each for each in call.inputs if isinstance(each, DTensor) and _local_storage(each) in storages]:
-            call.node.register_prehook(refusing_changes(watched))
+        dtensors = [each for each in call.inputs if isinstance(each, DTensor)]
+        watch(call.node, [each for each in dtensors if _local(each).untyped_storage() in storages])
     return _true(local_tensors)
 
 
@@ -49,5 +55,5 @@ def _true(local_tensors: list[Tensor]) -> Tensor:
 
 
 def watch_in_graph(local_tensors: Sequence[Tensor]) -> None:
-    """For a call that is being compiled. The assert cannot fail, but the compiler would drop an unused result."""
+    """`watch` for a traced call. The assert cannot fail, but the compiler would drop an unused result."""
     assert_on_device(_watch_dtensors([each.detach() for each in local_tensors]), _CHANGED)

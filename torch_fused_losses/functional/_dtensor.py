@@ -17,7 +17,7 @@ _BIASES = "linear_bias", "teacher_bias"
 
 
 class _Watched(torch.autograd.Function):
-    """The identity. A DTensor and its local tensor count changes apart, so autograd would miss those of the other."""
+    """The identity. It saves the DTensors, whose changes autograd cannot see in their local tensors."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, overwritten: bool, *originals: DTensor) -> Tensor:

@@ -20,11 +20,15 @@ from .._ops.sharded_bags.exchange import gather_batches, keep_own, return_result
 from .._ops.sharded_bags.layout import BY_ROW, choose_owners, lay_out, rows_of
 from .._ops.sharded_bags.owned_rows import OwnedRows, Ownership
 from .._runtime.checks import FLOATS, check_integer
-from .._runtime.dtensor_changes import refusing_changes, watch_in_graph
+from .._runtime.dtensor_changes import watch, watch_in_graph
 from ..functional._collection import checked_lookups, look_up, look_up_to_update
 from ._fused_optimizer import UNFROZEN, CollectedTable
 
 _MALFORMED = "the arguments have the wrong type or shape: an uncompiled call says which"
+_FOREIGN = (
+    "this collection was pickled by another rank, and has that rank's rows: "
+    "save with torch.distributed.checkpoint, or give each rank a file of its own"
+)
 _REPLACED = (
     "a table of a sharded collection, or its optimizer's state, has been replaced by one that is laid out otherwise: "
     "load checkpoints without assign=True, and keep the collection out of DistributedDataParallel and fully_shard"
@@ -142,7 +146,7 @@ class Shards:
     ) -> None:
         sharding = {} if sharding is None else sharding
         _check_arguments(shapes, mesh, sharding, capacity, device)
-        self.mesh, self.group = mesh, mesh.get_group().group_name
+        self.mesh, self.group, self.global_rank = mesh, mesh.get_group().group_name, dist.get_rank()
         rank, ranks = mesh.get_local_rank(), mesh.size()
         self.owners = owners = choose_owners(shapes, features, sharding, ranks)
         by_feature = [(*shapes[table], modes[table] == "mean", owners[table]) for table in features]
@@ -178,7 +182,7 @@ class Shards:
             # A message with a symbolic size in it cannot go into a graph.
             complaint = _MALFORMED if torch.compiler.is_compiling() else str(error)
             return Batch(lengths.new_zeros(1), lengths, None), complaint
-        return given, ""
+        return given, "" if self.global_rank == dist.get_rank() else _FOREIGN
 
     def _gather(self, given: Batch, table: Tensor, mode: str, is_trained: bool) -> Batch:
         (values, lengths, weights), complaint = self._own_batch(given, table, mode)
@@ -217,6 +221,6 @@ class Shards:
             if torch.compiler.is_compiling():
                 watch_in_graph(rows)
             else:
-                pooled.register_hook(refusing_changes([h.weight for h in holders]))
+                watch(pooled.grad_fn, [h.weight for h in holders])
         with torch.autocast("cpu", enabled=False):  # whose `cat` refuses the other 16-bit dtype
             return return_results(pooled, gathered.lengths.shape[2], self.layout, self.group)

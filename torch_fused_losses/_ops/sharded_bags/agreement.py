@@ -15,7 +15,7 @@ from .layout import Layout
 # A report holds these numbers. `_FAULT` is 0, or counts from 1 in `_FAULTS`.
 _FAULT, _BATCH, _SETTINGS, _FEATURE, _ID = range(5)
 _FAULTS = (
-    "its arguments have the wrong type or shape",
+    "its arguments have the wrong type or shape, or its module is another rank's",
     "a length is negative",
     "its lengths sum past the end of values",
     "it has more ids than capacity",
