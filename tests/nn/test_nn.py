@@ -30,7 +30,15 @@ def test_a_calls_temperature_replaces_the_modules(device, own):
     torch.testing.assert_close(criterion(logits, target), F.cross_entropy(logits * 2, target))
     expected = F.cross_entropy(logits / by_token[:, None], target)
     torch.testing.assert_close(criterion(logits, target, temperature=by_token), expected)
-    assert not criterion.state_dict()
+
+
+@pytest.mark.parametrize("option", ["temperature", "logit_scale"])
+def test_a_checkpoint_restores_a_tensor_option_after_the_meta_device(option):
+    stored = tfl.nn.CrossEntropyLoss(**{option: torch.tensor(0.5)}).state_dict()
+    criterion = tfl.nn.CrossEntropyLoss(**{option: torch.tensor(0.5, device="meta")}).to_empty(device="cpu")
+    criterion.load_state_dict(stored)
+    assert [*stored] == [option] and getattr(criterion, option) == 0.5
+    assert not tfl.nn.CrossEntropyLoss(**{option: 0.5}).state_dict()
 
 
 def test_state_dicts_are_pytorchs():

@@ -18,6 +18,7 @@ from ._adapters import ADAPTED, guard_if_adapter, is_guarded
 class CrossEntropyLoss(torch.nn.Module):
     """`cross_entropy` with fixed options. Its state dict is that of `torch.nn.CrossEntropyLoss`.
 
+    A `logit_scale` or a `temperature` that is a tensor joins it, as `weight` does.
     A `temperature` passed to the call, such as one for each token, replaces the module's own.
     """
 
@@ -49,7 +50,7 @@ class CrossEntropyLoss(torch.nn.Module):
         else:
             self.logit_scale = logit_scale
         if isinstance(temperature, Tensor):
-            self.register_buffer("temperature", temperature, persistent=False)
+            self.register_buffer("temperature", temperature)
         else:
             self.temperature = temperature
         self.dim, self.overwrite_input, self.reduction = dim, overwrite_input, reduction
