@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._chains.findings import Obstacle
 from ._deferred import report
-from ._deferred.internals import child_named, has_zero_3_replaced_linear
+from ._deferred.internals import child_named, has_zero_3_replaced_linear, register_deep_copy
 from ._deferred.matmul import Matmul, against_deferring
 from ._deferred.settings import ATTRIBUTE, Settings, settings_of
 from ._deferred.tensor import defer
@@ -53,6 +53,13 @@ class _DeferringLinear(TorchFunctionMode):
         return logits
 
 
+def _fused_copy(layer: Module, memo: dict[int, Any]) -> Module:
+    """`deepcopy` would otherwise go the way of a pickle, and unfuse it."""
+    memo[id(layer)] = twin = object.__new__(type(layer))
+    twin.__setstate__(copy.deepcopy(Module.__getstate__(layer), memo))
+    return twin
+
+
 @cache
 def _deferring(kind: Any) -> Any:
     """A subclass with the same name. Unlike a patched `forward`, it is right in a copy or a replica of the layer."""
@@ -87,11 +94,7 @@ def _deferring(kind: Any) -> Any:
             state.pop(ATTRIBUTE, None)
             return object.__new__, (kind,), state
 
-        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-            memo[id(self)] = twin = object.__new__(type(self))
-            twin.__setstate__(copy.deepcopy(Module.__getstate__(self), memo))
-            return twin
-
+    register_deep_copy(Deferring, _fused_copy)
     Deferring.__name__, Deferring.__qualname__, Deferring.__module__ = kind.__name__, kind.__qualname__, kind.__module__
     return Deferring
 

@@ -248,3 +248,8 @@ def test_returned_logits_whose_terms_are_changed_in_place(written):
         ours = outcome(program(compiled), tfl.fuse(copy.deepcopy(plain)), *inputs)
     torch.testing.assert_close(ours, outcome(program(logits_of), plain, *inputs))
     assert found == [LOSS]
+
+
+def test_the_meta_device_gives_shapes():
+    model, x = tfl.fuse(Model()).to("meta"), batch("cpu")[0].to("meta")
+    assert torch.compile(model, backend="aot_eager", fullgraph=True)(x).shape == (*x.shape[:-1], V)

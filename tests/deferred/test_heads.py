@@ -15,6 +15,7 @@ from fusing import D, Model, V, batch, compare, findings, llama, loss_and_gradie
 from helpers import messages_of
 from torch import nn
 from torch.autograd import forward_ad
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -102,6 +103,20 @@ def test_a_deep_copy_is_fused_and_has_weights_of_its_own():
     fused.lm_head.weight.detach().zero_()
     assert twin.lm_head.weight is twin.model.embed_tokens.weight
     assert_trains_alike(twin, plain)
+
+
+@pytest.mark.parametrize("wrap", [checkpoint_wrapper, torch.compile])
+def test_a_deep_copy_keeps_a_wrapper_around_the_head(wrap):
+    model = tfl.fuse(Model())
+    model.head = wrap(model.head)
+    assert [*map(type, copy.deepcopy(model).modules())] == [*map(type, model.modules())]
+
+
+def test_a_backward_hook_on_the_head_is_named_as_the_cause():
+    model, (x, y) = tfl.fuse(Model()), batch("cpu")
+    model.head.register_full_backward_hook(lambda *_: None)
+    with pytest.warns(UserWarning, match="passed through a module's backward hook"):
+        program(model, x, y)
 
 
 def test_a_pickle_holds_the_unfused_model():

@@ -134,6 +134,16 @@ def test_peft(where, name, order):
     assert set(found) == {op}
 
 
+def test_a_copy_keeps_a_head_that_peft_trains_whole():
+    settings = {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]}
+    plain = get_peft_model(llama(), LoraConfig(**settings))
+    twin, inputs = copy.deepcopy(tfl.fuse(copy.deepcopy(plain))), text()
+    torch.testing.assert_close(twin.state_dict(), plain.state_dict())
+    with findings() as found:
+        torch.testing.assert_close(loss_and_gradients(twin, inputs), loss_and_gradients(plain, inputs))
+    assert found == [LOSS]
+
+
 @pytest.mark.parametrize(
     ("config", "op"), [("Int8WeightOnlyConfig", LOSS), ("Int8DynamicActivationInt8WeightConfig", REAL)]
 )

@@ -1,5 +1,6 @@
 """Every use that deferred logits make of a private part of PyTorch or of another library. Their tests pin each."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -111,3 +112,8 @@ def is_quantized_alone(weight: Tensor) -> bool:
     kind = type(weight)
     is_known = kind.__module__.startswith("torchao.") and kind.__name__ in ("Int8Tensor", "Float8Tensor", "NF4Tensor")
     return is_known and getattr(weight, "act_quant_kwargs", None) is None
+
+
+def register_deep_copy(kind: type, copier: Callable[[Any, dict[int, Any]], Any]) -> None:
+    """In place of `__deepcopy__`, which a wrapper that forwards attributes, as PEFT's do, would take for its own."""
+    vars(copy)["_deepcopy_dispatch"][kind] = copier

@@ -17,6 +17,7 @@ from .conditions import Conditions, autocast_dtype
 from .internals import fsdp_unit_of, is_quantized_alone, manager_of, writes_to
 from .settings import Settings
 
+DEVICES = "cpu", "cuda"  # on which logits are deferred
 _CHANGED = (
     "these logits are first read after the output layer's weight has changed, and a fused model keeps no copy of it: "
     "read them before the optimizer's step, or call unfuse"
@@ -57,9 +58,7 @@ def against_deferring(input: Tensor, weight: Tensor, bias: Tensor | None, settin
     fits = (
         weight.dim() == 2 and input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
     )
-    if not (
-        fits and input.numel() and len(weight) > 1 and input.device.type in ("cpu", "cuda") and _result_dtype(*operands)
-    ):
+    if not (fits and input.numel() and len(weight) > 1 and input.device.type in DEVICES and _result_dtype(*operands)):
         return Obstacle("its operands are empty, or not those of an output layer", "Nothing needs to change", False)
     tokens = input.numel() // input.shape[-1]
     if is_too_small(input.device, tokens * len(weight), settings):

@@ -57,6 +57,12 @@ _DIVIDED_TWICE = (
 _is_inner_backward = ContextVar("is_inner_backward", default=False)
 
 
+_REROUTED = Obstacle(
+    "they have passed through a module's backward hook or a custom `autograd.Function`",
+    "Apply it to the hidden states or to the loss",
+)
+
+
 def _needed_by(what: str) -> Obstacle:
     return Obstacle(f"{what} needs them", "Use a pattern that fuses, or take it out of the training steps")
 
@@ -217,7 +223,8 @@ def _empty_like(tensor: DeferredLogits) -> Tensor:
 
 
 def _real(tensor: DeferredLogits, obstacle: Obstacle, trains_another: bool = False) -> Tensor:
-    _chain_of(tensor)
+    if _chain_of(tensor) is None:
+        obstacle = _REROUTED
     real = tensor._node.realize(obstacle, trains_another)
     with as_plain_tensors(), torch.enable_grad():
         if tensor.grad_fn is not tensor._link:

@@ -20,7 +20,7 @@ from .._chains.findings import Finding, Obstacle
 from .._chains.operations import IN_PLACE, METADATA
 from .._deferred import report
 from .._deferred.internals import manager_of
-from .._deferred.matmul import Matmul, is_too_small
+from .._deferred.matmul import DEVICES, Matmul, is_too_small
 from .._deferred.settings import Settings, settings_of
 from .._deferred.tensor import defer, note_loss
 from .._ops.fp8.choice import stay_exact
@@ -44,7 +44,7 @@ def mark_logits(layer: Module, logits: Tensor, key: str) -> None:
 def _mark(context: Any) -> None:
     call = TracedCall(context)
     layer, node = call.object_named("layer"), call.node_named("logits")
-    if node is None or (settings := settings_of(layer)) is None:
+    if node is None or value(node).device.type not in DEVICES or (settings := settings_of(layer)) is None:
         return
     call.object_named("key")  # Dynamo guards what is read, and would else give this graph to a twin with other settings
     # A graph for any token count is judged by the one that it was traced with, so that decoding stays inside it.
