@@ -142,6 +142,7 @@ def test_an_optimizer_over_all_parameters_leaves_the_table_to_backward():
 def test_a_tensor_learning_rate_is_shared():
     lr = torch.tensor(0.5)
     module = tfl.nn.EmbeddingBag.from_pretrained(torch.zeros(2, 1), freeze=False).fuse_optimizer("sgd", lr)
+    module.to_empty(device="cpu").double().float().weight.zero_()
     lr.fill_(3)
     module(torch.tensor([[1]])).sum().backward()
     assert module.weight.tolist() == [[0], [-3]]

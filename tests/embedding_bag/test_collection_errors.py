@@ -133,6 +133,7 @@ def test_changed_tables():
         lambda holder, _: setattr(holder, "exp_avg", holder.exp_avg.double()),
         lambda _, module: setattr(module, "step", torch.zeros(())),
         lambda _, module: setattr(module, "lr", module.lr.half()),
+        lambda _, module: module.embedding_bags.update({"b": torch.nn.EmbeddingBag(9, 4, mode="sum")}),
     ]
     calls = [partial(after, change, collection("cpu", SHAPES)) for change in of_any]
     assert_expected_inline(
@@ -151,7 +152,8 @@ RuntimeError: the tables have changed, or a state is None: call fuse_optimizer a
 RuntimeError: exp_avg has shape (2, 4), and this table needs (9, 4): call fuse_optimizer again after resizing or assigning
 RuntimeError: the optimizer's states differ in dtype: call fuse_optimizer again
 RuntimeError: step is torch.float32 of shape () on cpu, and must be a 0-d int64 tensor on the table's device: call fuse_optimizer again after assigning
-RuntimeError: lr is torch.float16 on cpu, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning""",
+RuntimeError: lr is torch.float16 on cpu, and must have 32 bits or more on the table's device: call fuse_optimizer again after casting or assigning
+TypeError: fuse_optimizer cannot train a table whose module has been replaced: keep it, and assign only its weight""",
     )
 
 

@@ -164,7 +164,8 @@ class EmbeddingBagCollection(FusedOptimizer):
             return look_up(tables, self._numbers, values, lengths, per_sample_weights, self._mode)
 
         optimizer = self._optimizer()
-        tables = [h._parameters["weight"] for h in holders if "weight" in h._parameters and not h._was_sharded]
+        ours = [h for h in holders if isinstance(h, Table) and not h._was_sharded]
+        tables = [h._parameters["weight"] for h in ours if "weight" in h._parameters]
         if len(tables) != len(holders):
             for holder in holders:
                 check_table(holder)

@@ -62,6 +62,10 @@ class CollectedTable(Table):
 
 def check_table(holder: Table) -> None:
     """A step must reach the memory that the next lookup reads."""
+    if not isinstance(holder, Table):
+        raise TypeError(
+            "fuse_optimizer cannot train a table whose module has been replaced: keep it, and assign only its weight"
+        )
     if is_replica(holder):
         raise RuntimeError(
             "DataParallel copies this table for each call, so fuse_optimizer's steps would be lost: "

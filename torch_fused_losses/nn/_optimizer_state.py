@@ -19,6 +19,8 @@ def _carried_over(name: str, before: Tensor, after: Tensor) -> Tensor:
     dtype = statistics_dtype(after) if before.is_floating_point() else before.dtype
     if before.is_meta:  # a state can start anew, but a lost learning rate must make the next call raise
         return before if name == "lr" else torch.zeros_like(after, dtype=dtype)
+    if name == "lr" and after.device == before.device:  # the caller may share it with a schedule
+        return before
     if after.dtype != dtype:
         return before.to(after.device, dtype)
     return after if after is before else after.copy_(before)
