@@ -10,7 +10,7 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 from helpers import ROOT, each_mode, messages_of, traced
 from ranks import fake_world, on_ranks
-from sharded_tables import CAPACITY, TABLES, batch_of, collection, mesh_of, whole, whole_tables
+from sharded_tables import CAPACITY, TABLES, batch_of, collection, held_rows, mesh_of, whole, whole_tables
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Replicate, distribute_tensor
 
@@ -227,3 +227,32 @@ def test_a_pickle_serves_only_the_rank_that_wrote_it(group, compiled):
     torch.testing.assert_close(traced(pickle.loads(pickles[group.rank()]), compiled)(*batch), collection(None)(*batch))
     with pytest.raises(RuntimeError, match="pickled by another rank" if group.rank() else "module is another rank's"):
         traced(pickle.loads(pickles[0]), compiled)(*batch)
+
+
+@each_mode
+@on_ranks(2)
+def test_the_rows_of_a_whole_table_count_their_changes(group, compiled):
+    module, (values, lengths) = collection(group, "table").fuse_optimizer("sgd", 0.1), batch_of(group.rank())
+    call, tables = traced(module, compiled), [holder.weight for holder in module.embedding_bags.values()]
+    scale = torch.ones((), requires_grad=True)
+    for penalty in (
+        sum((scale * held_rows(table)).sum() for table in tables),
+        (scale * tables[0]).to_local().rows.sum(),
+    ):
+        call(values, lengths).sum().backward()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            penalty.backward()
+    pooled = call(values, lengths)
+    for table in tables:
+        held_rows(table).mul_(2)
+    with pytest.raises(RuntimeError, match=r"the table has changed|modified by an inplace operation"):
+        pooled.sum().backward()
+
+
+@on_ranks(2)
+def test_a_lookup_from_before_the_last_step_is_told_so(group):
+    module = collection(group).fuse_optimizer("sgd", 0.1)
+    first, second = (module(*batch_of(group.rank(), step)).sum() for step in range(2))
+    first.backward()
+    with pytest.raises(RuntimeError, match="each backward changes the tables"):
+        second.backward()

@@ -12,9 +12,10 @@ from cases import OPTIONS, arguments, loss, stats
 from helpers import each_mode, examples_of, traced
 from ranks import on_ranks
 from reference import assert_matches, assert_stats_match
+from torch._dynamo import compiled_autograd
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import torch_fused_losses as tfl
@@ -116,7 +117,18 @@ def test_overwriting_logits_that_their_producer_needs_raises(group):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         value.backward()
     overwritten = distributed(lambda **made: loss(**made, overwrite_input=True), group, {"input": Shard(1)})
-    assert_matches(lambda input, **rest: overwritten(input=input.clone(), **rest), arguments("cpu", width=6))
+    made = arguments("cpu", width=6, **OPTIONS["learned scale"])
+    assert_matches(lambda input, **rest: overwritten(input=input.clone(), **rest), made)
+
+
+@on_ranks(2)
+def test_compiled_autograd_follows_a_compiled_loss(group):
+    made = arguments("cpu", width=6)
+    logits = distribute_tensor(made["input"].detach(), DeviceMesh.from_group(group, "cpu"), [Shard(1)]).requires_grad_()
+    (expected,) = torch.autograd.grad(loss(**made), made["input"])
+    with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        traced(loss, True)(**made | {"input": logits}).backward()
+    torch.testing.assert_close(logits.grad.full_tensor(), expected)
 
 
 HIDDEN = {"plain": None, "replicated": Replicate(), "by batch": Shard(0), "by sequence": Shard(1)}

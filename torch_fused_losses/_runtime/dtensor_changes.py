@@ -14,6 +14,7 @@ from .torch_internals import assert_on_device, versions_of
 from .training_internals import compiled_call
 
 _CHANGED = "a DTensor that this call reads has been modified by an inplace operation: change it after backward"
+_ONE_STEP = ". With fuse_optimizer each backward changes the tables, so it must come before the next lookup"
 
 
 def _local(tensor: Any) -> Tensor:
@@ -22,38 +23,42 @@ def _local(tensor: Any) -> Tensor:
     return tensor
 
 
-def watch(node: Any, dtensors: Sequence[Tensor]) -> None:
-    """This autograd node raises if they change before it runs, and what it writes to them counts as a change."""
+def watch(node: Any, dtensors: Sequence[Tensor], are_stepped: bool) -> None:
+    """This autograd node raises if they change before it runs, and what it writes to them counts as a change.
+
+    An optimizer's step counts for all of them, so that a rank which holds no rows of one raises with the others.
+    """
     local_tensors = [*map(_local, dtensors)]
     versions, local_versions = versions_of(dtensors), versions_of(local_tensors)
 
+    # Compiled autograd traces these hooks, and cannot read a version.
     def refuse_changes(_: Any) -> None:
-        if versions_of(dtensors) != versions:
-            raise RuntimeError(_CHANGED)
+        if not torch.compiler.is_compiling() and versions_of(dtensors) != versions:
+            raise RuntimeError(_CHANGED + _ONE_STEP * are_stepped)
 
     def count_writes(*_: Any) -> None:
-        counts = zip(dtensors, local_versions, versions_of(local_tensors), strict=True)
-        torch.autograd.graph.increment_version([dtensor for dtensor, before, now in counts if now != before])
+        if not torch.compiler.is_compiling():
+            counts = zip(dtensors, local_versions, versions_of(local_tensors), strict=True)
+            if written := [dtensor for dtensor, before, now in counts if now != before]:
+                torch.autograd.graph.increment_version(dtensors if are_stepped else written)
 
     node.register_prehook(refuse_changes)
     node.register_hook(count_writes)
 
 
 @torch.library.custom_op("fused_losses::_watch_dtensors", mutates_args=())
-def _watch_dtensors(local_tensors: list[Tensor]) -> Tensor:
+def _watch_dtensors(local_tensors: list[Tensor], are_stepped: bool) -> Tensor:
     """A graph passes its ops only local tensors, so their DTensors are looked up among the graph's inputs."""
     if (call := compiled_call()) is not None:
         storages = set(map(Tensor.untyped_storage, local_tensors))
         dtensors = [each for each in call.inputs if isinstance(each, DTensor)]
-        watch(call.node, [each for each in dtensors if _local(each).untyped_storage() in storages])
-    return _true(local_tensors)
-
-
-@_watch_dtensors.register_fake
-def _true(local_tensors: list[Tensor]) -> Tensor:
+        watch(call.node, [each for each in dtensors if _local(each).untyped_storage() in storages], are_stepped)
     return local_tensors[0].new_ones((), dtype=torch.bool)
 
 
-def watch_in_graph(local_tensors: Sequence[Tensor]) -> None:
+_watch_dtensors.register_fake(lambda local_tensors, are_stepped: local_tensors[0].new_empty((), dtype=torch.bool))
+
+
+def watch_in_graph(local_tensors: Sequence[Tensor], are_stepped: bool = False) -> None:
     """`watch` for a traced call. The assert cannot fail, but the compiler would drop an unused result."""
-    assert_on_device(_watch_dtensors([each.detach() for each in local_tensors]), _CHANGED)
+    assert_on_device(_watch_dtensors([each.detach() for each in local_tensors], are_stepped), _CHANGED)

@@ -128,11 +128,12 @@ def local_logits(
         _unsharded(name, {target_name: target}, options)
         return logits, target
     dim = class_dimension(name, logits, options.get("dim", -1))
-    originals = _to_watch(logits, target, *options.values())
-    mesh = _mesh_of(name, logits, dim, options, originals)
-    local = _watched(_by_class(name, logits, dim, mesh), originals, options.get("overwrite_input", False))
+    originals, overwritten = _to_watch(logits, target, *options.values()), options.get("overwrite_input", False)
+    for_others = [] if overwritten else originals  # whose watch would take backward's own write for a change
+    mesh = _mesh_of(name, logits, dim, options, for_others)
+    local = _watched(_by_class(name, logits, dim, mesh), originals, overwritten)
     target = _target(target_name, target, dim, mesh, logits.shape[dim], options["vocab_size"])
-    return local, _watched(target, originals)
+    return local, _watched(target, for_others)
 
 
 def local_head(

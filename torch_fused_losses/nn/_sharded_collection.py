@@ -219,8 +219,8 @@ class Shards:
         # Only the step and the weights' gradient read the tables again.
         if pooled.requires_grad and (fused is not None or (own.weights is not None and own.weights.requires_grad)):
             if torch.compiler.is_compiling():
-                watch_in_graph(rows)
+                watch_in_graph(rows, are_stepped=fused is not None)
             else:
-                watch(pooled.grad_fn, [h.weight for h in holders])
+                watch(pooled.grad_fn, [h.weight for h in holders], are_stepped=fused is not None)
         with torch.autocast("cpu", enabled=False):  # whose `cat` refuses the other 16-bit dtype
             return return_results(pooled, gathered.lengths.shape[2], self.layout, self.group)

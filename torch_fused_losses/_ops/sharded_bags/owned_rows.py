@@ -27,7 +27,7 @@ _REFUSED = (
 )
 # PyTorch does not tag these as pointwise.
 _ELEMENTWISE = frozenset(
-    "alias detach clone _to_copy copy zero fill masked_fill normal uniform empty_like zeros_like ones_like full_like "
+    "clone _to_copy copy zero fill masked_fill normal uniform empty_like zeros_like ones_like full_like "
     "rand_like randn_like _fused_sgd _fused_adagrad _fused_adam _fused_adamw "
     "_amp_foreach_non_finite_check_and_unscale".split()
 )
@@ -80,10 +80,10 @@ class OwnedRows(Tensor):
         name, first, kwargs = op.overloadpacket.__name__, args[0], kwargs or {}
         if name == "copy_" and isinstance(first, cls) != isinstance(args[1], cls):
             return _from_shares(first, args[1]) if isinstance(first, cls) else first.copy_(_own_share(args[1]))
+        if name in ("alias", "detach") or (name == "view" and args[1] == [*first.shape]):
+            return first.holding(first._rows)  # a view that is made below autograd would count its changes apart
         if _is_elementwise(op):
             return _on_rows(op, args, kwargs)
-        if name == "view" and args[1] == [*first.shape]:
-            return first.holding(first._rows.view_as(first._rows))
         if name in _NEW:
             rows, is_alike = first._rows, args[1] == [*first.shape]
             return first.holding(_NEW[name](rows, **kwargs)) if is_alike else op(rows, *args[1:], **kwargs)
