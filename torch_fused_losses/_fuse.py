@@ -68,6 +68,8 @@ def _deferring(kind: Any) -> Any:
         _unfused_class = kind
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(self, Deferring):  # a compiled layer still calls this after `unfuse`
+                return self(*args, **kwargs)
             settings = settings_of(self)
             if settings is None or "target" in kwargs:  # a `LinearHead` then returns its loss
                 return super().__call__(*args, **kwargs)

@@ -191,6 +191,14 @@ def test_a_parametrized_head_is_copied_and_restored(fuse_first):
     assert found == [LOSS, LOSS]
 
 
+def test_a_head_that_is_compiled_on_its_own_runs_after_unfuse():
+    model, x = tfl.fuse(nn.ModuleDict({"head": tfl.nn.LinearHead(D, V)})), torch.randn(4, D)
+    compiled = torch.compile(model.head, backend="eager")
+    with torch.no_grad():
+        compiled(x)
+    torch.testing.assert_close(tfl.unfuse(model).head(x), compiled(x))
+
+
 def test_a_head_that_is_taken_out_is_not_followed():
     model = tfl.fuse(Model())
     model.head = nn.Identity()
