@@ -1,6 +1,7 @@
 """DTensor arguments, and `LinearHead` under each kind of parallelism."""
 
 import copy
+import pickle
 from functools import partial
 
 import pytest
@@ -17,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.utils.parametrizations import weight_norm
 
 import torch_fused_losses as tfl
 
@@ -316,6 +318,40 @@ def test_the_examples_in_the_docs_run(group):
     for example in examples_of("docs/sharding.md"):
         exec(example, names)
     torch.testing.assert_close(names["loss"], names["head"](names["hidden"], target=names["labels"]))
+
+
+def sharded_head(group, head, **options):
+    return parallelize_module(head, DeviceMesh.from_group(group, "cpu"), tfl.nn.VocabParallel(**options))
+
+
+@on_ranks(2)
+def test_a_head_loads_only_its_own_ranks_shard(group):
+    head, stored = sharded_head(group, tfl.nn.LinearHead(8, 10)), [None, None]
+    dist.all_gather_object(stored, pickle.dumps(head.state_dict()), group)
+    head.load_state_dict(pickle.loads(stored[group.rank()]))
+    with pytest.raises(RuntimeError, match="weight is another rank's shard"):
+        head.load_state_dict(pickle.loads(stored[1 - group.rank()]))
+
+
+@on_ranks(2)
+def test_a_parametrized_weight_is_not_left_whole_in_silence(group):
+    for bias, layout in ((True, Replicate()), (False, Shard(1))):
+        with pytest.raises(ValueError, match="cannot shard a weight that is parametrized"):
+            sharded_head(group, weight_norm(tfl.nn.LinearHead(8, 10, bias)), input_layouts=layout)
+    with pytest.warns(UserWarning, match="cannot shard a weight that is parametrized"):
+        sharded_head(group, weight_norm(tfl.nn.LinearHead(8, 10, bias=False)))
+
+
+@on_ranks(2)
+def test_functions_that_take_no_dtensor_say_so(group):
+    logits, target = sharded_head(group, tfl.nn.LinearHead(8, 10))(torch.randn(3, 8)), torch.tensor([0, 4, 9])
+    for call in (
+        lambda: tfl.softmax(logits),
+        lambda: tfl.softmax_loss(torch.zeros(3), logits),
+        lambda: tfl.compat.megatron.vocab_parallel_cross_entropy(logits, target, tp_group=group),
+    ):
+        with pytest.raises(TypeError, match="takes no DTensor"):
+            call()
 
 
 @pytest.mark.gpu

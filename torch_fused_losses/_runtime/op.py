@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.flop_counter import register_flop_formula
 
 from .autograd import Differentiate, backward_by_name, items_in, mark_differentiable, refuse_transforms
@@ -22,6 +23,11 @@ from .torch_internals import (
 
 Args = TypeVar("Args")
 Out = TypeVar("Out")
+
+_DTENSOR = (
+    "this function takes no DTensor: pass full_tensor(), or to_local() if the function takes a group or works on rows "
+    "that lie whole on this rank"
+)
 
 
 class Op(Generic[Args, Out]):
@@ -156,6 +162,8 @@ class Op(Generic[Args, Out]):
         flat = self.arguments.flatten(args)
         refuse_transforms(flat)
         if self._lists_need_dispatcher(flat) if self._has_lists else is_observed(flat):
+            if any(isinstance(argument, DTensor) for argument in flat):
+                raise TypeError(_DTENSOR)
             return self.results.unpack(self.definition(*flat))
         for parameter in self._runner.gate.written:
             if (written := flat[parameter.position]) is not None:

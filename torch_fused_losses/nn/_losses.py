@@ -1,5 +1,6 @@
 """The losses as modules."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from .._ops.fp8.choice import checked_precision, stay_exact
 from ..functional import cross_entropy, linear_cross_entropy
 from ..functional._shards import Group
 from ._adapters import ADAPTED, guard_if_adapter, is_guarded
+from ._stored_shards import refuse_foreign_shard
+
+_COMPUTED = "VocabParallel cannot shard a weight that is parametrized or pruned: make it a plain parameter first"
 
 
 class CrossEntropyLoss(torch.nn.Module):
@@ -119,6 +123,11 @@ class LinearHead(torch.nn.Linear):
     def extra_repr(self) -> str:
         return super().extra_repr() + ("" if self.precision == "exact" else f", precision={self.precision!r}")
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name, parameter in self.named_parameters(recurse=False):
+            refuse_foreign_shard(prefix + name, state_dict.get(prefix + name), parameter)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result, target = super().__call__(*args, **kwargs), kwargs.get("target")
         if target is not None and isinstance(result, Tensor):
@@ -177,7 +186,12 @@ class VocabParallel(ParallelStyle):
     def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
         if not isinstance(module, LinearHead):
             raise TypeError(f"VocabParallel shards a torch_fused_losses.nn.LinearHead, got {type(module).__name__}")
-        for name, parameter in list(module.named_parameters(recurse=False)):
+        parameters = dict(module.named_parameters(recurse=False))
+        if "weight" not in parameters:
+            if module.bias is not None or not self.input_layouts.is_replicate():
+                raise ValueError(_COMPUTED)
+            warnings.warn(_COMPUTED, stacklevel=3)  # each rank then computes the right loss, with all the classes
+        for name, parameter in parameters.items():
             shards = distribute_tensor(parameter, device_mesh, [Shard(0)], src_data_rank=self.src_data_rank)
             module.register_parameter(name, torch.nn.Parameter(shards, parameter.requires_grad))
         module._input_layout = self.input_layouts

@@ -23,6 +23,7 @@ from .._runtime.checks import FLOATS, check_integer
 from .._runtime.dtensor_changes import watch, watch_in_graph
 from ..functional._collection import checked_lookups, look_up, look_up_to_update
 from ._fused_optimizer import UNFROZEN, CollectedTable
+from ._stored_shards import refuse_foreign_shard
 
 _MALFORMED = "the arguments have the wrong type or shape: an uncompiled call says which"
 _FOREIGN = (
@@ -74,12 +75,7 @@ class ShardedTable(CollectedTable):
             if type(given) in (Tensor, torch.nn.Parameter) and current is not None and given.shape == current.shape:
                 own[prefix + name] = self._spread(given.detach()[self.held.start : self.held.stop].clone())
             elif isinstance(given, DTensor) and isinstance(current, DTensor):
-                # A pickled mesh keeps the place of the rank that saved it, which a copy between DTensors ignores.
-                if given.device_mesh.get_coordinate() != current.device_mesh.get_coordinate():
-                    raise RuntimeError(
-                        f"{prefix}{name} is another rank's shard, since torch.save writes only a rank's own rows: "
-                        "save with torch.distributed.checkpoint, or give each rank a file of its own"
-                    )
+                refuse_foreign_shard(prefix + name, given, current)
                 if current.is_meta and given.shape == current.shape:  # it will be assigned, and may be sharded by row
                     room = torch.empty_like(current, device=given.device, dtype=given.dtype)
                     own[prefix + name] = room.copy_(given.detach())
