@@ -102,7 +102,7 @@ def test_the_collectives_of_sequence_parallelism(eight_ranks):
     assert_expected_inline(
         collectives_of(step, made),
         """\
-all_gather_into_tensor(bfloat16[1, 2, 5, 1, 32]) wait_tensor _linear_shard_stats all_reduce(int32[1369]) wait_tensor _merge
+_watch_dtensors all_gather_into_tensor(bfloat16[1, 2, 5, 1, 32]) wait_tensor _linear_shard_stats all_reduce(int32[1369]) wait_tensor _merge
 _grad_saved_logits _linear_cross_entropy_backward reduce_scatter_tensor(bfloat16[8, 2, 5, 1, 32]) _linear_cross_entropy_backward wait_tensor""",
     )
 
