@@ -12,7 +12,7 @@ from helpers import ROOT, each_mode, messages_of, traced
 from ranks import fake_world, on_ranks
 from sharded_tables import CAPACITY, TABLES, batch_of, collection, held_rows, mesh_of, whole, whole_tables
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import torch_fused_losses as tfl
 from torch_fused_losses._ops.sharded_bags import agreement
@@ -256,3 +256,18 @@ def test_a_lookup_from_before_the_last_step_is_told_so(group):
     first.backward()
     with pytest.raises(RuntimeError, match="each backward changes the tables"):
         second.backward()
+
+
+@on_ranks(2)
+def test_another_ranks_shard_is_refused_however_it_was_split(group):
+    module, table = collection(group, "row"), 2 * whole_tables()["a"]
+
+    def load_from_the_other_rank(placement):
+        stored = [None, None]
+        dist.all_gather_object(stored, pickle.dumps(distribute_tensor(table, mesh_of(group), [placement])), group)
+        module.load_state_dict({"embedding_bags.a.weight": pickle.loads(stored[1 - group.rank()])}, strict=False)
+
+    for placement in (Shard(0), Shard(1), Replicate()):
+        with pytest.raises(RuntimeError, match="another rank's shard"):
+            load_from_the_other_rank(placement)
+    assert torch.equal(whole(module.embedding_bags["a"].weight, group), whole_tables()["a"])
