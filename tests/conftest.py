@@ -45,6 +45,10 @@ def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
     known_calls.clear()  # a test may change the plans
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:  # the other workers need that memory
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture
