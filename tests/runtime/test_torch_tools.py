@@ -1,14 +1,17 @@
-"""What PyTorch's own tools make of the ops: the FLOP counter, the profiler, `torch.func` and decomposed exports."""
+"""What PyTorch's tools make of the ops: the FLOP counter, the profiler, checkpoints, `torch.func` and exports."""
+
+import weakref
 
 import pytest
 import reference
 import torch
 from cases import arguments, loss, stats
 from expecttest import assert_expected_inline
-from helpers import each_mode
+from helpers import any_alive, each_mode, traced
 from programs import PROGRAMS, floats_of
 from reference import results
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_fused_losses as tfl
@@ -119,6 +122,24 @@ def test_torch_func_is_refused_by_name(where, transform, compiled):
     function, primal = of_first_float("gradients in forward", where)
     with pytest.raises(RuntimeError, match=REFUSAL):
         (torch.compile(transform(function), backend="aot_eager") if compiled else transform(function))(primal)
+
+
+@each_mode
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_checkpoint_frees_the_operands_and_so_does_backward(where, name, compiled):
+    function, _, draw = PROGRAMS[name]
+    made, call, storages = draw(where), traced(function, compiled), []
+
+    def of_copies():
+        copies = {key: value.clone() for key, value in made.items() if torch.is_tensor(value)}
+        storages.extend(weakref.ref(each.untyped_storage()) for each in copies.values())
+        return call(**made | copies)
+
+    value = checkpoint(of_copies, use_reentrant=False)
+    assert not any_alive(storages)
+    value = of_copies()
+    value.sum().backward()
+    assert not any_alive(storages)
 
 
 def test_vmap_loops_over_the_batch(device):

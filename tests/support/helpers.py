@@ -27,6 +27,11 @@ def traced(function, compiled):
     return torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function
 
 
+def any_alive(references):
+    gc.collect()  # tracing leaves cycles
+    return any(reference() is not None for reference in references)
+
+
 def messages_of(calls, kinds):
     """What each call raises, a line each."""
     lines = []

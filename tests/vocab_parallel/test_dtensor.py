@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from capture import assert_replays_without_a_skip
 from cases import OPTIONS, arguments, loss, stats
-from helpers import each_mode, examples_of, traced
+from helpers import any_alive, each_mode, examples_of, traced
 from ranks import on_ranks
 from reference import assert_matches, assert_stats_match
 from torch._dynamo import compiled_autograd
@@ -19,6 +20,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.utils.parametrizations import weight_norm
+from torch.utils.checkpoint import checkpoint
 
 import torch_fused_losses as tfl
 
@@ -36,6 +38,10 @@ def distributed(function, group, placements):
         return function(**made)
 
     return whole
+
+
+def sharded_leaf(logits, group):
+    return distribute_tensor(logits.detach(), DeviceMesh.from_group(group, "cpu"), [Shard(1)]).requires_grad_()
 
 
 def changing(name, function):
@@ -101,6 +107,39 @@ def test_a_change_raises_whichever_argument_is_trained(group, trained):
         distributed(changing("input", loss), group, {"input": Shard(1), "target": Shard(1)})(**made).backward()
 
 
+@each_mode
+@on_ranks(2)
+def test_a_change_raises_in_a_graph_that_was_retained(group, compiled):
+    made = arguments("cpu", width=6)
+    logits = sharded_leaf(made["input"], group)
+    with torch._functorch.config.patch(donated_buffer=False):
+        value = traced(loss, compiled)(**made | {"input": logits})
+        value.backward(retain_graph=True)
+    logits.detach().zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.backward()
+
+
+@each_mode
+@pytest.mark.parametrize("checkpointed", [False, True], ids=["saved", "checkpointed"])
+@on_ranks(2)
+def test_a_loss_holds_its_logits_no_longer_than_autograd_would(group, checkpointed, compiled):
+    made, call, storages = arguments("cpu", width=6), traced(loss, compiled), []
+    (expected,) = torch.autograd.grad(loss(**made | {"input": made["input"] * 2}), made["input"])
+
+    def of_doubled(leaf):
+        logits = leaf * 2
+        storages.append(weakref.ref(logits.to_local().untyped_storage()))
+        return call(**made | {"input": logits})
+
+    leaf = sharded_leaf(made["input"], group)
+    value = checkpoint(of_doubled, leaf, use_reentrant=False) if checkpointed else of_doubled(leaf)
+    assert any_alive(storages) != checkpointed
+    value.backward()
+    assert not any_alive(storages)
+    torch.testing.assert_close(leaf.grad.full_tensor(), expected)
+
+
 @on_ranks(2)
 def test_inductor_keeps_the_watch_and_lets_a_graph_overwrite_its_logits(group):
     made, compiled = arguments("cpu", width=6), torch.compile(partial(loss, overwrite_input=True), fullgraph=True)
@@ -123,10 +162,20 @@ def test_overwriting_logits_that_their_producer_needs_raises(group):
     assert_matches(lambda input, **rest: overwritten(input=input.clone(), **rest), made)
 
 
+@each_mode
+@on_ranks(2)
+def test_overwriting_such_logits_raises_under_a_checkpoint_too(group, compiled):
+    made, call = arguments("cpu", width=6), traced(partial(loss, overwrite_input=True), compiled)
+    capped = sharded_leaf(made["input"], group).tanh()
+    value = checkpoint(lambda logits: call(**made | {"input": logits}), capped, use_reentrant=False)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        value.backward()
+
+
 @on_ranks(2)
 def test_compiled_autograd_follows_a_compiled_loss(group):
     made = arguments("cpu", width=6)
-    logits = distribute_tensor(made["input"].detach(), DeviceMesh.from_group(group, "cpu"), [Shard(1)]).requires_grad_()
+    logits = sharded_leaf(made["input"], group)
     (expected,) = torch.autograd.grad(loss(**made), made["input"])
     with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
         traced(loss, True)(**made | {"input": logits}).backward()

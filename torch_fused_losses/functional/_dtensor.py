@@ -17,7 +17,10 @@ _BIASES = "linear_bias", "teacher_bias"
 
 
 class _Watched(torch.autograd.Function):
-    """The identity. It saves the DTensors, whose changes autograd cannot see in their local tensors."""
+    """The identity. It saves the DTensors, whose changes autograd cannot see in their local tensors.
+
+    `watch` would need the node that reads and writes them, which an eager call hides behind views and collectives.
+    """
 
     @staticmethod
     def forward(ctx: Any, local: Tensor, overwritten: bool, *originals: DTensor) -> Tensor:
@@ -34,13 +37,13 @@ class _Watched(torch.autograd.Function):
         return gradient, None, *[None] * len(originals)
 
 
-def _to_watch(*arguments: Any) -> list[Tensor]:
+def _to_watch(*arguments: Any, overwritten: bool = False) -> list[Tensor]:
     """For `_watched`. A compiled graph has its own way to watch them."""
     if not torch.is_grad_enabled() or not any(isinstance(value, Tensor) and value.requires_grad for value in arguments):
         return []
     originals = [value for value in arguments if isinstance(value, DTensor)]
     if torch.compiler.is_compiling():
-        watch_in_graph([original.to_local() for original in originals])
+        watch_in_graph([original.to_local() for original in originals], under_hooks=overwritten)
         return []
     return [original.detach() for original in originals]
 
@@ -128,7 +131,8 @@ def local_logits(
         _unsharded(name, {target_name: target}, options)
         return logits, target
     dim = class_dimension(name, logits, options.get("dim", -1))
-    originals, overwritten = _to_watch(logits, target, *options.values()), options.get("overwrite_input", False)
+    overwritten = options.get("overwrite_input", False)
+    originals = _to_watch(logits, target, *options.values(), overwritten=overwritten)
     for_others = [] if overwritten else originals  # whose watch would take backward's own write for a change
     mesh = _mesh_of(name, logits, dim, options, for_others)
     local = _watched(_by_class(name, logits, dim, mesh), originals, overwritten)

@@ -215,7 +215,7 @@ class Shards:
         # Only the step and the weights' gradient read the tables again.
         if pooled.requires_grad and (fused is not None or (own.weights is not None and own.weights.requires_grad)):
             if torch.compiler.is_compiling():
-                watch_in_graph(rows, are_stepped=fused is not None)
+                watch_in_graph(rows, under_hooks=True, are_stepped=fused is not None)
             else:
                 watch(pooled.grad_fn, [h.weight for h in holders], are_stepped=fused is not None)
         with torch.autocast("cpu", enabled=False):  # whose `cat` refuses the other 16-bit dtype
