@@ -26,4 +26,4 @@ def chip_of(device: torch.device) -> Chip:
 @functools.cache
 def _chip(index: int) -> Chip:
     card = torch.cuda.get_device_properties(index)
-    return describe_chip(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)  # type: ignore[attr-defined]
+    return describe_chip(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)  # type: ignore[attr-defined, unused-ignore]

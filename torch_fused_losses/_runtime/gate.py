@@ -38,7 +38,7 @@ def _has_its_memory(tensor: Tensor) -> bool:
     if tensor.numel() == 0:
         return True
     span = 1 + sum([stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True)])
-    return (tensor.storage_offset() + span) * tensor.itemsize <= tensor.untyped_storage().nbytes()
+    return bool((tensor.storage_offset() + span) * tensor.itemsize <= tensor.untyped_storage().nbytes())
 
 
 def _are_plain(args: Sequence[Any], positions: Sequence[int]) -> bool:

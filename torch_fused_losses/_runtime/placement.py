@@ -36,7 +36,7 @@ def _why_not_on_chip(index: int) -> str | None:
     if not torch.cuda.is_available():  # fake tensors need no GPU
         return "this machine has no GPU"
     card = torch.cuda.get_device_properties(index)
-    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined, unused-ignore]
     if card.major in _FAMILIES and shared_bytes >= _LEAST_SHARED_BYTES:
         return None
     return (

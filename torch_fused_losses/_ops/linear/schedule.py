@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, has_free_unbacked_symbols, statically_known_true
 
 from ..._runtime.runner import runs_kernels
+from ..._runtime.sizes import sym_max, sym_min
 from ..._runtime.torch_internals import is_exporting
 from ..common.loss import Loss
 from ..common.spec import Wanted
@@ -115,12 +116,12 @@ def _most_saved(head: Head, loss: Loss, wanted: Wanted, workspace_bytes: int) ->
     def fitting(extra_bytes: int) -> int:
         """Half of the 256 bytes that each token may take is free."""
         row_bytes = SavedLogits.row_bytes(head.input, loss.classes) + extra_bytes - 128
-        return torch.sym_min(workspace_bytes // (loss.classes * itemsize), (workspace_bytes + REST_BYTES) // row_bytes)
+        return sym_min(workspace_bytes // (loss.classes * itemsize), (workspace_bytes + REST_BYTES) // row_bytes)
 
     # Backward adds the float32 sums of the input's gradient, and then a copy of the hidden states. The sums cost
     # nothing while they fit the memory that the weight's gradient will take.
-    covered = torch.sym_min(fitting(hidden * itemsize), loss.classes * itemsize // 4) if wanted.grad_weight else 0
-    return torch.sym_max(fitting(hidden * 4), covered)
+    covered = sym_min(fitting(hidden * itemsize), loss.classes * itemsize // 4) if wanted.grad_weight else 0
+    return sym_max(fitting(hidden * 4), covered)
 
 
 def _for_shard(hidden: Tensor, tokens: int, classes: int, workspace_bytes: int) -> Schedule:
@@ -130,8 +131,8 @@ def _for_shard(hidden: Tensor, tokens: int, classes: int, workspace_bytes: int) 
     if not holds(saved_bytes <= workspace_bytes):
         return Schedule("the shard's logits exceed the workspace", workspace_bytes)
     # The passes may always use as much as the hidden states take.
-    least = torch.sym_max(1, tokens * hidden.shape[1] * hidden.itemsize)
-    spare_bytes = torch.sym_max(workspace_bytes - saved_bytes, least)
+    least = sym_max(1, tokens * hidden.shape[1] * hidden.itemsize)
+    spare_bytes = sym_max(workspace_bytes - saved_bytes, least)
     columns, _ = SavedLogits.columns(hidden, classes)
     # The logits' gradient lies first beside the logits, and then beside the float32 sums of the input's.
     grad_bytes, sum_bytes = tokens * columns * hidden.itemsize, tokens * hidden.shape[1] * 4

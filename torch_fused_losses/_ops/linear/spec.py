@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..._runtime.sizes import sym_max, sym_min
 from ..._runtime.spec import Mutated, Strided
 from ..common.loss import Loss
 from ..common.spec import TILE_ROWS, Forward, GradCoefficients, OptionGradients, Wanted
@@ -99,8 +100,8 @@ class SavedLogits(NamedTuple):
         if statically_known_true(most == 0):
             return None
         tokens = like.shape[0]
-        fits = torch.sym_max(0, torch.sym_min(1, most + 1 - tokens))
-        return SavedLogits.empty(like, classes, torch.sym_max(torch.sym_min(2, tokens), tokens * fits))
+        fits = sym_max(0, sym_min(1, most + 1 - tokens))
+        return SavedLogits.empty(like, classes, sym_max(sym_min(2, tokens), tokens * fits))
 
     def unless_stub(self, head: Head) -> "SavedLogits | None":
         return self if len(self.values) == len(head.input) else None

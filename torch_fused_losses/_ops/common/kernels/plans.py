@@ -5,10 +5,10 @@ The row kernels are traced with symbolic token counts, so their plans never bran
 
 from typing import NamedTuple
 
-import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...._runtime.chips import Chip
+from ...._runtime.sizes import sym_max, sym_min
 from ..spec import TILE_ROWS
 
 VECTOR = 8  # elements to which rows are aligned: 16 bytes of the narrowest dtype
@@ -67,7 +67,7 @@ def most_row_splits(width: int, tiling: RowTiling) -> int:
 def row_splits(row_blocks: int, width: int, tiling: RowTiling, chip: Chip) -> int:
     """How many programs share a row: enough for eight waves of warps, so that the last wave costs little."""
     wanted = 8 * 32 * chip.multiprocessors // (tiling.warps * row_blocks)
-    return torch.sym_max(1, torch.sym_min(wanted, most_row_splits(width, tiling)))
+    return sym_max(1, sym_min(wanted, most_row_splits(width, tiling)))
 
 
 def objective_tiling(most_splits: int) -> RowTiling:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...._runtime import chips
 from ...._runtime.launch import launch
+from ...._runtime.sizes import sym_max
 from ...common.kernels import plans
 from ...common.kernels.entries import write_entries
 from ...common.kernels.objective import Objective
@@ -35,7 +36,7 @@ def row_plan(logits: Tensor, length: int) -> RowPlan:
     if strides.classes == 1:
         layout = "ragged" if any(size % VECTOR for size in (strides.outer, strides.inner, length)) else "aligned"
     if layout == "ragged":  # the ends of a row need no room in a tile
-        length = torch.sym_max(1, length // VECTOR * VECTOR)
+        length = sym_max(1, length // VECTOR * VECTOR)
     tiling = row_tiling(length, layout != "strided", layout == "ragged")
     blocks = outer * cdiv(inner, tiling.rows)
     splits = row_splits(blocks, length, tiling, chips.chip_of(logits.device))

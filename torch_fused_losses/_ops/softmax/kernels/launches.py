@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...._runtime import chips
 from ...._runtime.launch import can_precompile, launch, precompile
+from ...._runtime.sizes import sym_min
 from ...common.kernels.plans import VECTOR
 from ..spec import Softmax
 from . import plans
@@ -73,7 +74,7 @@ def _run(kernel: Any, operands: dict[str, Any], request: Softmax, **others: Any)
 
     if not statically_known_true(splits == 1):
         # A graph for any row count has this pass even when nothing is split, and then it should be small.
-        launch(kernel, (torch.sym_min(row_blocks, chip.multiprocessors), splits), **arguments, PASS="partial")
+        launch(kernel, (sym_min(row_blocks, chip.multiprocessors), splits), **arguments, PASS="partial")
     elif not held and can_precompile():
         precompile(kernel, **arguments, PASS="partial")
     launch(kernel, (row_blocks, splits), **arguments, PASS="held" if held else "streamed")

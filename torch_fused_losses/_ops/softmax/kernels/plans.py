@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import torch
-
 from ...._runtime.chips import Chip
+from ...._runtime.sizes import sym_max, sym_min
 from ...common.kernels.plans import VECTOR, cdiv, covering_power_of_two
 from .layout import Layout
 
@@ -37,10 +36,10 @@ def launch_plan(
             rows = _at_most(512 // columns, run, runs)
     else:
         rows, columns, warps = _across_rows(length, run, runs, itemsize)
-    held, row_blocks, splits = length <= columns, torch.sym_max(1, runs * cdiv(run, rows)), 1
+    held, row_blocks, splits = length <= columns, sym_max(1, runs * cdiv(run, rows)), 1
     if not held:
-        wanted = torch.sym_min(2 * chip.multiprocessors // row_blocks, MOST_SPLITS)
-        splits = torch.sym_max(1, torch.sym_min(wanted, length // columns))
+        wanted = sym_min(2 * chip.multiprocessors // row_blocks, MOST_SPLITS)
+        splits = sym_max(1, sym_min(wanted, length // columns))
     return LaunchPlan(rows, columns, warps, held, row_blocks, splits)
 
 
