@@ -45,15 +45,23 @@ def apply_transform(raw, transform, inverse, EXACT: tl.constexpr):
 
 
 @triton.jit
-def times_slope(gradient, z, transform, inverse, MASKED: tl.constexpr):
-    """Times the part of the derivative that differs from class to class. `MASKED` says that `z` may hold -inf."""
+def times_slope(gradient, z, transform, inverse, MASKED: tl.constexpr, EXACT: tl.constexpr = False):
+    """Times the part of the derivative that differs from class to class. `MASKED` says that `z` may hold -inf.
+
+    `EXACT` costs two more instructions. It is for a divergence, whose gradient may rest on classes close to the cap.
+    """
     _, softcap = transform
     if softcap is not None:
         bound = tl.cast(softcap, tl.float32)
         if inverse is not None:
             bound *= inverse
-        unit = (tl.maximum(z, -bound) if MASKED else z) * (1.0 / bound)
-        gradient *= 1.0 - unit * unit
+        inside = tl.maximum(z, -bound) if MASKED else z
+        if EXACT:
+            gap = (bound - tl.abs(inside)) * (1.0 / bound)  # subtracted first, so that no new rounding is magnified
+            gradient *= gap * (2.0 - gap)
+        else:
+            unit = inside * (1.0 / bound)
+            gradient *= 1.0 - unit * unit
     return gradient
 
 

@@ -150,7 +150,7 @@ def compare_logits(
             if out is not None:
                 if KIND != "forward":
                     gradient -= student * mean_pull
-                gradient = times_slope(gradient * factor, centred + student_max, transform, inverse, True)
+                gradient = times_slope(gradient * factor, centred + student_max, transform, inverse, True, EXACT)
                 tl.store(out + local * out_stride + run * RUN + lanes, as_operand(gradient, PRECISION), inside)
         if partials is not None:
             mine = partials + tl.program_id(0).to(tl.int64) * 4
