@@ -46,6 +46,10 @@ def fresh_state():
     torch.compiler.reset()
     known_calls.clear()  # a test may change the plans
     yield
+    # On a GPU, a Transformers trainer that compiles turns TF32 on for the whole process.
+    torch.set_float32_matmul_precision("highest")
+    for backend in (torch.backends, torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        backend.fp32_precision = "none"  # PyTorch's default
     if HAS_GPU and torch.cuda.memory_reserved() > 2**30:  # the other workers need that memory
         gc.collect()
         torch.cuda.empty_cache()
@@ -172,5 +176,4 @@ def any_softmax(monkeypatch):
 @pytest.fixture
 def allow_tf32():
     """A function that turns TF32 on for the rest of the test."""
-    yield lambda: torch.set_float32_matmul_precision("high")
-    torch.set_float32_matmul_precision("highest")
+    return lambda: torch.set_float32_matmul_precision("high")
