@@ -14,6 +14,9 @@ EXPECTED = {
         "",
     ),
     "head": ("", "", "_linear_cross_entropy"),
+    # Inductor's own kernel would scale these in place, and could race.
+    "narrow head": ("", "scaled_copy", "_linear_cross_entropy"),
+    "head of few tokens": ("", "scaled_copy", "_linear_cross_entropy _multiply_factors"),
     "sampled": ("", "scaled_copy", "_sampled_softmax"),
     "statistics of a head": (
         "gathered_dots pick_likeliest",

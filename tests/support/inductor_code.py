@@ -51,7 +51,7 @@ def _overwriting(input, **rest):
 
 
 def _for_any_row_count(function, made):
-    for name in made.keys() & {"input", "index", "support"}:
+    for name in made.keys() & {"input", "target", "index", "support"}:
         torch._dynamo.mark_dynamic(made[name], 0)
     return function, made
 
@@ -61,7 +61,9 @@ STEPS = {
     "logits": partial(_loss, **LOGIT_SAMPLES | OPTIONS["everything"]),
     "overwritten logits": lambda: (_overwriting, _loss()[1]),
     "statistics": lambda: _for_any_row_count(*_loss(ids=(3,), entropy=True, **LOGIT_SAMPLES)),
-    "head": partial(_loss, hidden=32),
+    "head": partial(_loss, rows=(128,), hidden=128),
+    "narrow head": lambda: _for_any_row_count(*_loss(rows=(200,), hidden=32)),
+    "head of few tokens": partial(_loss, hidden=128),
     "sampled": lambda: (
         tfl.sampled_softmax_loss,
         {name: _learned(20, 32) for name in ("query", "positive", "negatives")},

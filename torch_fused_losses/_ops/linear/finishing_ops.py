@@ -1,7 +1,9 @@
 """The ops with which backward finishes the gradients that forward computed, once the upstream gradient is known."""
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ..._runtime import runner
 from ..._runtime.op import op
 from ..._runtime.torch_internals import is_observed, is_traced_for_a_compiler, keeps_graph
 from ..common.spec import Wanted
@@ -41,6 +43,15 @@ def _rescale_in_place(passes: Passes, args: ScaleArgs) -> None:
 _rescale_in_place.register_fake(lambda args: None)
 
 
+def _may_race_in_place(grad_input: Tensor) -> bool:
+    """Inductor joins an in-place formula with a sum that follows it, such as that for an earlier layer's bias.
+
+    Where its tile has fewer elements than threads, Triton loads the tile twice with no barrier. The sum may then take
+    elements that are already scaled.
+    """
+    return runner.on_kernel_device(grad_input) and any(statically_known_true(size < 128) for size in grad_input.shape)
+
+
 def finished(gradients: HeadGradients, grad_output: Tensor, divisor: Tensor | None) -> HeadGradients:
     """Forward's gradients times `grad_output / divisor`, in their own memory unless backward may run again."""
     given = [each for each in gradients if each is not None]
@@ -49,7 +60,8 @@ def finished(gradients: HeadGradients, grad_output: Tensor, divisor: Tensor | No
         return gradients
 
     def copy(gradient: Tensor) -> Tensor:
-        if is_traced_for_a_compiler(gradient):  # Inductor writes a formula's result over a tensor that it may reuse
+        # Inductor writes a formula's result over a tensor that it may reuse.
+        if is_traced_for_a_compiler(gradient) and not (gradient is gradients.input and _may_race_in_place(gradient)):
             return scaled(gradient, grad_output if divisor is None else grad_output / divisor).to(gradient.dtype)
         return rescale(RescaleArgs(gradient, grad_output, divisor, gradient.dtype))
 
