@@ -1,6 +1,5 @@
 """An op's repeated calls, which replay its recorded steps."""
 
-import gc
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import pytest
 import torch
 from cases import EVERY_SCHEDULE, OPTIONS, arguments, loss
 from formulas import learned
+from helpers import any_alive
 from reference import results
 from score_cases import embeddings
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -214,8 +214,7 @@ def test_a_recording_keeps_no_tensor(kernel_device):
     for _ in range(REPLAY):
         storages += [weakref.ref(tensor.untyped_storage()) for tensor in results(loss, made).values()]
     del made
-    gc.collect()
-    assert not any(storage() for storage in storages)
+    assert not any_alive(storages)
 
 
 def test_a_recording_made_in_inference_mode_serves_training(kernel_device):
