@@ -131,6 +131,13 @@ def is_traced_for_a_compiler(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor)
 
 
+def known_number(traced: Any) -> Any:
+    """A number's value in the call being traced, with no guard on it. None if it depends on a tensor's data."""
+    if isinstance(traced, torch.SymInt | torch.SymFloat):
+        return traced.node.hint
+    return traced if isinstance(traced, int | float) else None
+
+
 def likeness_test(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """Whether its arguments have the types, shapes, strides, dtypes, devices and lazy flags of these.
 

@@ -7,8 +7,9 @@ from torch.fx import Node
 
 from .._chains.findings import Obstacle, Outcome
 from .._chains.signatures import LOSS_DEFAULTS, LOSS_PARAMETERS
+from .._runtime.torch_internals import known_number
 from ._chain import Chain, follow
-from ._dynamo_internals import is_plain_tensor, known_number
+from ._dynamo_internals import is_plain_tensor
 from ._fusion import Context, fuse, precision_of
 from ._gains import Request
 from ._nodes import arguments, value

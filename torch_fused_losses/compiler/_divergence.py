@@ -25,8 +25,9 @@ from .._chains.findings import Obstacle, Outcome
 from .._chains.forms import Form
 from .._chains.operations import CASTS, DIFFERENCES, IN_PLACE, PRODUCTS, RESHAPES, widens_to_float64
 from .._ops.divergence.ops import repeats_matmuls
+from .._runtime.torch_internals import known_number
 from ._chain import Chain, other_uses
-from ._dynamo_internals import is_plain_tensor, known_number
+from ._dynamo_internals import is_plain_tensor
 from ._fusion import Context, against_own_derivatives, comes_from_fused_head, verdict_on_matmul
 from ._gains import Request
 from ._hazards import Hazards

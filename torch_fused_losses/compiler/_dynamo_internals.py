@@ -180,13 +180,6 @@ def reaches_only_its_arguments(target: Any) -> bool:
     return _higher_order_name(target) in ("triton_kernel_wrapper_mutation", "autograd_function_apply", "register_hook")
 
 
-def known_number(traced: Any) -> Any:
-    """A number's value in the call being traced, with no guard on it. None if it depends on a tensor's data."""
-    if isinstance(traced, torch.SymInt | torch.SymFloat):
-        return traced.node.hint
-    return traced if isinstance(traced, int | float) else None
-
-
 def changes_gradient_mode(nodes: Iterable[Node]) -> bool:
     """Whether these nodes leave gradients on where they were off, or the reverse. Dynamo records only changes."""
     targets, modes = [node.target for node in nodes], torch.autograd.grad_mode

@@ -8,7 +8,8 @@ from torch.fx import Node
 
 from .._chains.findings import Obstacle, Outcome
 from .._ops.embedding_bag.spec import MOST_LOOKUPS
-from ._dynamo_internals import is_plain_tensor, known_number
+from .._runtime.torch_internals import known_number
+from ._dynamo_internals import is_plain_tensor
 from ._fusion import Context, against_own_derivatives
 from ._gains import against_bag
 from ._hazards import changed_by

@@ -24,10 +24,10 @@ from .._deferred.matmul import DEVICES, Matmul, is_too_small
 from .._deferred.settings import Settings, settings_of
 from .._deferred.tensor import defer, note_loss
 from .._ops.fp8.choice import stay_exact
-from .._runtime.torch_internals import key_compile_cache_on_sources
+from .._runtime.torch_internals import key_compile_cache_on_sources, known_number
 from ._backend import observer, rewrite
 from ._chain import Chain, follow, with_matmul
-from ._dynamo_internals import TracedCall, differentiates_itself, graph_break_after, known_number, while_tracing
+from ._dynamo_internals import TracedCall, differentiates_itself, graph_break_after, while_tracing
 from ._effects import storages
 from ._fusion import FUSED_HEAD, Context, Ending, erase_unused
 from ._hazards import Hazards

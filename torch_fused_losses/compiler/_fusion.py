@@ -9,9 +9,9 @@ from torch.fx import Graph, Node
 from .._chains.findings import Obstacle, Outcome
 from .._chains.operations import METADATA
 from .._deferred.settings import settings_of
+from .._runtime.torch_internals import known_number
 from ..functional._head import WORKSPACE_BYTES
 from ._chain import Chain, on_logits, with_matmul
-from ._dynamo_internals import known_number
 from ._gains import Request, against_device, against_logits, against_matmul, only_the_matmul_would_gain
 from ._hazards import Hazards, changed_by
 from ._matmuls import matmul_of

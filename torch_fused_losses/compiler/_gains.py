@@ -14,8 +14,8 @@ from .._ops.fp8.choice import why_no_gain
 from .._ops.linear.schedule import choose_schedule
 from .._ops.linear.spec import Head
 from .._runtime.placement import why_no_kernels
+from .._runtime.torch_internals import known_number
 from ._chain import Chain
-from ._dynamo_internals import known_number
 from ._matmuls import Matmul
 from ._nodes import describe, operation, value
 from ._steps import Scale, Tanh

@@ -14,8 +14,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._chains.operations import DIFFERENCES, METADATA, PRODUCTS, QUOTIENTS, SUMS
 from .._ops.embedding_bag.spec import MOST_LOOKUPS
+from .._runtime.torch_internals import known_number
 from ..functional import _joined_bags  # noqa: F401  registers the op
-from ._dynamo_internals import changes_gradient_mode, known_number, switches_autocast
+from ._dynamo_internals import changes_gradient_mode, switches_autocast
 from ._embedding_bag import bag_arguments
 from ._hazards import Hazards
 from ._nodes import COPIES_AND_VIEWS, arguments, between, operation, requires_grad, value

@@ -10,8 +10,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from .._chains.findings import Obstacle, Outcome
 from .._chains.operations import MOST_IDS
 from .._ops.common.loss import NO_ID
+from .._runtime.torch_internals import known_number
 from ._chain import Chain, follow
-from ._dynamo_internals import is_plain_tensor, known_number
+from ._dynamo_internals import is_plain_tensor
 from ._fusion import Context, fuse
 from ._gains import Request
 from ._nodes import arguments, value

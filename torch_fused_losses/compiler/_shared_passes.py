@@ -19,9 +19,10 @@ from .._chains.passes import Found, Need, Rows, is_cheap_on_all_tokens, logit_su
 from .._chains.uses import LOSSES, gathered, reduction_of
 from .._ops.common.dtypes import statistics_dtype
 from .._ops.common.loss import NO_ID
+from .._runtime.torch_internals import known_number
 from ._chain import Chain, other_uses
 from ._divergence import Divergence, divergence_of
-from ._dynamo_internals import changes_gradient_mode, known_number, switches_autocast
+from ._dynamo_internals import changes_gradient_mode, switches_autocast
 from ._fusion import (
     Context,
     against_own_derivatives,

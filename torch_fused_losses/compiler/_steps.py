@@ -21,7 +21,8 @@ from .._chains.operations import (
     widens_to_float64,
 )
 from .._runtime.checks import FLOATS
-from ._dynamo_internals import is_plain_tensor, known_number
+from .._runtime.torch_internals import known_number
+from ._dynamo_internals import is_plain_tensor
 from ._nodes import arguments, first_argument, operation, value
 
 

@@ -11,9 +11,10 @@ from .._chains.operations import widens_to_float64
 from .._chains.passes import Need
 from .._chains.signatures import LOSS_DEFAULTS
 from .._chains.uses import LOSSES, REDUCTIONS, gather_pattern, loss_pattern, reduction_of
+from .._runtime.torch_internals import known_number
 from . import _cross_entropy, _log_probs
 from ._chain import Chain, with_matmul
-from ._dynamo_internals import is_plain_tensor, known_number
+from ._dynamo_internals import is_plain_tensor
 from ._hazards import Hazards
 from ._nodes import arguments, first_argument, operation, value
 from ._steps import Detach, Exp, Product, Scale, Slice, Softmax, Step, Tanh, is_constant_factor, step_before
