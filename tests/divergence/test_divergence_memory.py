@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from peaks import warmed_up
 
 import torch_fused_losses as tfl
 
@@ -25,7 +26,7 @@ SHAPES = [
 ]
 
 
-def excess_mib(peak_mib, device, sizes, workspace_mib, dtype=torch.bfloat16, frozen=False, **options):
+def excess_mib(peak_mib, device, sizes, workspace_mib, dtype=torch.bfloat16, frozen=False, wrap=None, **options):
     (tokens, hidden, teacher_hidden, classes), make = sizes, torch.randn if device == "cuda" else torch.empty
     x, w, *teacher = (
         make(rows, width, dtype=dtype, device=device)
@@ -36,7 +37,10 @@ def excess_mib(peak_mib, device, sizes, workspace_mib, dtype=torch.bfloat16, fro
     def step(x, w):
         return 0.3 * tfl.linear_divergence(x, w, *teacher, workspace_bytes=workspace_mib * MIB, **options).sum()
 
-    peak = peak_mib(step, x.requires_grad_(), w.requires_grad_(not frozen))
+    x.requires_grad_(), w.requires_grad_(not frozen)
+    if wrap is not None:
+        step = warmed_up(wrap(step), x, w)
+    peak = peak_mib(step, x, w)
     return peak - workspace_mib - 32 - (x.nbytes + w.nbytes * (not frozen) + 256 * tokens) / MIB
 
 
@@ -44,6 +48,12 @@ def excess_mib(peak_mib, device, sizes, workspace_mib, dtype=torch.bfloat16, fro
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_schedule(kernel_device, peak_mib, name, workspace_mib):
     assert excess_mib(peak_mib, kernel_device, (4096, 1024, 2048, 65536), workspace_mib, **OPTIONS[name]) <= 0
+
+
+@pytest.mark.gpu
+def test_a_compiled_narrow_head_holds_its_gradient_once(peak_mib):
+    """That gradient takes twice the workspace."""
+    assert excess_mib(peak_mib, "cuda", (256, 64, 64, 2**20), 64, wrap=torch.compile) <= 0
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the plans are the same, and these sizes would take minutes")

@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from peaks import warmed_up
 
 import torch_fused_losses as tfl
 from benchmarks.cpu import cost
@@ -46,9 +47,7 @@ def excess_mib(
         )
 
     if wrap is not None:
-        step = wrap(step)
-        peak_mib(step, x, w)
-        x.grad = w.grad = None
+        step = warmed_up(wrap(step), x, w)
     gradients = x.nbytes + w.nbytes * (not frozen) + 2 * classes * bias
     return peak_mib(step, x, w) - workspace_mib - 32 - (gradients + 256 * tokens) / MIB
 

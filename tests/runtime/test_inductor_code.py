@@ -15,8 +15,11 @@ EXPECTED = {
     ),
     "head": ("", "", "_linear_cross_entropy"),
     # Inductor's own kernel would scale these in place, and could race.
-    "narrow head": ("", "scaled_copy", "_linear_cross_entropy"),
-    "head of few tokens": ("", "scaled_copy", "_linear_cross_entropy _multiply_factors"),
+    "narrow head": ("", "", "_linear_cross_entropy _rescale_"),
+    "head of any width": ("", "", "_linear_cross_entropy _rescale_"),
+    "narrow weight": ("", "", "_linear_cross_entropy _rescale_"),
+    "head of few tokens": ("", "", "_linear_cross_entropy _rescale_ _multiply_factors"),
+    "head of no tokens": ("", "", "_linear_cross_entropy"),
     "sampled": ("", "scaled_copy", "_sampled_softmax"),
     "statistics of a head": (
         "gathered_dots pick_likeliest",

@@ -56,6 +56,16 @@ def _for_any_row_count(function, made):
     return function, made
 
 
+def _for_any_width(function, made):
+    for name in ("input", "linear_weight"):
+        torch._dynamo.mark_dynamic(made[name], 1)
+    return function, made
+
+
+def _training_the_weight_alone(function, made):
+    return function, made | {"input": made["input"].detach()}
+
+
 # Each makes a function and its arguments.
 STEPS = {
     "logits": partial(_loss, **LOGIT_SAMPLES | OPTIONS["everything"]),
@@ -63,7 +73,10 @@ STEPS = {
     "statistics": lambda: _for_any_row_count(*_loss(ids=(3,), entropy=True, **LOGIT_SAMPLES)),
     "head": partial(_loss, rows=(128,), hidden=128),
     "narrow head": lambda: _for_any_row_count(*_loss(rows=(200,), hidden=32)),
+    "head of any width": lambda: _for_any_width(*_loss(rows=(200,), hidden=32)),
+    "narrow weight": lambda: _training_the_weight_alone(*_loss(rows=(200,), hidden=32)),
     "head of few tokens": partial(_loss, hidden=128),
+    "head of no tokens": partial(_loss, rows=(0,), hidden=128),
     "sampled": lambda: (
         tfl.sampled_softmax_loss,
         {name: _learned(20, 32) for name in ("query", "positive", "negatives")},
@@ -96,7 +109,7 @@ def run(step):
         return admit(gate, args)
 
     def note_calls(code):
-        found[way]["calls"].update(re.findall(r"= torch\.ops\.fused_losses\.(\w+)\.default\(", code))
+        found[way]["calls"].update(re.findall(r" torch\.ops\.fused_losses\.(\w+)\.default\(", code))
 
     def compile_kernel(_, name, source, **__):
         if "user_autotune" not in source:  # one of Inductor's own

@@ -43,3 +43,11 @@ def peak_meter(kernel_device, monkeypatch):
             return cost(function, *operands)[1]
 
     return without_kernels
+
+
+def warmed_up(step, *operands):
+    """`step` after one call, so that a peak leaves out what compiling it allocates."""
+    step(*operands).backward()
+    for operand in operands:
+        operand.grad = None
+    return step

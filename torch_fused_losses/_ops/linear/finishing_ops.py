@@ -1,11 +1,10 @@
 """The ops with which backward finishes the gradients that forward computed, once the upstream gradient is known."""
 
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._runtime import runner
 from ..._runtime.op import op
-from ..._runtime.torch_internals import is_observed, is_traced_for_a_compiler, keeps_graph
+from ..._runtime.torch_internals import is_observed, is_traced_for_a_compiler, keeps_graph, known_number
 from ..common.spec import Wanted
 from .fallback import scaled
 from .passes import PASSES, Passes
@@ -43,13 +42,15 @@ def _rescale_in_place(passes: Passes, args: ScaleArgs) -> None:
 _rescale_in_place.register_fake(lambda args: None)
 
 
-def _may_race_in_place(grad_input: Tensor) -> bool:
+def _may_race_in_place(gradient: Tensor) -> bool:
     """Inductor joins an in-place formula with a sum that follows it, such as that for an earlier layer's bias.
 
-    Where its tile has fewer elements than threads, Triton loads the tile twice with no barrier. The sum may then take
-    elements that are already scaled.
+    Where its tile has fewer elements than threads, several warps load each element with no barrier. The sum may then
+    take elements that are already scaled. An empty gradient must keep the formula, which Inductor folds away: the
+    backward of a slice would read the first element of an empty clone.
     """
-    return runner.on_kernel_device(grad_input) and any(statically_known_true(size < 128) for size in grad_input.shape)
+    sizes = [size for size in map(known_number, gradient.shape) if size is not None]  # Inductor tiles for these
+    return runner.on_kernel_device(gradient) and 0 < min(sizes, default=0) < 128
 
 
 def finished(gradients: HeadGradients, grad_output: Tensor, divisor: Tensor | None) -> HeadGradients:
@@ -60,10 +61,14 @@ def finished(gradients: HeadGradients, grad_output: Tensor, divisor: Tensor | No
         return gradients
 
     def copy(gradient: Tensor) -> Tensor:
-        # Inductor writes a formula's result over a tensor that it may reuse.
-        if is_traced_for_a_compiler(gradient) and not (gradient is gradients.input and _may_race_in_place(gradient)):
-            return scaled(gradient, grad_output if divisor is None else grad_output / divisor).to(gradient.dtype)
-        return rescale(RescaleArgs(gradient, grad_output, divisor, gradient.dtype))
+        if not is_traced_for_a_compiler(gradient):
+            return rescale(RescaleArgs(gradient, grad_output, divisor, gradient.dtype))
+        # Inductor writes a formula's result, or a clone, over a tensor that it may reuse.
+        if _may_race_in_place(gradient):
+            clone = gradient.clone()
+            _rescale_in_place(ScaleArgs(grad_output, divisor, clone, None, None))
+            return clone
+        return scaled(gradient, grad_output if divisor is None else grad_output / divisor).to(gradient.dtype)
 
     return HeadGradients(*[None if each is None else copy(each) for each in gradients])
 
