@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch._inductor.config
 from torch import Tensor
 from torch._C._functorch import TransformType, get_interpreter_stack, unwrap_if_dead
@@ -232,6 +233,8 @@ def key_compile_cache_on_sources() -> None:
     """
     # torch 2.11 leaves autocast's dtype out of its key, and would serve a bfloat16 program to a float16 one.
     key = f"{_digest_of_sources()} {torch.get_autocast_dtype('cpu')} {torch.get_autocast_dtype('cuda')}"
+    # Inductor leaves this out, and would serve a backward that overwrites its saved tensors to a retained graph.
+    key += f" {torch._functorch.config.donated_buffer}"
     config, entry = torch._inductor.config, {"torch_fused_losses": key}
     if not entry.items() <= config.unsafe_marked_cacheable_functions.items():
         config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | entry
